@@ -1,0 +1,5 @@
+"""`python -m budwood`."""
+
+from budwood.cli import main
+
+main()

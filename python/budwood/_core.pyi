@@ -1,0 +1,520 @@
+"""The C++ core. Private: `budwood` and its subpackages are the public surface.
+
+Functions on tensors are differentiable unless they say otherwise, accept any strides, count negative
+axes from the end, and raise `budwood.errors`. Arithmetic is f32 (16-bit floats are widened and the
+result rounded back) or, for integers, int64; float64 and float8 can be stored, moved and cast only.
+Large kernels release the GIL. Functions marked *replayable* may appear in a `Recording`.
+"""
+
+import builtins
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Self, TypeAlias, TypedDict, final
+
+from budwood.tensors import Tensor
+
+_Operand: TypeAlias = TensorBase | float | int | bool
+_Weight: TypeAlias = TensorBase | PackedWeight
+
+# Runtime
+
+def isa() -> str:
+    """The instruction set whose kernels are in use."""
+
+def available_isas() -> list[str]:
+    """Every instruction set that this build and this CPU share, slowest first."""
+
+def get_num_threads() -> int: ...
+def set_num_threads(count: int) -> None: ...
+def set_thread_limit(count: int) -> int:
+    """Cap the calling thread's launches (0: no cap), and return the previous cap."""
+
+def usable_cpus(root: str = "/") -> int:
+    """CPUs allowed by affinity and by the cgroup quotas found under `root`."""
+
+class PoolSettings:
+    max_bytes: int  # most bytes kept cached
+    max_buffers: int
+    max_per_class: int
+    idle_seconds: float
+    collect_seconds: float
+
+class _PoolStats(TypedDict):
+    hits: int
+    misses: int
+    live_bytes: int  # whole size classes
+    requested_bytes: int  # the part of live_bytes that tensors asked for
+    peak_bytes: int
+    cached_bytes: int
+    live_buffers: int
+    cached_buffers: int
+    collections: int
+    releases: int  # buffers handed back to the system
+    classes: list[tuple[int, int, int, int]]  # bytes, hits, misses, cached buffers
+
+def pool_settings() -> PoolSettings: ...
+def pool_configure(settings: PoolSettings) -> None: ...
+def pool_stats() -> _PoolStats: ...
+def pool_reset_stats() -> None:
+    """Zero the event counters, and lower the peak to what is live."""
+
+def pool_collect() -> int:
+    """Release buffers idle for longer than their lifetime; returns the bytes released."""
+
+def pool_clear() -> int: ...
+
+# Tensors
+
+@final
+class DType(enum.Enum):
+    bool = ...
+    uint8 = ...
+    int8 = ...
+    uint16 = ...
+    int16 = ...
+    uint32 = ...
+    int32 = ...
+    uint64 = ...
+    int64 = ...
+    float8_e4m3fn = ...
+    float8_e5m2 = ...
+    float8_e4m3fnuz = ...
+    float8_e5m2fnuz = ...
+    float8_e8m0fnu = ...
+    float16 = ...
+    bfloat16 = ...
+    float32 = ...
+    float64 = ...
+    @property
+    def itemsize(self) -> int: ...
+    @property
+    def is_floating_point(self) -> builtins.bool: ...
+
+class TensorBase:
+    """A handle to a C++ tensor. It exports the buffer protocol; bf16 and f8 appear as unsigned integers."""
+
+    def __new__(cls, source: TensorBase, /, *args: Any, **kwargs: Any) -> Self:
+        """Another handle to the very same tensor. Further arguments are left to `__init__`."""
+
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> DType: ...
+    @property
+    def is_leaf(self) -> bool: ...
+    @property
+    def _strides(self) -> tuple[int, ...]: ...  # in elements
+    @property
+    def _version(self) -> int: ...
+    @property
+    def _address(self) -> int: ...
+    @property
+    def _is_contiguous(self) -> bool: ...
+    @property
+    def _producer(self) -> str | None: ...  # the operation that the tape will differentiate
+    requires_grad: bool
+    grad: Tensor | None
+
+def set_tensor_class(cls: type[TensorBase]) -> None:
+    """Choose the subclass (with `__slots__`, ideally) that every function here returns."""
+
+def empty(shape: Sequence[int], dtype: DType) -> Tensor: ...
+def full(shape: Sequence[int], value: float | int | bool, dtype: DType) -> Tensor: ...
+def random(shape: Sequence[int], key: int, distribution: Literal["uniform", "normal", "bits"]) -> Tensor:
+    """Element i depends only on the 64-bit key and i: f32 in [0, 1), standard normal, or int64 >= 0."""
+
+def from_buffer(buffer: Any, dtype: DType) -> Tensor:
+    """View a buffer whose items have `dtype`'s size, and keep it alive.
+
+    It is copied only if it is read-only or misaligned, or has negative strides.
+    """
+
+def to_dlpack(x: TensorBase, versioned: bool) -> Any: ...
+def from_dlpack(capsule: Any) -> Tensor: ...
+def item(x: TensorBase) -> float | int | bool: ...
+def detach(x: TensorBase) -> Tensor:
+    """A view with no history. It shares the version counter."""
+
+def reshape(x: TensorBase, shape: Sequence[int]) -> Tensor:
+    """A view where strides allow, else a copy. One size may be -1."""
+
+def permute(x: TensorBase, axes: Sequence[int]) -> Tensor: ...
+def expand(x: TensorBase, shape: Sequence[int]) -> Tensor: ...
+def slice(x: TensorBase, axis: int, start: int, stop: int, step: int) -> Tensor:
+    """A view; 0 <= start <= stop <= size and step >= 1. *Replayable*."""
+
+def clone(x: TensorBase) -> Tensor:
+    """A contiguous copy."""
+
+def cast(x: TensorBase, dtype: DType) -> Tensor:
+    """Shares `x`'s memory if it has that dtype already."""
+
+def assign(target: TensorBase, value: TensorBase) -> None:
+    """Overwrite `target` in place, broadcasting and casting, and bump its version.
+
+    With gradients on, `target` takes over `value`'s history. If either needs a gradient, a target that is
+    a view or a leaf needing one is an AutogradError, as is later use of an older view of the target.
+    """
+
+def rebind(target: TensorBase, value: TensorBase) -> None:
+    """Make a leaf view `value`'s memory, shape and dtype: PyTorch's `target.data = value`."""
+
+@final
+class Unary(enum.Enum):
+    neg = ...
+    abs = ...
+    sign = ...
+    floor = ...
+    ceil = ...
+    round = ...
+    trunc = ...
+    exp = ...
+    expm1 = ...
+    log = ...
+    log1p = ...
+    sqrt = ...
+    rsqrt = ...
+    sin = ...
+    cos = ...
+    tanh = ...
+    erf = ...
+    sigmoid = ...
+    softplus = ...
+    relu = ...
+    silu = ...
+    gelu = ...
+    gelu_tanh = ...
+
+@final
+class Binary(enum.Enum):
+    add = ...
+    sub = ...
+    mul = ...
+    div = ...
+    floor_divide = ...
+    remainder = ...
+    pow = ...
+    maximum = ...
+    minimum = ...
+    bitwise_and = ...
+    bitwise_or = ...
+    bitwise_xor = ...
+    eq = ...
+    ne = ...
+    lt = ...
+    le = ...
+    gt = ...
+    ge = ...
+
+@final
+class Reduction(enum.Enum):
+    sum = ...
+    prod = ...
+    amax = ...
+    amin = ...
+
+def unary(op: Unary, x: TensorBase) -> Tensor:
+    """*Replayable*."""
+
+def binary(op: Binary, a: _Operand, b: _Operand) -> Tensor:
+    """Broadcasts and promotes as PyTorch does. *Replayable*."""
+
+def where(condition: TensorBase, a: _Operand, b: _Operand) -> Tensor: ...
+def reduce(op: Reduction, x: TensorBase, axes: Sequence[int], keepdim: bool) -> Tensor:
+    """Reduces exactly the listed axes. Integers and bools sum to int64; ties share a gradient."""
+
+def arg_extreme(x: TensorBase, axis: int, largest: bool) -> Tensor:
+    """The first index of the extreme (or of a NaN), with `axis` kept at size 1."""
+
+def argsort(x: TensorBase, axis: int, descending: bool) -> Tensor:
+    """Stable; NaN counts as the largest."""
+
+def cumsum(x: TensorBase, axis: int) -> Tensor: ...
+def softmax(x: TensorBase, axis: int, log: bool) -> Tensor: ...
+def matmul(a: TensorBase, b: TensorBase) -> Tensor:
+    """NumPy's rules: vectors, matrices and broadcast batches, of floats."""
+
+def cat(parts: Sequence[TensorBase], axis: int) -> Tensor: ...
+def index_select(x: TensorBase, axis: int, index: TensorBase) -> Tensor:
+    """`numpy.take`: the index's shape replaces `axis`. Indices are integers in [0, size)."""
+
+def gather(x: TensorBase, axis: int, index: TensorBase) -> Tensor: ...
+def scatter(x: TensorBase, axis: int, index: TensorBase, source: TensorBase, add: bool) -> Tensor:
+    """Out of place; `source` has the index's shape."""
+
+# Autograd
+
+def is_grad_enabled() -> bool: ...
+def set_grad_enabled(enabled: bool) -> bool:
+    """For the calling thread; returns the previous mode."""
+
+def backward(roots: Sequence[TensorBase], grads: Sequence[TensorBase | None], retain_graph: bool) -> None:
+    """Accumulate into the leaves' `grad`. None stands for 1 at a one-element root. Re-entrant."""
+
+def attach(
+    name: str,
+    inputs: Sequence[TensorBase],
+    outputs: Sequence[TensorBase],
+    backward: Callable[[list[Tensor | None]], Sequence[TensorBase | None]],
+    always: bool = False,
+) -> list[Tensor]:
+    """Put a user-defined operation on the tape, and return its outputs with that history.
+
+    `backward` maps the outputs' gradients (None where unused) to the inputs', with gradients off, and is
+    dropped once it has run. It must hold only detached tensors or `SavedTensor`s, or the graph will leak.
+    `always` records the node even if no input needs a gradient, as checkpointing requires.
+    """
+
+@final
+class SavedTensor:
+    def __init__(self, tensor: TensorBase) -> None: ...
+    def get(self) -> Tensor:
+        """The detached tensor; an AutogradError if it was changed in place since."""
+
+# Layers
+
+@final
+class PackedWeight:
+    """A frozen [out, in] matrix in the kernels' layout. It keeps no reference to its source."""
+
+    def __init__(self, weight: TensorBase, format: Literal["f32", "bf16", "f16", "int8", "int4"]) -> None: ...
+    @property
+    def shape(self) -> tuple[int, int]: ...
+    @property
+    def format(self) -> str: ...
+    @property
+    def nbytes(self) -> int: ...
+    def unpack(self) -> Tensor: ...  # f32
+
+def linear(x: TensorBase, weight: _Weight, bias: TensorBase | None) -> Tensor: ...
+def project(
+    x: TensorBase,
+    projections: Sequence[tuple[_Weight, TensorBase | None, int]],
+    residual: TensorBase | None = None,
+    batch: Batch | None = None,
+) -> list[Tensor]:
+    """Several linear layers (weight, bias, adapter site) of one input, in one launch. *Replayable*.
+
+    `residual` is added to a single projection's output. With a batch, `x` has a row per token or a row per
+    logit row, and each row gets its sequence's `Adapter` (without gradients only).
+    """
+
+def add_low_rank(y: TensorBase, x: TensorBase, down: TensorBase, up: TensorBase, scale: float) -> Tensor:
+    """Trainable LoRA: y + scale * (x @ down.T) @ up.T."""
+
+def embedding(weight: _Weight, ids: TensorBase) -> Tensor: ...  # f32
+def rms_norm(x: TensorBase, weight: TensorBase, eps: float, offset: float = 0.0) -> Tensor:
+    """Normalise each run of `len(weight)` values of the last axis; times offset + weight. *Replayable*."""
+
+def layer_norm(x: TensorBase, weight: TensorBase, bias: TensorBase | None, eps: float) -> Tensor:
+    """Runs as in `rms_norm`. *Replayable*."""
+
+def gated(activation: Unary, gate: TensorBase, up: TensorBase) -> Tensor:
+    """activation(gate) * up. *Replayable*."""
+
+def dropout(x: TensorBase, p: float, key: int, row_keys: TensorBase | None = None) -> Tensor:
+    """The mask depends on the key, the row's key (by default its index) and the column alone."""
+
+def cross_entropy(logits: TensorBase, targets: TensorBase, ignore_index: int, mean: bool) -> Tensor:
+    """Of logits [rows, classes]: each row's loss (0 where ignored), or the mean of those not ignored."""
+
+def mse_loss(prediction: TensorBase, target: TensorBase) -> Tensor:
+    """The mean, for equal shapes."""
+
+def head_loss(hidden: TensorBase, weight: _Weight, targets: TensorBase) -> Tensor:
+    """The summed cross-entropy of hidden @ weight.T, holding only a chunk of logits at a time."""
+
+# Optimisers. Parameters are f32; their versions are bumped. Those with no gradient must be left out.
+
+def sgd_step(
+    parameters: Sequence[TensorBase],
+    velocities: Sequence[TensorBase],  # empty without momentum; zeros (and no dampening) at the first step
+    lr: float,
+    momentum: float,
+    dampening: float,
+    weight_decay: float,
+    nesterov: bool,
+) -> None: ...
+def adam_step(
+    parameters: Sequence[TensorBase],
+    means: Sequence[TensorBase],
+    squares: Sequence[TensorBase],
+    step: int,  # from 1
+    lr: float,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    weight_decay: float,
+    decoupled: bool,
+) -> None: ...
+def grad_norm(parameters: Sequence[TensorBase]) -> float: ...  # 2-norm; skips those with no gradient
+def scale_grads(parameters: Sequence[TensorBase], factor: float) -> None: ...
+
+# Sequences
+
+@final
+class KVPage:
+    """A counted reference to a page, which is free again when no handle, sequence or batch holds it."""
+
+    @property
+    def holders(self) -> int: ...  # this handle included
+
+@final
+class KVSequence:
+    """One sequence's keys and values. Dropping it frees the pages that nothing else holds."""
+
+    @property
+    def length(self) -> int: ...
+    def pages_needed(self, tokens: int) -> int:
+        """Free pages that appending so many tokens takes, with the copy of a shared last page."""
+
+    def truncate(self, length: int) -> None: ...
+    def fork(self) -> KVSequence:
+        """A copy that shares its pages until either side writes."""
+
+    def page(self, index: int) -> KVPage: ...  # a full page
+    def append_page(self, page: KVPage) -> None: ...  # the length must be a multiple of the page size
+
+class KVCache:
+    """Pages of `page_tokens` tokens, committed as they are first used."""
+
+    page_tokens: int  # 32; a class attribute
+    def __init__(self, layers: int, kv_heads: int, head_dim: int, dtype: DType, max_bytes: int) -> None: ...
+    @property
+    def page_bytes(self) -> int: ...
+    @property
+    def total_pages(self) -> int: ...
+    @property
+    def free_pages(self) -> int: ...
+    def sequence(self) -> KVSequence: ...
+    def trim(self) -> None:
+        """Give the memory of free pages back to the system."""
+
+@final
+class Adapter:
+    """Frozen low-rank changes by site. A site's output is (base + x @ down.T @ up.T) * gain, then bias."""
+
+    def __init__(self, sites: Sequence[tuple[int, TensorBase, TensorBase, TensorBase | None]]) -> None:
+        """Each is (site, down [rank, in], up [out, rank] with the scale folded in, DoRA's gain [out]).
+
+        An embedding's `in` is its vocabulary.
+        """
+
+@final
+class Batch:
+    """The ragged input of one forward pass: the sequences' new tokens, laid end to end."""
+
+    def __init__(
+        self,
+        tokens: Sequence[Sequence[int]],
+        *,
+        sequences: Sequence[KVSequence] | None = None,
+        starts: Sequence[int] | None = None,
+        logit_rows: Sequence[int] | None = None,
+        adapters: Sequence[Adapter | None] | None = None,
+    ) -> None:
+        """With `sequences`, tokens continue them, and pages are reserved now (OutOfMemoryError if full).
+
+        Without, positions count from `starts` (default 0), and in cacheless attention a sequence that starts
+        at n > 0 continues the first n tokens of the first: a shared prefix is computed once.
+        `logit_rows` are ascending indices into the flat tokens (default: all).
+        """
+
+    @property
+    def tokens(self) -> Tensor: ...  # these four are int64 copies
+    @property
+    def positions(self) -> Tensor: ...
+    @property
+    def offsets(self) -> Tensor: ...
+    @property
+    def logit_rows(self) -> Tensor: ...
+    def __len__(self) -> int: ...  # tokens
+    def commit(self) -> None:
+        """Advance the sequences past these tokens. Skip it after a failure and they are as they were."""
+
+def embed_tokens(weight: _Weight, batch: Batch, site: int) -> Tensor:
+    """*Replayable*, and applies the batch's adapters."""
+
+def embed_positions(weight: _Weight, batch: Batch, site: int) -> Tensor:
+    """*Replayable*, and applies the batch's adapters."""
+
+def select_logit_rows(x: TensorBase, batch: Batch) -> Tensor:
+    """*Replayable*."""
+
+def rotary_table(frequencies: TensorBase, batch: Batch, scale: float) -> Tensor:
+    """[tokens, 2 * len(frequencies)]: scaled cosines, then sines; once per pass. *Replayable*."""
+
+def rope(x: TensorBase, table: TensorBase) -> Tensor:
+    """Rotate the halves of each head of x [tokens, heads * head_dim]. *Replayable*."""
+
+def attention(
+    q: TensorBase,
+    k: TensorBase,
+    v: TensorBase,
+    batch: Batch,
+    cache: KVCache | None,
+    layer: int,
+    head_dim: int,
+    scale: float,
+    window: int = 0,
+) -> Tensor:
+    """Causal grouped-query attention on [tokens, heads * head_dim]. *Replayable*.
+
+    With a cache it stores k and v, reads them back and has no gradient; the result is bit-identical under
+    any batching. `window` counts the token itself; 0 is no window.
+    """
+
+@final
+class Recording:
+    """The replayable calls of one forward pass without gradients, to be run again on any batch."""
+
+    def __init__(self, forward: Callable[[], TensorBase]) -> None:
+        """Run `forward` eagerly and record it. Weights are held by reference."""
+
+    def take_result(self) -> Tensor: ...  # what `forward` returned; once
+    @property
+    def complete(self) -> bool: ...  # False if the result depends on a call that is not replayable
+    def replay(self, batch: Batch, cache: KVCache | None) -> Tensor: ...  # releases the GIL once
+
+# Passes over the vocabulary. Logits are f32 [rows, vocabulary].
+
+@final
+class Sampler:
+    def __init__(self, temperature: float, top_k: int, top_p: float, min_p: float, seed: int, stream: int) -> None:
+        """Temperature 0 is greedy; top_k 0, top_p 1 and min_p 0 keep everything. Seeds are 64-bit unsigned."""
+
+def choose_tokens(logits: TensorBase, draws: Sequence[tuple[int, Sampler, int]]) -> list[int]:
+    """A token for each (row, sampler, position); -1 if the row has a NaN, +inf or nothing finite.
+
+    It is the Gumbel-max of the filters' survivors, with noise keyed by seed, stream, position and token.
+    """
+
+def token_probabilities(logits: TensorBase, row: int, sampler: Sampler) -> Tensor:
+    """The distribution that `choose_tokens` draws from."""
+
+def log_normalizers(logits: TensorBase, rows: Sequence[int]) -> list[float]: ...  # each row's logsumexp
+def top_tokens(logits: TensorBase, row: int, count: int) -> list[int]: ...  # likeliest first
+
+# Prefetching
+
+@final
+class TensorBatches:
+    """Batch i holds, from each tensor, the rows order[offsets[i]:offsets[i + 1]]."""
+
+    def __init__(self, tensors: Sequence[TensorBase], order: TensorBase, offsets: TensorBase) -> None: ...
+    def __len__(self) -> int: ...
+    def __call__(self, index: int) -> list[Tensor]: ...
+
+@final
+class Prefetcher:
+    """Yields fetch(0) to fetch(count - 1) in order, computed at most `depth` ahead on C++ threads.
+
+    `TensorBatches` run without the GIL. An exception is raised at its own position (wrap a StopIteration).
+    Ctrl-C interrupts a wait. Workers' kernels run inline. Close it before the interpreter exits.
+    """
+
+    def __init__(self, fetch: TensorBatches | Callable[[int], Any], count: int, workers: int, depth: int) -> None: ...
+    def __iter__(self) -> Self: ...
+    def __next__(self) -> Any: ...
+    def close(self) -> None: ...
