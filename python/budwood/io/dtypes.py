@@ -1,0 +1,113 @@
+"""The element types of safetensors, and conversions for the floats that NumPy lacks."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from budwood.errors import DTypeError, UnsupportedError
+
+
+class Element(NamedTuple):
+    """An element type."""
+
+    bits: int
+    name: str  # as Budwood, PyTorch and NumPy (or ml_dtypes) spell it
+    storage: np.dtype[Any] | None  # how NumPy holds the bits; None if unsupported
+
+
+# In the order of the safetensors package, whose writer lays tensors out from the last of these to the first.
+ELEMENTS = {
+    "BOOL": Element(8, "bool", np.dtype("?")),
+    "F4": Element(4, "float4_e2m1fn", None),
+    "F6_E2M3": Element(6, "float6_e2m3fn", None),
+    "F6_E3M2": Element(6, "float6_e3m2fn", None),
+    "U8": Element(8, "uint8", np.dtype("u1")),
+    "I8": Element(8, "int8", np.dtype("i1")),
+    "F8_E5M2": Element(8, "float8_e5m2", np.dtype("u1")),
+    "F8_E4M3": Element(8, "float8_e4m3fn", np.dtype("u1")),
+    "F8_E8M0": Element(8, "float8_e8m0fnu", np.dtype("u1")),
+    "F8_E4M3FNUZ": Element(8, "float8_e4m3fnuz", np.dtype("u1")),
+    "F8_E5M2FNUZ": Element(8, "float8_e5m2fnuz", np.dtype("u1")),
+    "I16": Element(16, "int16", np.dtype("<i2")),
+    "U16": Element(16, "uint16", np.dtype("<u2")),
+    "F16": Element(16, "float16", np.dtype("<f2")),
+    "BF16": Element(16, "bfloat16", np.dtype("<u2")),
+    "I32": Element(32, "int32", np.dtype("<i4")),
+    "U32": Element(32, "uint32", np.dtype("<u4")),
+    "F32": Element(32, "float32", np.dtype("<f4")),
+    "C64": Element(64, "complex64", None),
+    "F64": Element(64, "float64", np.dtype("<f8")),
+    "I64": Element(64, "int64", np.dtype("<i8")),
+    "U64": Element(64, "uint64", np.dtype("<u8")),
+}
+BY_NAME = {element.name: dtype for dtype, element in ELEMENTS.items()}
+
+_FLOAT8_LAYOUTS = {  # mantissa bits, exponent bias, the codes that mean NaN
+    "F8_E4M3": (3, 7, [0x7F, 0xFF]),
+    "F8_E5M2": (2, 15, [0x7D, 0x7E, 0x7F, 0xFD, 0xFE, 0xFF]),
+    "F8_E4M3FNUZ": (3, 8, [0x80]),
+    "F8_E5M2FNUZ": (2, 16, [0x80]),
+}
+
+
+def is_float(dtype: str) -> bool:
+    """Whether a safetensors dtype is a real floating-point type."""
+    return dtype.startswith(("F", "BF"))
+
+
+def storage_type(dtype: str, what: str) -> np.dtype[Any]:
+    """The NumPy type that holds `dtype`'s bits. An unsupported one is refused, naming `what` has it."""
+    storage = ELEMENTS[dtype].storage if dtype in ELEMENTS else None
+    if storage is None:
+        supported = ", ".join(name for name, element in ELEMENTS.items() if element.storage is not None)
+        raise UnsupportedError(f"{what} has the unsupported dtype {dtype}; convert it to one of {supported}")
+    return storage
+
+
+def decode(raw: NDArray[Any], dtype: str) -> NDArray[np.float32]:
+    """The values of stored elements, in a new C-ordered f32 array."""
+    if dtype == "BF16":
+        bits = raw.astype(np.uint32, order="C")
+        bits <<= 16
+        return bits.view(np.float32)
+    if dtype.startswith("F8"):
+        values: NDArray[np.float32] = _float8_values(dtype)[raw.reshape(-1)]
+        return values.reshape(raw.shape)
+    with np.errstate(all="ignore"):  # an f64 beyond f32's range becomes infinite
+        return raw.astype(np.float32, order="C")
+
+
+def encode(values: NDArray[Any], dtype: str) -> NDArray[Any]:
+    """Floats rounded to the nearest of a floating-point `dtype`, ties to even, as stored elements."""
+    storage = storage_type(dtype, "the output")
+    if values.dtype.kind != "f" or not is_float(dtype):
+        raise DTypeError(f"cannot store {values.dtype} values as {dtype}; cast them first")
+    with np.errstate(all="ignore"):  # as in PyTorch, overflow shows in the result
+        if dtype == "BF16":
+            singles = values.astype(np.float32, copy=False)
+            bits = singles.view(np.uint32)
+            rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+            return np.where(np.isnan(singles), 0x7FC0, rounded).astype(storage)
+        if dtype.startswith("F8"):
+            import ml_dtypes  # takes a second to import
+
+            return values.astype(getattr(ml_dtypes, ELEMENTS[dtype].name)).view(storage)
+        return values.astype(storage, copy=False)
+
+
+@functools.cache
+def _float8_values(dtype: str) -> NDArray[np.float32]:
+    codes = np.arange(256)
+    if dtype == "F8_E8M0":
+        return np.where(codes == 255, np.nan, np.ldexp(1.0, codes - 127)).astype(np.float32)
+    mantissa_bits, bias, nans = _FLOAT8_LAYOUTS[dtype]
+    exponent, mantissa = np.divmod(codes & 0x7F, 1 << mantissa_bits)
+    significand = (exponent > 0) + mantissa / (1 << mantissa_bits)
+    values: NDArray[np.float32] = np.ldexp(significand, np.maximum(exponent, 1) - bias).astype(np.float32)
+    if dtype == "F8_E5M2":
+        values[[0x7C, 0xFC]] = np.inf
+    values[0x80:] *= -1
+    values[nans] = np.nan
+    return values
