@@ -46,7 +46,9 @@ class ModelMetadata:
         """The inverse of `to_dict`. Other keys are ignored."""
         if missing := [name for name in ("model_type", *_SIZES) if name not in fields]:
             raise InvalidArgumentError(f"the model's metadata lacks {', '.join(missing)}")
-        return cls(**{field.name: fields[field.name] for field in dataclasses.fields(cls) if field.name in fields})
+        return cls(
+            **{field.name: fields[field.name] for field in dataclasses.fields(cls) if field.name in fields}
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """The fields by name, as the sidecar holds them."""
