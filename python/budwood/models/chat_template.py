@@ -1,0 +1,125 @@
+"""Chat templates: Jinja from a model's folder, run in a sandbox with the settings of transformers.
+
+Importing this module imports jinja2, so the tokenizer puts that off until the first conversation.
+"""
+
+import functools
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from budwood.errors import FormatError, InvalidArgumentError
+from budwood.terminal import printable
+
+_OUTPUT = "rendered output"  # not an identifier, so no template can name it
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+
+class _RefusalError(Exception):
+    """A template called `raise_exception`."""
+
+
+@dataclass
+class _Output:
+    length: int = 0
+    spans: list[tuple[int, int]] = field(default_factory=list)
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}...{% endgeneration %}` renders its body, and notes where in the output it lies."""
+
+    tags = {"generation"}  # noqa: RUF012 - the base class declares it so
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.CallBlock(self.call_method("_mark"), [], [], body).set_lineno(line)
+
+    @jinja2.pass_context
+    def _mark(self, context: Context, caller: Callable[[], str]) -> str:
+        output, text = context[_OUTPUT], caller()
+        output.spans.append((output.length, output.length + len(text)))
+        return text
+
+
+def _raise_exception(message: object) -> NoReturn:
+    raise _RefusalError(message)
+
+
+def _tojson(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    # Jinja's own filter sorts keys and escapes for HTML, which no model saw in training.
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+@functools.lru_cache(maxsize=32)
+def _compile(source: str) -> jinja2.Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+    )
+    environment.filters["tojson"] = _tojson
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    try:
+        return environment.from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        problem = printable(str(error.message))
+        raise FormatError(f"the chat template is not valid Jinja: line {error.lineno}: {problem}") from error
+    except (RecursionError, SyntaxError) as error:
+        raise FormatError(f"the chat template cannot be compiled: {printable(str(error))}") from error
+
+
+def _prepare(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Copy the messages without null fields, and with any reasoning under both names that templates use."""
+    if isinstance(messages, str | bytes) or not isinstance(messages, Sequence) or not messages:
+        raise InvalidArgumentError('a conversation is a non-empty list of {"role": ..., "content": ...}')
+    prepared = []
+    for index, message in enumerate(messages):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise InvalidArgumentError(f'message {index} has no role; give {{"role": ..., "content": ...}}')
+        fields = {key: value for key, value in message.items() if value is not None}
+        reasoning = next((fields[key] for key in _REASONING_KEYS if key in fields), None)
+        if reasoning is not None:
+            fields = {"thinking": reasoning} | fields | {"reasoning_content": reasoning}
+        prepared.append(fields)
+    return prepared
+
+
+def render(
+    source: str, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
+) -> tuple[str, list[tuple[int, int]]]:
+    """The conversation's text, and the character spans that the template's generation tags enclose."""
+    template, output, pieces = _compile(source), _Output(), []
+    context = {"tools": None, "documents": None, **variables, "messages": _prepare(messages), _OUTPUT: output}
+    try:
+        for piece in template.generate(context):
+            pieces.append(piece)
+            output.length += len(piece)
+    except _RefusalError as error:
+        raise InvalidArgumentError(
+            f"the chat template refuses these messages: {printable(str(error))}"
+        ) from None
+    except jinja2.sandbox.SecurityError as error:
+        raise FormatError(f"the chat template tried to leave its sandbox: {printable(str(error))}") from error
+    except Exception as error:  # a template is someone else's program, and can raise anything
+        raise InvalidArgumentError(
+            f"the chat template failed on these messages ({type(error).__name__}: {printable(str(error))}); "
+            "check that each has the fields it expects, usually a role and a string as content"
+        ) from error
+    return "".join(pieces), output.spans

@@ -1,0 +1,129 @@
+"""Reading config.json and generation_config.json, as transformers 4 and 5 write them."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+from budwood.errors import FormatError, UnsupportedError
+from budwood.io.text import read_json_object
+
+_MAX_COUNT = 2**31 - 1
+
+# Older checkpoints keep these in config.json.
+_GENERATION_KEYS = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "eos_token_id")
+
+
+class Config(Mapping[str, Any]):
+    """The fields of a config.json, with getters that check them. A null field counts as an absent one."""
+
+    def __init__(self, fields: Mapping[str, Any], source: str) -> None:
+        self._fields = dict(fields)
+        self.source = source
+
+    def __getitem__(self, name: str) -> Any:
+        return self._fields[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    def __repr__(self) -> str:
+        return f"Config({self._fields!r})"
+
+    @staticmethod
+    def defaults(**fields: Any) -> "Config":
+        """What transformers assumes for an architecture where config.json is silent."""
+        return Config(fields, "the defaults")
+
+    def has(self, name: str) -> bool:
+        """Whether the field is there and not null."""
+        return self.get(name) is not None
+
+    def count(self, name: str, default: int | None = None, *, least: int = 1, most: int = _MAX_COUNT) -> int:
+        """A whole number. Without a default, the field is required."""
+        value = self._value(name, default)
+        if type(value) is not int or not least <= value <= most:
+            self.reject(name, f"a whole number from {least} to {most}")
+        return value
+
+    def number(self, name: str, default: float | None = None) -> float:
+        """A positive number. Without a default, the field is required."""
+        value = self._value(name, default)
+        if type(value) not in (int, float) or not 0 < value < 1e38:
+            self.reject(name, "a positive number")
+        return float(value)
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        """True or false."""
+        value = self._value(name, default)
+        if value not in (True, False):
+            self.reject(name, "true or false")
+        return bool(value)
+
+    def choice(self, name: str, options: Mapping[str, Any], default: str | None = None) -> Any:
+        """The option that the field names."""
+        value = self._value(name, default)
+        if not isinstance(value, str) or value not in options:
+            raise UnsupportedError(
+                f"{self.source}: {name} {_brief(value)} is not supported; Budwood has {', '.join(options)}"
+            )
+        return options[value]
+
+    def section(self, name: str) -> "Config":
+        """A nested object, which is empty if the field is absent."""
+        value = self._value(name, {})
+        if not isinstance(value, dict):
+            self.reject(name, "an object")
+        return Config(value, f"{self.source}, in {name}")
+
+    def refuse(self, *names: str) -> None:
+        """Refuse settings that would change the model's results if they were ignored."""
+        for name in names:
+            if self.get(name):
+                raise UnsupportedError(f"{self.source}: {name} = {_brief(self[name])} is not supported")
+
+    def reject(self, name: str, expected: str) -> NoReturn:
+        """Report that a field is not what it must be."""
+        raise FormatError(f"{self.source}: {name} must be {expected}, not {_brief(self.get(name))}")
+
+    def _value(self, name: str, default: Any) -> Any:
+        if self.has(name):
+            return self[name]
+        if default is None:
+            raise FormatError(f"{self.source} does not give {name}")
+        return default
+
+
+def _brief(value: Any) -> str:
+    text = ascii(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def read_config(path: Path, *, optional: bool = False) -> Config:
+    """A file that holds one JSON object. An optional one that is absent reads as empty."""
+    return Config({} if optional and not path.exists() else read_json_object(path), str(path))
+
+
+def generation_defaults(folder: Path) -> dict[str, Any]:
+    """The sampling settings that a model's authors chose, under transformers' names, without null ones."""
+    path = Path(folder, "generation_config.json")
+    if path.exists():
+        return {name: value for name, value in read_config(path).items() if value is not None}
+    config = read_config(Path(folder, "config.json"), optional=True)
+    return {name: config[name] for name in _GENERATION_KEYS if config.has(name)}
+
+
+def read_end_tokens(folder: Path) -> list[int]:
+    """The end tokens of config.json, then those of generation_config.json."""
+    tokens = []
+    for name in ("config.json", "generation_config.json"):
+        config = read_config(folder / name, optional=True)
+        if config.has("eos_token_id"):
+            value = config["eos_token_id"]
+            listed = value if isinstance(value, list) else [value]
+            if any(type(token) is not int for token in listed):
+                config.reject("eos_token_id", "a token id or a list of them")
+            tokens += [token for token in listed if token >= 0]  # some authors write -1 for none
+    return tokens

@@ -1,0 +1,208 @@
+"""A model's tokenizer: text to ids and back, its special tokens and its chat templates."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+from budwood.errors import DTypeError, InvalidArgumentError, OutOfRangeError, UnsupportedError
+from budwood.io.hub import find_model
+from budwood.models.config import read_end_tokens
+from budwood.models.tokenizer_files import read_backend, read_chat_templates, read_named_tokens, read_settings
+
+Messages = Sequence[Mapping[str, Any]]
+Span = tuple[int, int]
+
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_CONTINUE = "\ue000continue\ue000 "  # the space shows whether the template trims a message
+
+
+@cache
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells a visible Latin-1 byte as itself, and the others from U+0100 up."""
+    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]
+    others = sorted(set(range(256)) - set(visible))
+    return {chr(byte): byte for byte in visible} | {chr(256 + i): byte for i, byte in enumerate(others)}
+
+
+def _checked(text: str) -> str:
+    if not isinstance(text, str):
+        raise DTypeError(f"only a string can be tokenized, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidArgumentError(
+            f"the text is not valid Unicode: character {error.start} is a lone surrogate; "
+            "check the encoding that it was read with"
+        ) from None
+    return text
+
+
+class Tokenizer:
+    """The tokenizer in a model's folder. Several threads may use it at once.
+
+    Attributes:
+        bos_token_id: The start token, if the tokenizer names one.
+        eos_token_id: The token that ends a text, if any file names one.
+        end_token_ids: Every token that config.json, generation_config.json or the tokenizer says ends a text.
+        chat_templates: Jinja sources by name; a lone template is called "default".
+    """
+
+    def __init__(self, folder: Path) -> None:
+        settings = read_settings(folder)
+        self.folder = folder
+        self.chat_templates = read_chat_templates(folder, settings)
+        self._named = read_named_tokens(folder, settings)
+        self._backend = read_backend(folder, settings, self._named.values())
+        ids = {role: self.token_id(token) for role, token in self._named.items()}
+        ends = [token for token in (ids.get("eos_token"), *read_end_tokens(folder)) if token is not None]
+        self.bos_token_id: int | None = ids.get("bos_token")
+        self.eos_token_id: int | None = ends[0] if ends else None
+        self.end_token_ids: frozenset[int] = frozenset(ends)
+
+    def encode(self, text: str, special: bool = True) -> list[int]:
+        """The ids of `text`. `special` adds the tokenizer's own tokens, but never a second start token."""
+        return self.encode_batch([text], special)[0]
+
+    def encode_batch(self, texts: Iterable[str], special: bool = True) -> list[list[int]]:
+        """`encode` for many texts, without the GIL."""
+        encodings = self._backend.encode_batch_fast(list(map(_checked, texts)), add_special_tokens=special)
+        return [encoding.ids[self._extra_starts(encoding) :] for encoding in encodings]
+
+    def encode_with_offsets(self, text: str, special: bool = True) -> tuple[list[int], list[Span]]:
+        """The ids, and each one's span of characters in `text`; (0, 0) for a token that `special` added."""
+        encoding = self._backend.encode(_checked(text), add_special_tokens=special)
+        skip = self._extra_starts(encoding)
+        return encoding.ids[skip:], encoding.offsets[skip:]
+
+    def _extra_starts(self, encoding: Any) -> int:
+        """1 if the tokenizer put a start token before a text that began with one."""
+        return int(encoding.ids[:2] == [self.bos_token_id] * 2 and encoding.sequence_ids[0] is None)
+
+    def decode(self, ids: Iterable[int], skip_special: bool = True) -> str:
+        """The text of `ids`. Those with which a model pads its vocabulary have none."""
+        try:
+            return str(self._backend.decode(list(ids), skip_special_tokens=skip_special))
+        except OverflowError:
+            raise OutOfRangeError(f"token ids run from 0 to {self.vocab_size - 1}") from None
+        except TypeError:
+            raise DTypeError("token ids must be a flat sequence of integers") from None
+
+    @property
+    def has_chat_template(self) -> bool:
+        """Whether the model knows how to lay out a conversation."""
+        return bool(self.chat_templates)
+
+    def render_chat(self, messages: Messages, add_generation_prompt: bool = True, **options: Any) -> str:
+        """The conversation as the model's template writes it.
+
+        Options are those of transformers' `apply_chat_template`: `tools`, `documents`, `chat_template` (a
+        name, or Jinja source), `continue_final_message`, and the template's own variables.
+        """
+        if not options.pop("continue_final_message", False):
+            return self.render_chat_with_spans(messages, add_generation_prompt, **options)[0]
+        self.render_chat(messages, False, **options)  # refuses malformed messages
+        *earlier, last = messages
+        if not isinstance(last.get("content"), str):
+            raise InvalidArgumentError("continue_final_message needs a last message whose content is text")
+        text = self.render_chat(
+            [*earlier, {**last, "content": last["content"] + _CONTINUE}], False, **options
+        )
+        before, marker, after = text.rpartition(_CONTINUE.rstrip())
+        if not marker:
+            raise InvalidArgumentError("the chat template drops the last message, so it cannot be continued")
+        return before if after.startswith(" ") else before.rstrip()
+
+    def render_chat_with_spans(
+        self, messages: Messages, add_generation_prompt: bool = False, **options: Any
+    ) -> tuple[str, list[Span]]:
+        """`render_chat`, and the spans inside `{% generation %}` tags (none, for most templates)."""
+        from budwood.models.chat_template import render
+
+        source = self._template(options.pop("chat_template", None), options.get("tools") is not None)
+        return render(
+            source, messages, self._named | options | {"add_generation_prompt": add_generation_prompt}
+        )
+
+    def encode_chat(
+        self, messages: Messages, add_generation_prompt: bool = True, **options: Any
+    ) -> list[int]:
+        """The ids of `render_chat`'s text. The template alone places special tokens."""
+        return self.encode(self.render_chat(messages, add_generation_prompt, **options), special=False)
+
+    def _template(self, choice: str | None, has_tools: bool) -> str:
+        templates = self.chat_templates
+        if choice is None:
+            choice = "tool_use" if has_tools and "tool_use" in templates else "default"
+        if choice in templates:
+            return templates[choice]
+        if "{" in choice:
+            return choice
+        if not templates:
+            raise UnsupportedError(
+                "this model has no chat template; give it a plain prompt, or use an instruction-tuned model"
+            )
+        raise InvalidArgumentError(
+            f"this model has no chat template called {choice!r}; pass one of {sorted(templates)} "
+            "as chat_template"
+        )
+
+    @cached_property
+    def vocab_size(self) -> int:
+        """The number of tokens. A model's own vocabulary may be padded beyond it."""
+        return int(self._backend.get_vocab_size())
+
+    @cached_property
+    def special_token_ids(self) -> frozenset[int]:
+        """The tokens that `decode` skips."""
+        added = self._backend.get_added_tokens_decoder()
+        return frozenset(index for index, token in added.items() if token.special)
+
+    def is_special(self, token_id: int) -> bool:
+        """Whether `decode` skips this token."""
+        return token_id in self.special_token_ids
+
+    def token_id(self, token: str) -> int | None:
+        """The id of a token, spelled as in the vocabulary."""
+        index: int | None = self._backend.token_to_id(token)
+        return index
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token adds in the middle of a text, which may be part of a character."""
+        if not 0 <= token_id < 2**32:
+            raise OutOfRangeError(f"token ids run from 0 to {self.vocab_size - 1}; got {token_id}")
+        piece: str = self._backend.id_to_token(token_id) or ""
+        if "ByteLevel" in self._decoder_steps:
+            alphabet = _byte_level_alphabet()
+            # A token that was added by hand can hold characters outside the alphabet.
+            return (
+                bytes(map(alphabet.__getitem__, piece)) if set(piece) <= alphabet.keys() else piece.encode()
+            )
+        if "ByteFallback" in self._decoder_steps and (match := _FALLBACK_BYTE.fullmatch(piece)):
+            return bytes.fromhex(match[1])
+        return piece.replace("▁", " ").encode()
+
+    @cached_property
+    def _decoder_steps(self) -> set[str]:
+        decoder = self._backend.decoder
+        description = {} if decoder is None else json.loads(decoder.__getstate__())
+        return {step.get("type") for step in description.get("decoders", [description])}
+
+    def to_json(self) -> str:
+        """The tokenizer in the format of tokenizer.json."""
+        return str(self._backend.to_str())
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for two tokenizers exactly when every id stands for the same token in both."""
+        vocabulary = json.dumps(self._backend.get_vocab(), sort_keys=True)
+        return hashlib.sha256(vocabulary.encode()).hexdigest()
+
+
+def load_tokenizer(name_or_folder: str | os.PathLike[str]) -> Tokenizer:
+    """Load the tokenizer of a model on the Hugging Face hub or in a folder."""
+    return Tokenizer(find_model(name_or_folder))

@@ -1,0 +1,141 @@
+"""The files that describe a tokenizer, in their present and older layouts."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from budwood.errors import FormatError, NotFoundError
+from budwood.io.text import read_json, read_text
+from budwood.models.config import Config, read_config
+from budwood.terminal import printable
+
+TEMPLATE_FOLDER = "additional_chat_templates"
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    f"{TEMPLATE_FOLDER}/*.jinja",
+)
+
+_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# Tokens that transformers' tokenizer classes name, so that their files need not.
+_IMPLIED_TOKENS = {
+    "gpt2": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
+    "llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+}
+
+
+def read_settings(folder: Path) -> Config:
+    """tokenizer_config.json, with what older checkpoints keep in special_tokens_map.json."""
+    settings = read_config(folder / "tokenizer_config.json", optional=True)
+    if "added_tokens_decoder" in settings:
+        return settings
+    return Config(
+        {**settings, **read_config(folder / "special_tokens_map.json", optional=True)}, settings.source
+    )
+
+
+def _family(folder: Path, settings: Config) -> str:
+    name = settings.get("tokenizer_class") or read_config(folder / "config.json", optional=True).get(
+        "model_type"
+    )
+    return re.sub("tokenizer(fast)?$", "", str(name).lower())
+
+
+def read_named_tokens(folder: Path, settings: Config) -> dict[str, str]:
+    """Special tokens by role ("bos_token", ...), which are also variables of a chat template."""
+    extra = settings.get("extra_special_tokens")
+    given = {role: settings[role] for role in _ROLES if role in settings}
+    named = {}
+    for role, token in (given | (extra if isinstance(extra, dict) else {})).items():
+        text = token.get("content") if isinstance(token, dict) else token
+        if not isinstance(text, str | None):
+            settings.reject(role, "a token's text")
+        named[role] = text
+    implied = _IMPLIED_TOKENS.get(_family(folder, settings), {})
+    return {role: text for role, text in (implied | named).items() if text}
+
+
+def read_chat_templates(folder: Path, settings: Config) -> dict[str, str]:
+    """Jinja sources by name. Template files take the place of any in tokenizer_config.json."""
+    files = {path.stem: path for path in sorted(folder.glob(f"{TEMPLATE_FOLDER}/*.jinja"))}
+    if (default := folder / "chat_template.jinja").exists():
+        files["default"] = default
+    if files:
+        return {name: read_text(path) for name, path in files.items()}
+    templates = settings.get("chat_template") or {}
+    if isinstance(templates, str):
+        return {"default": templates}
+    if isinstance(templates, list) and all(isinstance(entry, dict) for entry in templates):
+        templates = {str(entry.get("name")): entry.get("template") for entry in templates}
+    if not isinstance(templates, dict) or not all(isinstance(source, str) for source in templates.values()):
+        settings.reject("chat_template", "a template, or a list of named ones")
+    return templates
+
+
+def read_backend(folder: Path, settings: Config, named_tokens: Iterable[str]) -> Any:
+    """The `tokenizers.Tokenizer`, which knows every added token and neither pads nor truncates."""
+    if (folder / "tokenizer.json").exists():
+        backend = _from_json(folder / "tokenizer.json")
+    elif _family(folder, settings) == "gpt2" and (folder / "vocab.json").exists():
+        backend = _from_gpt2_files(folder, settings)
+    else:
+        raise NotFoundError(
+            f"{folder} has no tokenizer.json; copy the base model's there, or write one with transformers: "
+            "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
+        )
+    backend.no_padding()
+    backend.no_truncation()
+    _add_tokens(backend, settings, named_tokens)
+    return backend
+
+
+def _from_json(path: Path) -> Any:
+    text = read_text(path)
+    try:
+        return tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library has no exception class of its own
+        read_json(path)  # explains a cut file, a web page or a Git LFS pointer better
+        raise FormatError(f"{path} is not a tokenizer: {printable(str(error))[:200]}") from None
+
+
+def _from_gpt2_files(folder: Path, settings: Config) -> Any:
+    vocabulary, lines = read_json(folder / "vocab.json"), read_text(folder / "merges.txt").split("\n")
+    merges = [tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")]
+    try:
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
+    except Exception as error:
+        problem = printable(str(error))[:200]
+        raise FormatError(f"vocab.json and merges.txt in {folder} are not a tokenizer: {problem}") from None
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(
+        add_prefix_space=settings.flag("add_prefix_space")
+    )
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return backend
+
+
+def _add_tokens(backend: Any, settings: Config, named_tokens: Iterable[str]) -> None:
+    """Add the tokens that only tokenizer_config.json declares, as transformers does."""
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    declared = settings.section("added_tokens_decoder")
+    for index in sorted(declared, key=lambda key: key.zfill(10)):
+        token = declared.section(index)
+        if not isinstance(token.get("content"), str):
+            token.reject("content", "a token's text")
+        if token["content"] not in known:
+            flags = {name: token.flag(name) for name in _TOKEN_FLAGS if token.has(name)}
+            backend.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
+            known.add(token["content"])
+    # A named token outside the vocabulary would get an id for which the model has no embedding.
+    unmarked = [text for text in named_tokens if text not in known and backend.token_to_id(text) is not None]
+    if unmarked:
+        backend.add_special_tokens(unmarked)

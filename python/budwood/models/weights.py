@@ -1,0 +1,156 @@
+"""Filling a model with a checkpoint's tensors, with one resident copy of each."""
+
+import re
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from budwood import _core, nn
+from budwood.errors import FormatError, UnsupportedError
+from budwood.io.checkpoint import Checkpoint
+from budwood.io.paths import excerpt
+from budwood.models.causal_lm import CausalLM
+from budwood.tensors import Tensor
+
+WeightFormat = Literal["auto", "f32", "int8", "int4"]
+_PackedFormat = Literal["f32", "bf16", "f16", "int8", "int4"]
+
+HEAD = "lm_head.weight"
+_AS_STORED: dict[str, _PackedFormat] = {"F64": "f32", "F32": "f32", "BF16": "bf16", "F16": "f16"}
+# Causal masks and RoPE frequencies, which older versions of transformers saved beside the weights.
+_BUFFERS = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
+
+
+class Slot(NamedTuple):
+    """The place of one weight in a model."""
+
+    module: nn.Module
+    attribute: str
+    transposed: bool  # in checkpoints
+
+    @property
+    def value(self) -> Tensor | _core.PackedWeight:
+        """What is there now."""
+        value: Tensor | _core.PackedWeight = getattr(self.module, self.attribute)
+        return value
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """Its shape in checkpoints."""
+        return self.value.shape[:: -1 if self.transposed else 1]
+
+
+def find_slots(model: CausalLM) -> dict[str, Slot]:
+    """Every weight and bias, by the name that transformers gives it."""
+    return {
+        f"{path}.{attribute}": Slot(
+            module, attribute, attribute == "weight" and model.stores_transposed(path)
+        )
+        for path, module in model.named_modules()
+        for attribute in ("weight", "bias")
+        if getattr(module, attribute, None) is not None
+    }
+
+
+def unpacked(weight: Tensor | _core.PackedWeight) -> Tensor:
+    """A weight's values as a tensor with no history."""
+    return weight.unpack() if isinstance(weight, _core.PackedWeight) else _core.detach(weight)
+
+
+def listing(names: Sequence[str]) -> str:
+    """The first few names, for an error message."""
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(map(excerpt, names[:3])) + more
+
+
+def load_weights(model: CausalLM, checkpoint: Checkpoint, weights: WeightFormat, trainable: bool) -> None:
+    """Replace each of the model's placeholders, after checking the whole checkpoint against them."""
+    slots = find_slots(model)
+    sources = _match(model, slots, checkpoint)
+    loaded: dict[str, nn.Parameter | _core.PackedWeight] = {}
+    # A tensor's mapped pages are resident while it is packed. The largest goes first, when little else is.
+    for name in sorted(slots, key=lambda name: -checkpoint.entries[sources[name]].nbytes):
+        slot, source = slots[name], sources[name]
+        if source not in loaded:
+            stored = checkpoint.tensor(source)
+            if slot.transposed:
+                stored = _core.permute(stored, (1, 0))
+            if trainable or len(stored.shape) == 1:
+                values = _core.clone(_core.cast(stored, _core.DType.float32))
+                loaded[source] = nn.Parameter(values, requires_grad=trainable)
+            else:
+                is_lookup = name == HEAD or isinstance(slot.module, nn.Embedding)
+                loaded[source] = _pack(stored, checkpoint.entries[source].dtype, weights, is_lookup)
+            checkpoint.release(source)
+        setattr(slot.module, slot.attribute, loaded[source])
+
+
+def _pack(stored: Tensor, dtype: str, weights: WeightFormat, is_lookup: bool) -> _core.PackedWeight:
+    if dtype == "F64":
+        stored = _core.cast(stored, _core.DType.float32)
+    if weights == "auto":
+        return _core.PackedWeight(stored, _AS_STORED[dtype])
+    # The errors of embeddings and the head reach the logits with nothing to average them out.
+    return _core.PackedWeight(stored, "int8" if weights == "int4" and is_lookup else weights)
+
+
+def _match(model: CausalLM, slots: dict[str, Slot], checkpoint: Checkpoint) -> dict[str, str]:
+    """The checkpoint's name for each slot. Tied weights have the same one."""
+    entries, body = checkpoint.entries, f"{model.body_name}."
+    for name, entry in entries.items():
+        if entry.dtype not in _AS_STORED and not _BUFFERS.fullmatch(name):
+            raise UnsupportedError(
+                f"{model.folder} looks quantised: {excerpt(name)} is stored as {entry.dtype}, which Budwood "
+                "cannot read; load the original model with weights int8 or int4"
+            )
+    # A model that was saved without its head, as GPT-2 was, has no prefix on its names.
+    has_prefix = any(name.startswith(body) for name in entries)
+    sources = {name: name if has_prefix else name.removeprefix(body) for name in slots}
+    known = set(sources.values())
+    if model.config.flag("tie_word_embeddings"):
+        _tie(sources, f"{model.embedding_path}.weight", checkpoint)
+
+    problems = []
+    if missing := [source for source in dict.fromkeys(sources.values()) if source not in entries]:
+        problems.append(f"missing: {listing(missing)}")
+    if extra := [name for name in entries if name not in known and not _BUFFERS.fullmatch(name)]:
+        problems.append(f"not part of a {model.model_type} model: {listing(extra)}")
+    misshapen = {
+        source: f"{source} is {list(entries[source].shape)}, not {list(slots[name].stored_shape)}"
+        for name, source in sources.items()
+        if source in entries and tuple(entries[source].shape) != slots[name].stored_shape
+    }
+    if misshapen:
+        first, *others = misshapen.values()
+        problems.append(first + (f" ({len(others)} more are misshapen)" if others else ""))
+    if problems:
+        raise FormatError(
+            f"the weights in {model.folder} do not fit its config.json ({'; '.join(problems)}); "
+            "check that both come from the same causal language model"
+        )
+    return sources
+
+
+def _tie(sources: dict[str, str], embedding: str, checkpoint: Checkpoint) -> None:
+    """Savers keep either of two tied tensors, or both. Two that differ stay apart, as in transformers."""
+    table = sources[embedding]
+    if HEAD not in checkpoint.entries:
+        sources[HEAD] = table
+    elif table not in checkpoint.entries:
+        sources[embedding] = HEAD
+    elif _same_values(checkpoint, table, HEAD):
+        sources[HEAD] = table
+
+
+def _same_values(checkpoint: Checkpoint, first: str, second: str) -> bool:
+    if checkpoint.entries[first] != checkpoint.entries[second] or len(checkpoint.entries[first].shape) != 2:
+        return False
+    a, b, rows = checkpoint.raw(first), checkpoint.raw(second), 4096
+    for start in range(0, len(a), rows):
+        same = np.array_equal(a[start : start + rows], b[start : start + rows])
+        checkpoint.release(first)
+        checkpoint.release(second)
+        if not same:
+            return False
+    return True
