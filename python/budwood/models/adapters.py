@@ -14,6 +14,7 @@ from budwood.models.weights import listing, unpacked
 from budwood.tensors import Tensor, no_grad
 
 _Floats = NDArray[np.float32]
+_OTHER_BASE = "use the base model that the adapter was trained on"
 
 
 class LowRankChange(Protocol):
@@ -58,8 +59,8 @@ def check_adapter(model: CausalLM, changes: Mapping[str, LowRankChange]) -> None
     layers = model.adaptable()
     if unmatched := [path for path in changes if path not in layers]:
         raise InvalidArgumentError(
-            f"{len(changes) - len(unmatched)} of {len(changes)} adapter modules matched this model, which has "
-            f"no {listing(unmatched)}; {_advice(unmatched, layers)}"
+            f"{len(changes) - len(unmatched)} of {len(changes)} adapter modules matched this model, which "
+            f"has no {listing(unmatched)}; {_advice(unmatched, layers)}"
         )
     for path, change in changes.items():
         outputs, inputs = layers[path].weight.shape[:: -1 if isinstance(layers[path], nn.Embedding) else 1]
@@ -68,8 +69,8 @@ def check_adapter(model: CausalLM, changes: Mapping[str, LowRankChange]) -> None
         rank = len(change.down)
         if rank == 0 or shapes != [[rank, inputs], [outputs, rank], [outputs]][: len(shapes)]:
             raise ShapeError(
-                f"the adapter's {path} has factors of shapes {', '.join(map(str, shapes))}, but that layer has "
-                f"{inputs} inputs and {outputs} outputs; use the base model that the adapter was trained on"
+                f"the adapter's {path} has factors of shapes {', '.join(map(str, shapes))}, but that layer "
+                f"has {inputs} inputs and {outputs} outputs; {_OTHER_BASE}"
             )
         if not all(np.isfinite(values).all() for values in (*factors, change.scale)):
             raise InvalidArgumentError(f"the adapter's {path} holds NaN or infinity; its training diverged")
@@ -99,7 +100,7 @@ def _advice(unmatched: Collection[str], paths: Collection[str]) -> str:
     # A change of layer number is no change of prefix: that adapter is for a deeper model.
     fitting = [pair for pair, n in votes.items() if n == len(unmatched) and not any(map(_has_index, pair))]
     if not fitting:
-        return "use the base model that the adapter was trained on"
+        return _OTHER_BASE
     old, new = min(fitting, key=lambda pair: len(pair[0]))
     if old and new:
         return f"they would fit with the prefix {new!r} in place of {old!r}"

@@ -87,7 +87,7 @@ class CausalLM(nn.Module):
 
 
 class _RecordedStep:
-    """A model's recorded pass. Threads may race to record it: each gets a right answer, and the last stays."""
+    """A model's recorded pass. Threads may race to record it: each gets a right answer, and one stays."""
 
     def __init__(self) -> None:
         self._current: tuple[int, _core.Recording | None] | None = None
@@ -96,7 +96,7 @@ class _RecordedStep:
         return type(self), ()  # a copy of the model has other weights, and records anew
 
     def run(self, model: CausalLM, batch: nn.Batch, cache: nn.KVCache) -> Tensor:
-        # A recording holds weights by reference, so it sees changes in place but not a swapped weight or layer.
+        # A recording holds weights by reference, so it sees a change in place, but not a replacement.
         now, current = revision(), self._current
         if current is not None and current[0] == now:
             return model.forward(batch, cache) if current[1] is None else current[1].replay(batch, cache)

@@ -5,7 +5,7 @@ import threading
 from pathlib import Path
 from typing import get_args
 
-from budwood.errors import InvalidArgumentError, UnsupportedError
+from budwood.errors import InvalidArgumentError, NotFoundError, UnsupportedError
 from budwood.io.checkpoint import open_checkpoint
 from budwood.io.hub import find_model
 from budwood.models.architectures import build
@@ -50,6 +50,9 @@ def _check_options(weights: str, trainable: bool) -> None:
 
 
 def _load(folder: Path, weights: WeightFormat, trainable: bool) -> CausalLM:
+    if not (folder / "config.json").exists():
+        open_checkpoint(folder)  # recognises an adapter, or GGUF, given as a model
+        raise NotFoundError(f"{folder} has weights but no config.json; copy that from the same model")
     config = read_config(folder / "config.json")
     if config.has("quantization_config"):
         method = config.section("quantization_config").get("quant_method", "an unnamed method")

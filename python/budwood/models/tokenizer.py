@@ -70,6 +70,8 @@ class Tokenizer:
 
     def encode_batch(self, texts: Iterable[str], special: bool = True) -> list[list[int]]:
         """`encode` for many texts, without the GIL."""
+        if isinstance(texts, str):
+            raise DTypeError("encode_batch takes a list of strings; use encode for one")
         encodings = self._backend.encode_batch_fast(list(map(_checked, texts)), add_special_tokens=special)
         return [encoding.ids[self._extra_starts(encoding) :] for encoding in encodings]
 
@@ -138,6 +140,8 @@ class Tokenizer:
         templates = self.chat_templates
         if choice is None:
             choice = "tool_use" if has_tools and "tool_use" in templates else "default"
+        if not isinstance(choice, str):
+            raise InvalidArgumentError("chat_template must be a template's name or its source")
         if choice in templates:
             return templates[choice]
         if "{" in choice:

@@ -35,13 +35,14 @@ _IMPLIED_TOKENS = {
 
 
 def read_settings(folder: Path) -> Config:
-    """tokenizer_config.json, with what older checkpoints keep in special_tokens_map.json."""
+    """tokenizer_config.json, with what older checkpoints keep in two files of their own."""
     settings = read_config(folder / "tokenizer_config.json", optional=True)
     if "added_tokens_decoder" in settings:
         return settings
-    return Config(
-        {**settings, **read_config(folder / "special_tokens_map.json", optional=True)}, settings.source
-    )
+    added = read_config(folder / "added_tokens.json", optional=True)
+    by_id = {str(added.count(text, least=0)): {"content": text} for text in added}
+    named = read_config(folder / "special_tokens_map.json", optional=True)
+    return Config({**settings, **named, "added_tokens_decoder": by_id}, settings.source)
 
 
 def _family(folder: Path, settings: Config) -> str:
@@ -134,7 +135,6 @@ def _add_tokens(backend: Any, settings: Config, named_tokens: Iterable[str]) -> 
         if token["content"] not in known:
             flags = {name: token.flag(name) for name in _TOKEN_FLAGS if token.has(name)}
             backend.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
-            known.add(token["content"])
     # A named token outside the vocabulary would get an id for which the model has no embedding.
     unmarked = [text for text in named_tokens if text not in known and backend.token_to_id(text) is not None]
     if unmarked:
