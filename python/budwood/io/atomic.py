@@ -3,9 +3,10 @@
 import errno
 import json
 import os
+import re
 import shutil
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,6 +14,7 @@ from typing import Any, BinaryIO
 from budwood.errors import BudwoodError, OverwriteError, WriteError
 from budwood.io.paths import StrPath, as_path
 
+_TEMPORARY = re.compile(r"\..*\.[0-9a-f]{12}\.tmp", re.DOTALL)
 _CURES = {
     errno.ENOSPC: "the disk is full; free some space or write elsewhere",
     errno.EDQUOT: "the disk quota is used up; free some space or write elsewhere",
@@ -125,8 +127,18 @@ def protect_inputs(output: StrPath, inputs: Iterable[StrPath]) -> None:
             raise OverwriteError(f"writing {output} would overwrite the input {source}; name another output")
 
 
+def remove_temporaries(folder: StrPath) -> None:
+    """Delete what killed writers left in a folder. No other process may be writing to it."""
+    for item in as_path(folder).glob(".*.tmp"):
+        if _TEMPORARY.fullmatch(item.name):
+            if item.is_dir():
+                shutil.rmtree(item, ignore_errors=True)
+            else:
+                item.unlink(missing_ok=True)
+
+
 @contextmanager
-def _reporting(path: Path, only: Iterable[int] | None = None) -> Iterator[None]:
+def _reporting(path: Path, only: Container[int] | None = None) -> Iterator[None]:
     """Turn the system's errors into WriteError. `only` spares a caller's unrelated ones, such as a read's."""
     try:
         yield
@@ -163,7 +175,7 @@ def _sync(path: Path) -> None:
 
 def _move_folder(staging: Path, target: Path, *, replace: bool) -> None:
     # Only an empty folder can be renamed over, so a full one steps aside until its successor is in place.
-    old = _temporary_in(target.parent, target)
+    old = _temporary_in(target.parent, target).with_suffix(".old")
     try:
         if replace and target.exists():
             target.rename(old)
@@ -178,7 +190,7 @@ def _move_folder(staging: Path, target: Path, *, replace: bool) -> None:
 
 def _move_contents(staging: Path, target: Path, *, clear: bool) -> None:
     items = sorted(staging.iterdir())
-    old = _temporary_in(target, target)
+    old = _temporary_in(target, target).with_suffix(".old")
     if clear:
         previous = [item for item in target.iterdir() if item != staging]
         old.mkdir()

@@ -17,7 +17,7 @@ METADATA_KEY = "__metadata__"
 
 def is_safetensors(start: bytes) -> bool:
     """Whether a file starts with a length and a JSON object. Text has no zero bytes to pass for a length."""
-    return (0 in start[:8] or start[8:10] == b'{"') and start[8:].lstrip(b" \t\r\n")[:1] == b"{"
+    return 0 in start[:8] and start[8:].lstrip(b" \t\r\n")[:1] == b"{"
 
 
 def read_header(file: BinaryIO, size: int) -> Layout:

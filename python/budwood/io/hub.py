@@ -45,6 +45,7 @@ _MODEL = _Kind(
     ),
     tokenizers=(("tokenizer.json",), ("vocab.json", "merges.txt"), ("tokenizer.model",)),
 )
+_CONFIG = _Kind("model", "config.json", weights=())
 _ADAPTER = _Kind("adapter", "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin"))
 
 
@@ -55,6 +56,11 @@ def find_model(name_or_folder: StrPath, revision: str | None = None) -> Path:
     no network call, even if its branch has moved on since.
     """
     return _find(name_or_folder, revision, _MODEL)
+
+
+def find_config(name_or_folder: StrPath, revision: str | None = None) -> Path:
+    """A model's config.json, found as `find_model` finds a model. Nothing else is fetched."""
+    return _find(name_or_folder, revision, _CONFIG) / _CONFIG.config
 
 
 def find_adapter(name_or_path: StrPath, revision: str | None = None) -> Path:
@@ -72,7 +78,7 @@ def cache_folder() -> Path:
 def _find(given: StrPath, revision: str | None, kind: _Kind) -> Path:
     path = as_path(given)
     if os.path.exists(path):  # noqa: PTH110  (Path's version raises for a name that is too long)
-        if kind is _MODEL and not path.is_dir():
+        if kind is not _ADAPTER and not path.is_dir():
             raise InvalidArgumentError(f"{path} is a file; name the model's folder, which holds config.json")
         if revision is not None:
             raise InvalidArgumentError(f"{path} is on disk, and only a hub {kind.noun} has revisions")
@@ -106,9 +112,10 @@ def _cached_snapshot(repository: Path, revision: str, kind: _Kind) -> Path | Non
         commit = revision if _COMMIT.fullmatch(revision) else (repository / "refs" / revision).read_text()
         snapshot = repository / "snapshots" / commit.strip()
         present = _files_in(snapshot)
-        weights = choose_weights(present, kind.weights)
-        if weights and kind.config in present and present.issuperset(_shards(snapshot / weights)):
-            return snapshot
+        weights = _weight_files(present, kind)
+        if kind.config in present and (weights or not kind.weights):
+            shards = [shard for file in weights for shard in _shards(snapshot / file)]
+            return snapshot if present.issuperset(shards) else None
     except (OSError, UnicodeError):
         pass
     return None
@@ -127,6 +134,12 @@ def _is_complete(snapshot: Path, kind: _Kind) -> bool:
 
 def _files_in(folder: Path) -> set[str]:
     return {item.name for item in folder.iterdir() if item.is_file()}  # a link to a deleted blob is not
+
+
+def _weight_files(listed: Collection[str], kind: _Kind) -> list[str]:
+    """The file of weights or their index, if the kind needs one and there is one."""
+    chosen = choose_weights(listed, kind.weights) if kind.weights else None
+    return [chosen] if chosen else []
 
 
 def _shards(weights: Path) -> list[str]:
@@ -156,15 +169,14 @@ def _download(name: str, revision: str, repository: Path, kind: _Kind) -> Path:
         )
 
     try:
-        info = huggingface_hub.model_info(name, revision=revision, timeout=30)
+        info = huggingface_hub.HfApi().model_info(name, revision=revision, timeout=30)
         listed = {sibling.rfilename for sibling in info.siblings or ()}
-        weights = choose_weights(listed, kind.weights)
-        if weights is None or kind.config not in listed:
+        weights = _weight_files(listed, kind)
+        if kind.config not in listed or (kind.weights and not weights):
             raise _unusable(name, listed, kind)
         # Weights go last, so a snapshot that has them is never the remains of an interrupted download.
-        for file in _small_files(listed, kind):
-            fetch(file)
-        path = fetch(weights)
+        for file in _small_files(listed, kind) + weights:
+            path = fetch(file)
         for shard in _shards(path):
             fetch(shard)
     except BudwoodError:
@@ -197,7 +209,8 @@ def _explain(error: Exception, name: str, revision: str, kind: _Kind) -> Budwood
         return DownloadError(f"{name} is gated: ask for access at {constants.ENDPOINT}/{name}, then {log_in}")
     if isinstance(error, errors.RepositoryNotFoundError):
         return NotFoundError(
-            f"{name} is neither a folder nor a hub {kind.noun}; check the spelling, or if it is private, {log_in}"
+            f"{name} is neither a folder nor a hub {kind.noun}; check the spelling, "
+            f"or if it is private, {log_in}"
         )
     if isinstance(error, errors.RevisionNotFoundError):
         return NotFoundError(f"{name} has no branch, tag or commit {revision!r}")

@@ -112,8 +112,7 @@ class PickleReader:
             case "NEWOBJ_EX":
                 stack.append(self._call(*self._pop(3)[:2]))
             case "BINPERSID" | "PERSID":
-                self.persistent.append(Persistent(argument if opcode == "PERSID" else stack.pop()))
-                stack.append(self.persistent[-1])
+                stack.append(self._persistent(argument if opcode == "PERSID" else stack.pop()))
             case "GLOBAL":
                 stack.append(self._global(argument.replace(" ", ".", 1)))
             case "STACK_GLOBAL":
@@ -178,6 +177,13 @@ class PickleReader:
         _require(len(name) <= MAX_GLOBAL_CHARACTERS)
         self.globals.add(name)
         return Global(name)
+
+    def _persistent(self, reference: Any) -> Persistent | Global:
+        match reference:
+            case ("module", Global() as kind, *_):  # PyTorch's legacy format keeps a class with its source
+                return kind
+        self.persistent.append(Persistent(reference))
+        return self.persistent[-1]
 
     def _call(self, function: Any, arguments: Any) -> Any:
         _require(isinstance(function, Global | Call) and isinstance(arguments, tuple))

@@ -31,7 +31,7 @@ def read_zip(file: BinaryIO, size: int, *, unwrap: bool) -> Layout:
         )
     if f"{top}constants.pkl" in members:
         raise UnsupportedError(
-            "this is a TorchScript program; save its weights with torch.save(torch.jit.load(f).state_dict(), g)"
+            "this is a TorchScript program; load it with torch.jit.load and save its state_dict()"
         )
     if f"{top}byteorder" in members:
         file.seek(_locate(file, size, members[f"{top}byteorder"]).offset)

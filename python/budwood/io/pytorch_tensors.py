@@ -67,8 +67,6 @@ def parse_storage(reference: Any) -> Storage:
                 raise UnsupportedError("it holds a storage view from PyTorch 0.3; save it again with PyTorch")
             if 0 <= elements <= MAX_ELEMENTS:
                 return Storage(key, dtype, elements)
-        case Persistent(id=("module", *_)):
-            raise UnsupportedError("it holds a model's source code; save the model's state_dict() instead")
     raise FormatError("its pickle refers to a storage in a way that torch.save does not")
 
 
@@ -184,7 +182,7 @@ def _as_tensor(call: Call) -> Call | None:
 def _weights_prefix(root: Any, paths: Iterable[str]) -> str:
     if isinstance(root, dict):
         for key in _WRAPPERS:
-            if key in root and any(path.startswith(f"{key}.") for path in paths):
+            if isinstance(root.get(key), dict | Call) and any(path.startswith(f"{key}.") for path in paths):
                 return f"{key}."
     return ""
 

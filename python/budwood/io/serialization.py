@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from budwood.errors import DTypeError, FormatError, InvalidArgumentError
 from budwood.io.atomic import write_json
+from budwood.io.checkpoint import open_checkpoint
 from budwood.io.metadata import (
     HEADER_KEY,
     ModelMetadata,
@@ -14,12 +15,11 @@ from budwood.io.metadata import (
     read_sidecar,
     sidecar_path,
 )
-from budwood.io.paths import StrPath, as_path
-from budwood.io.reader import open_tensors
+from budwood.io.paths import StrPath, as_path, excerpt
 from budwood.io.writer import Savable, check_metadata, write_tensors
 
 if TYPE_CHECKING:
-    from budwood.tensors import Tensor  # noqa: F401  (the base class names it in a string)
+    from budwood.tensors import Tensor
 
 
 class LoadedTensors(dict[str, "Tensor"]):
@@ -85,18 +85,22 @@ def load(path: StrPath, *, unwrap: bool = True) -> LoadedTensors:
     """Map the tensors of a safetensors or PyTorch file, running no code from it.
 
     Bytes are read when first used, and copied only for a misaligned tensor. Changes to a tensor never reach
-    the file, and the mapping lasts as long as any tensor from it. `unwrap` is as for `open_tensors`.
+    the file, and the mapping lasts as long as any tensor from it. `path` may also be a model's folder or a
+    shard index. `unwrap` is as for `open_tensors`.
     """
-    file = open_tensors(path, unwrap=unwrap)
-    if not file.entries and file.ignored_globals:
-        names = ", ".join(file.ignored_globals[:3])
-        raise FormatError(f"{file.path} holds no tensors, only objects that would need code to run: {names}")
-    loaded = LoadedTensors({name: file.tensor(name) for name in file.entries})
-    loaded.metadata = file.metadata
-    loaded.ignored_globals = file.ignored_globals
-    loaded.left_out = file.left_out
-    if HEADER_KEY in file.metadata:
-        loaded.model_metadata = parse_header_value(file.metadata[HEADER_KEY], file.path)
+    checkpoint = open_checkpoint(path, unwrap=unwrap)
+    ignored = tuple(sorted({name for file in checkpoint.files for name in file.ignored_globals}))
+    if ignored and not checkpoint.entries:
+        names = ", ".join(map(excerpt, ignored[:3]))
+        raise FormatError(f"{checkpoint.path} holds no tensors, only objects that need code to run: {names}")
+    loaded = LoadedTensors({name: checkpoint.tensor(name) for name in checkpoint})
+    loaded.metadata = checkpoint.metadata
+    loaded.ignored_globals = ignored
+    loaded.left_out = tuple(name for file in checkpoint.files for name in file.left_out)
+    if HEADER_KEY in loaded.metadata:
+        loaded.model_metadata = parse_header_value(loaded.metadata[HEADER_KEY], checkpoint.path)
+    elif checkpoint.format == "safetensors":
+        loaded.model_metadata = read_sidecar(checkpoint.path)
     else:
-        loaded.model_metadata = read_sidecar(file.path) if file.format == "safetensors" else None
+        loaded.model_metadata = None
     return loaded

@@ -19,10 +19,13 @@ MAX_JSON_DEPTH = 100
 MAX_JSON_VALUES = 4_000_000  # twice the largest tokenizer.json; a parsed value can cost 70 bytes
 
 _CHUNK_CHARACTERS = 1 << 20
-_BYTE_ORDER_MARKS = (  # UTF-32's starts with UTF-16's, so it goes first
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
+_ENCODINGS = (
+    "utf-8",
+    "utf-32-le",
+    "utf-32-be",
+    "utf-16-le",
+    "utf-16-be",
+)  # UTF-32's mark starts with UTF-16's
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 
 
@@ -34,12 +37,13 @@ def open_text(path: StrPath, *, newline: str | None = None) -> Iterator[TextIO]:
     """
     path = as_path(path)
     with open_input(path) as file:
-        encoding = _detect_encoding(file.peek(512)[:512])
+        encoding, mark_length = detect_encoding(file.peek(512))
+        file.read(mark_length)
         with io.TextIOWrapper(file, encoding=encoding, newline=newline) as text:
             try:
                 yield text
             except UnicodeDecodeError as error:
-                raise _undecodable(path, text, error) from None
+                raise _undecodable(path, file, encoding, error) from None
 
 
 def read_text(path: StrPath, *, max_characters: int = MAX_TEXT_CHARACTERS) -> str:
@@ -98,6 +102,27 @@ def parse_json(
         raise FormatError(f"{source} holds a number with thousands of digits") from None
 
 
+def detect_encoding(start: bytes) -> tuple[str, int]:
+    """From a file's first bytes: its codec, with an explicit byte order, and the length of its mark."""
+    for encoding in _ENCODINGS:
+        if start.startswith(mark := "\ufeff".encode(encoding)):
+            return encoding, len(mark)
+    # With no mark, the wide encodings show in the zero bytes of their ASCII characters.
+    start = start[:512]
+    if len(start) >= 4 and any(start):
+        for top_byte, encoding in ((3, "utf-32-le"), (0, "utf-32-be")):
+            if not any(start[top_byte::4]) and max(start[top_byte ^ 1 :: 4]) <= 0x10:
+                return encoding, 0
+    for high, low, encoding in (
+        (start[1::2], start[::2], "utf-16-le"),
+        (start[::2], start[1::2], "utf-16-be"),
+    ):
+        starts_as_ascii = high[:2] == b"\0\0" and all(low[:2])
+        if starts_as_ascii or high.count(0) > max(1, len(start) // 16, 4 * low.count(0)):
+            return encoding, 0
+    return "utf-8", 0
+
+
 def _check_structure(text: str, source: str) -> None:
     """Measure nesting and count values before the parser spends stack and memory on them."""
     if len(text) <= MAX_JSON_VALUES and text.count("[") + text.count("{") <= MAX_JSON_DEPTH:
@@ -121,36 +146,23 @@ def _check_structure(text: str, source: str) -> None:
             raise FormatError(f"{source} holds more than {MAX_JSON_VALUES:,} values")
 
 
-def _detect_encoding(start: bytes) -> str:
-    for marks, encoding in _BYTE_ORDER_MARKS:
-        if start.startswith(marks):
-            return encoding
-    # With no mark, the wide encodings show in the zero bytes of their ASCII characters.
-    if len(start) >= 4 and any(start):
-        for top_byte, encoding in ((3, "utf-32-le"), (0, "utf-32-be")):
-            if not any(start[top_byte::4]) and max(start[top_byte ^ 1 :: 4]) <= 0x10:
-                return encoding
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if max(even, odd) > max(len(start) // 16, 4 * min(even, odd)):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8-sig"
-
-
-def _undecodable(path: Path, text: io.TextIOWrapper, error: UnicodeDecodeError) -> FormatError:
+def _undecodable(
+    path: Path, file: io.BufferedReader, encoding: str, error: UnicodeDecodeError
+) -> FormatError:
     place = ""
-    if text.seekable():
+    if file.seekable():
         # The decoder failed within the bytes that it read last, so count the lines before them.
-        remaining = text.buffer.tell() - len(error.object) + error.start
-        text.buffer.seek(0)
-        decoder = codecs.getincrementaldecoder(text.encoding)("replace")
-        lines = io.IncrementalNewlineDecoder(decoder, translate=True)
+        remaining = file.tell() - len(error.object) + error.start
+        file.seek(0)
+        lines = io.IncrementalNewlineDecoder(
+            codecs.getincrementaldecoder(encoding)("replace"), translate=True
+        )
         number = 1
-        while remaining > 0 and (chunk := text.buffer.read(min(remaining, _CHUNK_CHARACTERS))):
+        while remaining > 0 and (chunk := file.read(min(remaining, _CHUNK_CHARACTERS))):
             remaining -= len(chunk)
             number += lines.decode(chunk, final=remaining == 0).count("\n")
         place = f" on line {number}"
-    encoding = text.encoding.removesuffix("-sig").upper()
     return FormatError(
-        f"{path} is not {encoding} text: byte 0x{error.object[error.start]:02x}{place} does not fit; "
+        f"{path} is not {encoding.upper()} text: byte 0x{error.object[error.start]:02x}{place} does not fit; "
         "save the file as UTF-8"
     )
