@@ -1,0 +1,74 @@
+"""What `generate` and `chat` share: their options, and printing an answer as it comes."""
+
+import io
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from budwood.terminal import printable
+
+if TYPE_CHECKING:
+    from budwood.generation import LLM, Completion, Update
+
+Adapter = Annotated[str | None, typer.Option(help="A PEFT adapter's folder.")]
+Draft = Annotated[
+    str | None,
+    typer.Option(help="Speculate with `lookup`, or with a smaller model. The answer stays the same."),
+]
+System = Annotated[str | None, typer.Option(help="A system message.")]
+MaxTokens = Annotated[
+    int | None, typer.Option(min=1, help="Most new tokens.  [default: the remaining context]")
+]
+Temperature = Annotated[float | None, typer.Option(min=0, help="0 is greedy.  [default: the model's]")]
+TopK = Annotated[int | None, typer.Option(min=0, help="Sample among so many of the likeliest tokens.")]
+TopP = Annotated[float | None, typer.Option(min=0, max=1, help="Sample within this much probability.")]
+MinP = Annotated[
+    float | None, typer.Option(min=0, max=1, help="Drop tokens below this share of the likeliest.")
+]
+RepetitionPenalty = Annotated[float | None, typer.Option(help="Above 1, discourages tokens already seen.")]
+Seed = Annotated[int | None, typer.Option(help="Fixes the sampled tokens.")]
+
+
+def load(
+    model: str,
+    adapter: str | None,
+    draft: str | None,
+    weights: Literal["auto", "f32", "int8", "int4"],
+    kv: Literal["f16", "f32"],
+    threads: int | None,
+) -> "LLM":
+    """Load the model, and the adapter under its own path as its name."""
+    from budwood.generation import LLM
+
+    adapters = None if adapter is None else {adapter: adapter}
+    return LLM(model, weights=weights, kv=kv, adapters=adapters, draft=draft, threads=threads)
+
+
+def print_answer(updates: Iterable["Update"], shown: list[str]) -> "Completion":
+    """Print each piece at once, and add it to `shown`, which thus survives Ctrl-C. A pipe gets exact text."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    terminal = sys.stdout.isatty()
+    try:
+        for update in updates:
+            shown.append(update.text)
+            print(printable(update.text, multiline=True) if terminal else update.text, end="", flush=True)
+    finally:
+        print(flush=True)
+    assert update.completion
+    return update.completion
+
+
+def speed_report(result: "Completion") -> str:
+    """One line on how long the prompt and the answer took."""
+    prompt, new = len(result.prompt_token_ids), len(result.token_ids)
+    cached = f" ({result.cached_tokens} cached)" if result.cached_tokens else ""
+    parts = [f"prompt: {prompt} tokens{cached} in {result.first_token_seconds:.2f} s"]
+    if result.speculation.proposed:
+        parts.append(f"guesses: {result.speculation.accepted} of {result.speculation.proposed} accepted")
+    # The first token comes with the prompt, so the rate is that of the others, if there are any.
+    rate = (new - 1) / (result.seconds - result.first_token_seconds) if new > 1 else new / result.seconds
+    cut = ", cut at the length limit" if result.finish_reason == "length" else ""
+    return "; ".join([*parts, f"answer: {new} token{'s' * (new != 1)}{cut}, {rate:.1f} tokens/s"])

@@ -1,0 +1,127 @@
+"""`budwood chat`."""
+
+import contextlib
+import importlib
+import sys
+from typing import TYPE_CHECKING
+
+from budwood.cli import answering, options
+from budwood.errors import BudwoodError, UnsupportedError
+from budwood.terminal import printable
+
+if TYPE_CHECKING:
+    from budwood.generation import LLM, GenerateConfig
+
+_HELP = "Ctrl-C stops an answer. End a line with \\ to go on. /reset starts over; /exit or Ctrl-D leaves."
+_ANSWER_ROOM = 256  # tokens that the history leaves free, unless --max-tokens says otherwise
+
+
+def command(
+    model: options.Model,
+    adapter: answering.Adapter = None,
+    system: answering.System = None,
+    max_tokens: answering.MaxTokens = None,
+    temperature: answering.Temperature = None,
+    top_k: answering.TopK = None,
+    top_p: answering.TopP = None,
+    min_p: answering.MinP = None,
+    repetition_penalty: answering.RepetitionPenalty = None,
+    seed: answering.Seed = None,
+    draft: answering.Draft = None,
+    weights: options.Weights = "auto",
+    kv: options.Kv = "f16",
+    threads: options.Threads = None,
+) -> None:
+    """Talk with a model. Ctrl-C stops the current answer; Ctrl-D leaves.
+
+    Example: budwood chat --model HuggingFaceTB/SmolLM2-135M-Instruct
+    """
+    from budwood.generation import GenerateConfig
+
+    llm = answering.load(model, adapter, draft, weights, kv, threads)
+    if not llm.tokenizer.has_chat_template:
+        raise UnsupportedError(
+            f"{model} has no chat template; use an instruction-tuned model, or `budwood generate`"
+        )
+    config = GenerateConfig(
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+    )
+    llm.stream([0], config).close()  # a bad setting is refused now, not at every turn
+    _converse(_Conversation(llm, config, adapter, system))
+
+
+class _Conversation:
+    def __init__(self, llm: "LLM", config: "GenerateConfig", adapter: str | None, system: str | None) -> None:
+        self._llm = llm
+        self._config = config
+        self._adapter = adapter
+        self._system = [] if system is None else [{"role": "system", "content": system}]
+        self.turns: list[dict[str, str]] = []
+
+    def answer(self, question: str) -> None:
+        """Print the answer. The exchange is remembered as far as it got, if it began at all."""
+        turns = [*self.turns, {"role": "user", "content": question}]
+        context = self._llm.model.context_length
+        room = min(self._config.max_tokens or _ANSWER_ROOM, context // 2)
+        while len(prompt := self._llm.encode_chat(self._system + turns)) + room > context and len(turns) > 1:
+            del turns[:2]
+        updates = self._llm.stream(prompt, self._config, adapter=self._adapter)
+        if forgotten := (len(self.turns) + 1 - len(turns)) // 2:
+            _note(f"[the context is full: forgetting {forgotten} of {len(self.turns) // 2} exchanges]")
+        shown: list[str] = []
+        try:
+            with contextlib.closing(updates):
+                _note(f"[{answering.speed_report(answering.print_answer(updates, shown))}]")
+        finally:
+            if shown:
+                self.turns = [*turns, {"role": "assistant", "content": "".join(shown)}]
+
+
+def _converse(conversation: _Conversation) -> None:
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with contextlib.suppress(ImportError):
+            importlib.import_module("readline")  # gives `input` editing and history
+        _note(_HELP)
+    while True:
+        try:
+            message = _read_message(interactive)
+            if message in ("/exit", "/quit"):
+                return
+            if message == "/reset":
+                conversation.turns.clear()
+                _note("[starting over]")
+            elif message == "/help":
+                _note(_HELP)
+            elif message:
+                conversation.answer(message)
+        except EOFError:
+            if interactive:
+                print()
+            return
+        except KeyboardInterrupt:
+            _note("[stopped; /exit or Ctrl-D leaves]")
+        except BudwoodError as error:
+            _note(f"error: {error}")
+
+
+def _read_message(interactive: bool) -> str:
+    try:
+        lines = [input("\n>>> " if interactive else "")]
+        while lines[-1].endswith("\\"):
+            lines[-1] = lines[-1][:-1]
+            lines.append(input("... " if interactive else ""))
+    except KeyboardInterrupt:
+        print()
+        raise
+    return "\n".join(lines).strip()
+
+
+def _note(text: str) -> None:
+    print(printable(text, multiline=True), file=sys.stderr)

@@ -1,0 +1,243 @@
+"""A model with its tokenizer, adapters and scheduler, ready for text."""
+
+import dataclasses
+import hashlib
+import numbers
+import os
+import sys
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from budwood.errors import InvalidArgumentError
+from budwood.generation.checks import refusal, whole_number
+from budwood.generation.config import GenerateConfig, Logits, model_defaults, with_settings
+from budwood.generation.functions import single_sample
+from budwood.generation.intake import Prompt, find_adapter
+from budwood.generation.limits import SchedulerLimits
+from budwood.generation.results import Completion, SchedulerStats, Update
+from budwood.generation.runner import AutoregressiveModel, BoundAdapter, check_kv
+from budwood.generation.scheduler import BatchScheduler
+from budwood.generation.shared_scheduler import SharedScheduler
+from budwood.generation.speculation import SpeculativeConfig
+from budwood.models import CausalLM, generation_defaults, load_model_and_tokenizer, load_tokenizer
+from budwood.models.tokenizer import Messages, Tokenizer
+from budwood.tensors.threads import thread_limit
+
+_Path: TypeAlias = str | os.PathLike[str]
+_Weights: TypeAlias = Literal["auto", "f32", "int8", "int4"]
+
+
+class LLM:
+    """A language model that continues text. Threads may share it, and their requests then share batches.
+
+    The methods that generate take a `GenerateConfig`, or its fields as keywords, or both.
+
+    Args:
+        model: A Hugging Face model's name, or its folder.
+        weights: How to hold the weights; "auto" keeps them as stored.
+        kv: The precision of keys and values.
+        adapters: PEFT folders to load, by the names that requests will use.
+        draft: To speculate with: "lookup", or a smaller model with the same tokenizer (a name, a folder, an
+            `LLM` or an `AutoregressiveModel`).
+        speculation: How to speculate.
+        prefix_cache: Keep the keys and values of past requests for those that begin alike.
+        threads: Most threads to use.
+        limits: Bounds on work and memory. A call may hold more prompts than `max_queued`.
+
+    Attributes:
+        model: The `CausalLM`.
+        tokenizer: Its `Tokenizer`.
+    """
+
+    def __init__(
+        self,
+        model: _Path,
+        *,
+        weights: _Weights = "auto",
+        kv: Literal["f16", "f32"] = "f16",
+        adapters: Mapping[str, _Path] | None = None,
+        draft: "_Path | LLM | AutoregressiveModel | None" = None,
+        speculation: SpeculativeConfig | None = None,
+        prefix_cache: bool = True,
+        threads: int | None = None,
+        limits: SchedulerLimits | None = None,
+    ) -> None:
+        if not isinstance(adapters, Mapping | None):
+            raise refusal("adapters", 'a mapping such as {"name": folder}', adapters)
+        if not isinstance(limits, SchedulerLimits | None):
+            raise refusal("limits", "a SchedulerLimits", limits)
+        check_kv(kv)
+        self._threads = None if threads is None else whole_number("threads", threads, least=1)
+        with thread_limit(self._threads):
+            self.model, self.tokenizer = load_model_and_tokenizer(model, weights)
+            self._draft = _load_draft(draft, weights, self.tokenizer)
+        self._kv = kv
+        self._speculation = speculation
+        self._prefix_cache = prefix_cache
+        self._limits = limits or SchedulerLimits()
+        self._defaults = model_defaults(generation_defaults(self.model.folder))
+        self._adapters: dict[str, BoundAdapter] = {}
+        for name, path in (adapters or {}).items():
+            self.load_adapter(name, path)
+        self._shared = SharedScheduler(
+            self.scheduler(dataclasses.replace(self._limits, max_queued=sys.maxsize))
+        )
+
+    @property
+    def adapters(self) -> tuple[str, ...]:
+        """The names of the loaded adapters."""
+        return tuple(self._adapters)
+
+    def load_adapter(self, name: str, path: _Path) -> None:
+        """Load a PEFT adapter under a name, in place of any that had it. Requests may be running."""
+        if not isinstance(name, str) or not name:
+            raise refusal("an adapter's name", "a string that is not empty", name)
+        with thread_limit(self._threads):
+            self._adapters[name] = _bind_adapter(self.model, path)
+
+    def unload_adapter(self, name: str) -> None:
+        """Forget an adapter. Requests that were submitted with it keep it until they end."""
+        find_adapter(self._adapters, name)
+        self._adapters.pop(name, None)
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        config: GenerateConfig | None = None,
+        *,
+        adapter: str | Sequence[str | None] | None = None,
+        **settings: Any,
+    ) -> list[Completion]:
+        """Continue each prompt, with no chat template. The results are in order, `n` for each prompt.
+
+        A prompt is a string, which gets the tokenizer's special tokens, or a list of ids, which gets none.
+        `adapter` is one name, or one for each prompt.
+        """
+        prompts = _prompt_list(prompts)
+        adapters: list[Any] = [*adapter] if isinstance(adapter, list | tuple) else [adapter] * len(prompts)
+        if len(adapters) != len(prompts):
+            raise InvalidArgumentError(
+                f"there are {len(prompts)} prompts but {len(adapters)} adapters; give one name, or one "
+                "(or None) for each prompt"
+            )
+        config = with_settings(config, settings)
+        updates = self._shared.run(zip(prompts, adapters, strict=True), config, streaming=False)
+        completions = [update.completion for update in updates if update.completion]
+        return sorted(completions, key=lambda completion: (completion.request_id, completion.index))
+
+    def chat(
+        self,
+        messages: Messages,
+        config: GenerateConfig | None = None,
+        *,
+        adapter: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **settings: Any,
+    ) -> Completion:
+        """The assistant's next turn after messages such as {"role": "user", "content": "Hello"}."""
+        config = single_sample(
+            with_settings(config, settings), "use generate([llm.encode_chat(messages)], n=...)"
+        )
+        return self.generate([self.encode_chat(messages, chat_template_kwargs)], config, adapter=adapter)[0]
+
+    def stream(
+        self,
+        prompt: Prompt | Messages,
+        config: GenerateConfig | None = None,
+        *,
+        adapter: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **settings: Any,
+    ) -> Generator[Update, None, None]:
+        """Continue one prompt, or answer a list of messages, piece by piece.
+
+        Closing the generator, or dropping it, stops the work.
+        """
+        is_chat = isinstance(prompt, list | tuple) and any(isinstance(part, Mapping) for part in prompt[:1])
+        if chat_template_kwargs and not is_chat:
+            raise InvalidArgumentError("chat_template_kwargs needs a list of messages, not a plain prompt")
+        given: Any = prompt
+        tokens = self.encode_chat(given, chat_template_kwargs) if is_chat else given
+        return self._shared.run([(tokens, adapter)], with_settings(config, settings), streaming=True)
+
+    def logits(self, token_ids: Prompt, adapter: str | None = None) -> Logits:
+        """The f32 logits [tokens, vocabulary] that follow each token."""
+        (result,) = self.generate([token_ids], adapter=adapter, max_tokens=0, prompt_logits=True)
+        assert result.prompt_scores and result.prompt_scores.logits is not None
+        return result.prompt_scores.logits
+
+    def encode_chat(
+        self, messages: Messages, chat_template_kwargs: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """The prompt that `chat` would continue."""
+        return self.tokenizer.encode_chat(messages, **(chat_template_kwargs or {}))
+
+    def scheduler(self, limits: SchedulerLimits | None = None) -> BatchScheduler:
+        """A scheduler for you to step, with its own KV cache. It shares the weights and the adapters."""
+        return BatchScheduler(
+            self.model,
+            limits or self._limits,
+            draft=self._draft,
+            speculation=self._speculation,
+            kv=self._kv,
+            prefix_cache=self._prefix_cache,
+            threads=self._threads,
+            tokenizer=self.tokenizer,
+            defaults=self._defaults,
+            adapters=self._adapters,
+        )
+
+    def stats(self) -> SchedulerStats:
+        """The counters of the scheduler behind `generate`, `chat`, `stream` and `logits`."""
+        return self._shared.scheduler.stats()
+
+    def clear_cache(self) -> None:
+        """Forget all cached prefixes and return their memory."""
+        self._shared.scheduler.clear_cache()
+
+
+def _prompt_list(prompts: Any) -> list[Any]:
+    """A bare string, or a bare list of ids, is one prompt."""
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]
+    listed = list(prompts.tolist() if hasattr(prompts, "tolist") else prompts)
+    if listed and isinstance(listed[0], Mapping):
+        raise InvalidArgumentError("generate takes strings or lists of token ids; give messages to chat")
+    return [listed] if listed and isinstance(listed[0], numbers.Number) else listed
+
+
+def _load_draft(
+    draft: "_Path | LLM | AutoregressiveModel | None", weights: _Weights, tokenizer: Tokenizer
+) -> AutoregressiveModel | Literal["lookup"] | None:
+    if draft == "lookup":
+        return "lookup"
+    if isinstance(draft, LLM):
+        model, theirs = draft.model, draft.tokenizer
+    elif isinstance(draft, CausalLM):
+        model, theirs = draft, load_tokenizer(draft.folder)
+    elif isinstance(draft, str | os.PathLike):
+        model, theirs = load_model_and_tokenizer(draft, weights)
+    else:
+        return draft
+    if theirs.fingerprint != tokenizer.fingerprint:
+        raise InvalidArgumentError(
+            f"the draft has another tokenizer than the model ({theirs.vocab_size} tokens and "
+            f'{tokenizer.vocab_size}, not all alike); choose a draft of the same family, or "lookup"'
+        )
+    return model
+
+
+def _bind_adapter(model: CausalLM, path: _Path) -> BoundAdapter:
+    from budwood.lora.peft import load_for_model
+    from budwood.models.adapters import build_adapter
+
+    changes = load_for_model(path)
+    digest = hashlib.sha256()
+    for name, change in sorted(changes.items()):
+        digest.update(repr((name, change.scale, change.down.shape, change.magnitude is None)).encode())
+        for array in (change.down, change.up, change.magnitude):
+            if array is not None:
+                digest.update(np.ascontiguousarray(array).data)
+    return BoundAdapter(build_adapter(model, changes), digest.hexdigest())

@@ -1,0 +1,56 @@
+"""How far to guess ahead for one sample. Costs are in units of the time that a plain token takes."""
+
+from collections import defaultdict
+
+_PRIOR_WEIGHT = 2.0  # in tokens tried
+_MEMORY_PER_ROUND = 0.85
+_MEMORY_PER_TOKEN = 0.99  # evidence also fades while nothing is tried, so that guessing is tried again
+
+# Guessing may lose this much at the start and this much a token, which bounds its harm near 3%.
+_FIRST_CREDIT = 1.5
+_CREDIT_PER_TOKEN = 0.015
+_MOST_CREDIT = 8.0
+
+
+class Lookahead:
+    """Learns how often guesses are accepted, and keeps an account of the time that they save and waste."""
+
+    def __init__(self) -> None:
+        self._credit = _FIRST_CREDIT
+        self._evidence: defaultdict[float, tuple[float, float, int]] = defaultdict(lambda: (0.0, 0.0, 0))
+        self._clock = 0
+        self._bet = (0.0, 0.0, 0.0)
+
+    def choose(self, most: int, prior: float, cost: float, entry_cost: float = 0.0) -> int:
+        """The number of guesses, from 0 to `most`, that should yield the most tokens for the time.
+
+        `prior` is the chance of such a guess being accepted; each kind of guess is learnt separately.
+        `cost` is that of one guessed token, and `entry_cost` that of guessing at all.
+        """
+        if self._credit <= entry_cost:
+            return 0
+        accepted, tried = self._recall(prior)
+        chance = (accepted + prior * _PRIOR_WEIGHT) / (tried + _PRIOR_WEIGHT)
+        count, tokens = 0, 1.0
+        while count < most and chance ** (count + 1) * (1 + count * cost) > tokens * cost:
+            count += 1
+            tokens += chance**count
+        self._bet = prior, cost, entry_cost
+        return count
+
+    def tick(self) -> None:
+        """Note that a step has passed."""
+        self._clock += 1
+        self._credit = min(self._credit + _CREDIT_PER_TOKEN, _MOST_CREDIT)
+
+    def record(self, proposed: int, accepted: int) -> None:
+        """Learn from the outcome of the latest choice."""
+        prior, cost, entry_cost = self._bet
+        hits, tried = (_MEMORY_PER_ROUND * value for value in self._recall(prior))
+        self._evidence[prior] = hits + accepted, tried + min(accepted + 1, proposed), self._clock
+        self._credit += accepted - proposed * cost - entry_cost
+
+    def _recall(self, prior: float) -> tuple[float, float]:
+        accepted, tried, time = self._evidence[prior]
+        fading = _MEMORY_PER_TOKEN ** (self._clock - time)
+        return accepted * fading, tried * fading
