@@ -1,0 +1,34 @@
+"""Joining a list of items into a batch."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from budwood.errors import DTypeError, ShapeError
+from budwood.tensors import as_tensor, stack, tensor
+
+
+def default_collate(batch: Sequence[Any]) -> Any:
+    """Stack tensors, arrays and numbers; go through dicts, tuples and lists; leave strings in a list."""
+    first = batch[0]
+    if isinstance(first, (str, bytes)):
+        return list(batch)
+    if isinstance(first, (int, float, np.generic)):
+        return tensor(batch)
+    if hasattr(first, "__dlpack__"):
+        return stack([as_tensor(item) for item in batch])
+    if isinstance(first, Mapping):
+        if any(item.keys() != first.keys() for item in batch):
+            raise ShapeError(
+                f"the items of a batch do not all have the keys {list(first)}; give a collate_fn"
+            )
+        return {key: default_collate([item[key] for item in batch]) for key in first}
+    if isinstance(first, Sequence):
+        if len(lengths := set(map(len, batch))) > 1:
+            raise ShapeError(
+                f"the items of a batch have lengths {sorted(lengths)}; give a collate_fn that pads"
+            )
+        fields = [default_collate(field) for field in zip(*batch, strict=True)]
+        return first._make(fields) if hasattr(first, "_make") else fields
+    raise DTypeError(f"items of type {type(first).__name__} cannot be joined into a batch; give a collate_fn")

@@ -1,0 +1,43 @@
+"""The two kinds of weight: trainable parameters, and frozen matrices packed for the kernels."""
+
+import copyreg
+from typing import Any, Literal, Self, TypeAlias, get_args
+
+from budwood import _core
+from budwood._core import PackedWeight
+from budwood.errors import DTypeError, InvalidArgumentError
+from budwood.tensors import Tensor
+
+PackedFormat: TypeAlias = Literal["f32", "bf16", "f16", "int8", "int4"]
+
+
+class Parameter(Tensor):
+    """A tensor that a module lists among its parameters. It shares the memory of `data`."""
+
+    def __new__(cls, data: Tensor, requires_grad: bool = True) -> Self:
+        """Start a new history on `data`'s memory."""
+        if not isinstance(data, Tensor):
+            raise DTypeError(f"a Parameter wraps a tensor, not {type(data).__name__}; use budwood.tensor")
+        return super().__new__(cls, _core.detach(data)).requires_grad_(requires_grad)
+
+    def __repr__(self) -> str:
+        return f"Parameter containing:\n{super().__repr__()}"
+
+
+Weight: TypeAlias = Parameter | PackedWeight
+
+
+def dense(weight: Tensor | PackedWeight) -> Tensor:
+    """A weight's values with no history: its own memory, or an unpacked copy."""
+    return weight.unpack() if isinstance(weight, PackedWeight) else weight.detach()
+
+
+def pack(values: Tensor, format: Any) -> PackedWeight:
+    """A frozen copy of a matrix in the kernels' layout."""
+    if format not in get_args(PackedFormat):
+        raise InvalidArgumentError(f"the format must be one of {get_args(PackedFormat)}, not {format!r}")
+    return PackedWeight(values, format)
+
+
+# The packed layout belongs to one instruction set, so copies and pickles go by way of the values.
+copyreg.pickle(PackedWeight, lambda weight: (pack, (weight.unpack(), weight.format)))

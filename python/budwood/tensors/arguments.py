@@ -1,0 +1,57 @@
+"""Reading the axes, sizes and shapes that tensor functions are given."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from budwood.errors import DTypeError, InvalidArgumentError, OutOfRangeError, ShapeError
+
+Dims: TypeAlias = int | Sequence[int] | None
+Size: TypeAlias = int | Sequence[int]
+
+
+def axis_of(name: str, dim: int, ndim: int) -> int:
+    """`dim` counted from the front. As in PyTorch, a scalar answers to 0 and -1."""
+    count = ndim or 1
+    if not -count <= dim < count:
+        raise OutOfRangeError(f"{name}: dimension {dim} is out of range for {ndim} dimensions")
+    return operator.index(dim) % count
+
+
+def axes_of(name: str, dim: Dims, ndim: int) -> list[int]:
+    """The distinct axes that `dim` lists; all of them if it lists none."""
+    if dim is None:
+        return list(range(ndim))
+    axes = [axis_of(name, each, ndim) for each in (dim if isinstance(dim, Sequence) else (dim,))]
+    if len(set(axes)) != len(axes):
+        raise InvalidArgumentError(f"{name}: {dim} lists a dimension twice")
+    return (axes or list(range(ndim))) if ndim else []
+
+
+def integers(name: str, values: Sequence[Any]) -> list[int]:
+    """The integers of a call written as either `f(2, 3)` or `f((2, 3))`."""
+    if len(values) == 1 and isinstance(values[0], (tuple, list, range)):
+        values = values[0]
+    try:
+        return list(map(operator.index, values))
+    except TypeError:
+        raise DTypeError(f"{name}: expected integers, got {tuple(values)}") from None
+
+
+def broadcast_shape(name: str, shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
+    """The shape that all of `shapes` broadcast to."""
+    result = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            if result[axis] == 1:
+                result[axis] = size
+            elif size not in (1, result[axis]):
+                listed = " and ".join(str(tuple(each)) for each in shapes)
+                raise ShapeError(f"{name}: shapes {listed} do not broadcast")
+    return tuple(result)
+
+
+def check_expands(name: str, shape: Sequence[int], target: Sequence[int]) -> None:
+    """Insist that `shape` broadcasts to exactly `target`."""
+    if broadcast_shape(name, (target, shape)) != tuple(target):
+        raise ShapeError(f"{name}: shape {tuple(shape)} does not broadcast to {tuple(target)}")

@@ -1,0 +1,36 @@
+"""How many threads the kernels use."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from budwood import _core
+from budwood.errors import InvalidArgumentError
+
+
+def _checked(count: int) -> int:
+    if not isinstance(count, int) or not 1 <= count < 2**31:
+        raise InvalidArgumentError(f"the number of threads must be a positive integer, got {count!r}")
+    return count
+
+
+def get_num_threads() -> int:
+    """The size of the compute pool, which includes the calling thread."""
+    return _core.get_num_threads()
+
+
+def set_num_threads(count: int) -> None:
+    """Resize the compute pool. Results do not depend on its size."""
+    _core.set_num_threads(_checked(count))
+
+
+@contextmanager
+def thread_limit(count: int | None) -> Iterator[None]:
+    """Let this thread's kernels use at most `count` threads. None leaves the limit as it is."""
+    if count is None:
+        yield
+        return
+    previous = _core.set_thread_limit(_checked(count))
+    try:
+        yield
+    finally:
+        _core.set_thread_limit(previous)
