@@ -269,12 +269,14 @@ Tool: {{ tool | tojson(indent=2) }}
     {% set state.turns = state.turns + 1 %}
 <{{ message.role }} {{ state.turns }} {{ 'name' in message }}>
     {% if message.role == 'assistant' %}
-        {% generation %}{{ message.reasoning_content }}{{ message.content | trim }}{{ eos_token }}{% endgeneration %}
+        {% generation %}{{ message.reasoning_content }}
+{{ message.content | trim }}{{ eos_token }}{% endgeneration %}
     {% else %}
 {{ message.content | tojson }} {{ message.content }}
     {% endif %}
 {% endfor %}
-{% if add_generation_prompt %}<assistant{{ '' if enable_thinking is not defined else ' ' ~ enable_thinking }}>{% endif %}
+{% if add_generation_prompt %}
+<assistant{{ '' if enable_thinking is not defined else ' ' ~ enable_thinking }}>{% endif %}
 """
 CHAT = [
     {"role": "system", "content": "Be brief."},

@@ -1,5 +1,6 @@
 """Each architecture against a plain NumPy reference, and the promises of replay and checkpointing."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -135,6 +136,23 @@ def test_a_recording_follows_every_change_to_the_model(llama):
         assert not np.array_equal(eager, before)
         before = cached_logits(model, TOKENS, [20, 20])
         assert_array_equal(before, eager)
+
+
+def test_a_hook_sees_every_step(llama):
+    model, rows = load_model(llama), []
+    cached_logits(model, TOKENS)
+    model.model.layers[0].register_forward_hook(lambda module, args, output: rows.append(len(output)))
+    cached_logits(model, TOKENS, [30, 9, 1])
+    assert rows == [30, 9, 1]
+
+
+def test_a_copy_has_weights_of_its_own(llama):
+    model = load_model(llama)
+    expected = cached_logits(model, TOKENS)
+    twin = copy.deepcopy(model)
+    twin.model.norm.weight.mul_(2)
+    assert_array_equal(cached_logits(twin, TOKENS), 2 * expected)
+    assert_array_equal(cached_logits(model, TOKENS), expected)
 
 
 def test_threads_share_a_model(llama):

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from budwood import _core, nn
 from budwood.errors import InvalidArgumentError, ShapeError
 from budwood.models.causal_lm import CausalLM
-from budwood.models.weights import listing, unpacked
+from budwood.models.weights import listing
+from budwood.nn.parameter import dense
 from budwood.tensors import Tensor, no_grad
 
 _Floats = NDArray[np.float32]
@@ -72,7 +73,7 @@ def check_adapter(model: CausalLM, changes: Mapping[str, LowRankChange]) -> None
                 f"the adapter's {path} has factors of shapes {', '.join(map(str, shapes))}, but that layer "
                 f"has {inputs} inputs and {outputs} outputs; {_OTHER_BASE}"
             )
-        if not all(np.isfinite(values).all() for values in (*factors, change.scale)):
+        if not (np.isfinite(change.scale) and all(np.isfinite(factor).all() for factor in factors)):
             raise InvalidArgumentError(f"the adapter's {path} holds NaN or infinity; its training diverged")
 
 
@@ -82,7 +83,7 @@ def _tensor(values: _Floats) -> Tensor:
 
 def _gain(layer: nn.Linear | nn.Embedding, down: Tensor, up: Tensor, magnitude: _Floats) -> Tensor:
     """DoRA's factor for each output. The core does the sums, so they do not depend on the thread count."""
-    weight = unpacked(layer.weight)
+    weight = dense(layer.weight)
     changed = up @ down + (weight.T if isinstance(layer, nn.Embedding) else weight)
     lengths = np.sqrt((changed * changed).sum(1).numpy())
     return _tensor(np.divide(magnitude, lengths, out=np.zeros_like(lengths), where=lengths > 0))

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
@@ -115,7 +116,7 @@ def render(
         raise InvalidArgumentError(
             f"the chat template refuses these messages: {printable(str(error))}"
         ) from None
-    except jinja2.sandbox.SecurityError as error:
+    except SecurityError as error:
         raise FormatError(f"the chat template tried to leave its sandbox: {printable(str(error))}") from error
     except Exception as error:  # a template is someone else's program, and can raise anything
         raise InvalidArgumentError(

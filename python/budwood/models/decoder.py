@@ -143,8 +143,8 @@ class DecoderLayer(nn.Module):
     def forward(self, x: Tensor, state: Pass) -> Tensor:
         """[tokens, width] in and out; the last layer returns the logit rows only."""
         x = self.self_attn(self.input_layernorm(x), state, residual=state.needed(x, self.index))
-        x = self.mlp(self.post_attention_layernorm(x), state, residual=x)
-        return x
+        output: Tensor = self.mlp(self.post_attention_layernorm(x), state, residual=x)
+        return output
 
 
 class Decoder(nn.Module):
@@ -162,8 +162,8 @@ class Decoder(nn.Module):
         x = nn.embed_tokens(self.embed_tokens, state.batch)
         if self.embedding_scale is not None:
             x = _core.binary(_core.Binary.mul, x, self.embedding_scale)
-        x = self.norm(state.run(self.layers, x))
-        return x
+        hidden: Tensor = self.norm(state.run(self.layers, x))
+        return hidden
 
 
 class DecoderLM(CausalLM):

@@ -15,7 +15,7 @@ from budwood.errors import UnsupportedError
 from budwood.models.config import Config
 from budwood.tensors import Tensor
 
-_Floats = NDArray[np.float32]
+_Floats = NDArray[np.floating]
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,8 @@ from budwood.io.atomic import atomic_folder, copy_file, write_json
 from budwood.io.writer import stream_tensors
 from budwood.models.causal_lm import CausalLM
 from budwood.models.tokenizer_files import TOKENIZER_FILES
-from budwood.models.weights import HEAD, Slot, find_slots, unpacked
+from budwood.models.weights import HEAD, Slot, find_slots
+from budwood.nn.parameter import dense
 
 # By packed format: the element type, and its name in safetensors.
 _HALF_TYPES = {"bf16": (_core.DType.bfloat16, "BF16"), "f16": (_core.DType.float16, "F16")}
@@ -20,7 +21,7 @@ def save_model(model: CausalLM, folder: Path) -> None:
     if adapted := [path for path, layer in model.adaptable().items() if layer.lora is not None]:
         raise StateError(
             f"{adapted[0]} has a trainable adapter, which a model's folder cannot hold; "
-            "save the adapter by itself, then join the two with `budwood lora bake`"
+            "fold it in with merge_lora() on each adapted layer, or save it as an adapter"
         )
     slots = find_slots(model)
     tied = slots[HEAD].value is slots[f"{model.embedding_path}.weight"].value
@@ -34,7 +35,7 @@ def save_model(model: CausalLM, folder: Path) -> None:
         write_json(staging / "config.json", config, sort_keys=True)
         with stream_tensors(staging / "model.safetensors", entries, {"format": "pt"}) as writer:
             for name, slot in slots.items():
-                values = unpacked(slot.value)
+                values = dense(slot.value)
                 writer.write(name, values.T if slot.transposed else values)
         for pattern in ("generation_config.json", *TOKENIZER_FILES):
             for source in model.folder.glob(pattern):

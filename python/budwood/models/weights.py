@@ -11,13 +11,13 @@ from budwood.errors import FormatError, UnsupportedError
 from budwood.io.checkpoint import Checkpoint
 from budwood.io.paths import excerpt
 from budwood.models.causal_lm import CausalLM
+from budwood.nn.parameter import PackedFormat, Weight
 from budwood.tensors import Tensor
 
 WeightFormat = Literal["auto", "f32", "int8", "int4"]
-_PackedFormat = Literal["f32", "bf16", "f16", "int8", "int4"]
 
 HEAD = "lm_head.weight"
-_AS_STORED: dict[str, _PackedFormat] = {"F64": "f32", "F32": "f32", "BF16": "bf16", "F16": "f16"}
+_AS_STORED: dict[str, PackedFormat] = {"F64": "f32", "F32": "f32", "BF16": "bf16", "F16": "f16"}
 # Causal masks and RoPE frequencies, which older versions of transformers saved beside the weights.
 _BUFFERS = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
 
@@ -30,9 +30,9 @@ class Slot(NamedTuple):
     transposed: bool  # in checkpoints
 
     @property
-    def value(self) -> Tensor | _core.PackedWeight:
+    def value(self) -> Weight:
         """What is there now."""
-        value: Tensor | _core.PackedWeight = getattr(self.module, self.attribute)
+        value: Weight = getattr(self.module, self.attribute)
         return value
 
     @property
@@ -53,11 +53,6 @@ def find_slots(model: CausalLM) -> dict[str, Slot]:
     }
 
 
-def unpacked(weight: Tensor | _core.PackedWeight) -> Tensor:
-    """A weight's values as a tensor with no history."""
-    return weight.unpack() if isinstance(weight, _core.PackedWeight) else _core.detach(weight)
-
-
 def listing(names: Sequence[str]) -> str:
     """The first few names, for an error message."""
     more = f" and {len(names) - 3} more" if len(names) > 3 else ""
@@ -68,7 +63,7 @@ def load_weights(model: CausalLM, checkpoint: Checkpoint, weights: WeightFormat,
     """Replace each of the model's placeholders, after checking the whole checkpoint against them."""
     slots = find_slots(model)
     sources = _match(model, slots, checkpoint)
-    loaded: dict[str, nn.Parameter | _core.PackedWeight] = {}
+    loaded: dict[str, Weight] = {}
     # A tensor's mapped pages are resident while it is packed. The largest goes first, when little else is.
     for name in sorted(slots, key=lambda name: -checkpoint.entries[sources[name]].nbytes):
         slot, source = slots[name], sources[name]

@@ -56,8 +56,8 @@ class _Block(nn.Module):
 
     def forward(self, x: Tensor, state: Pass) -> Tensor:
         x = self.attn(self.ln_1(x), state, residual=state.needed(x, self.index))
-        x = self.mlp(self.ln_2(x), state, residual=x)
-        return x
+        output: Tensor = self.mlp(self.ln_2(x), state, residual=x)
+        return output
 
 
 class _Transformer(nn.Module):
