@@ -3,7 +3,7 @@
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from budwood import _core
 from budwood.errors import DTypeError, InvalidArgumentError, ShapeError
@@ -76,7 +76,9 @@ class Chunk(NamedTuple):
 class ModelRunner:
     """Runs a model on contexts whose pages it hands out."""
 
-    def __init__(self, model: AutoregressiveModel, pages: int, kv: str, prefix_cache: bool) -> None:
+    def __init__(
+        self, model: AutoregressiveModel, pages: int, kv: Literal["f16", "f32"], prefix_cache: bool
+    ) -> None:
         self.model = model
         self.cache: KVCache | None = None
         self._prefixes = PrefixCache() if prefix_cache and model.kv_spec else None

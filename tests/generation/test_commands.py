@@ -1,0 +1,94 @@
+"""`budwood generate` and `budwood chat`."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+import budwood as bw
+from budwood.cli import answering
+from budwood.cli.app import app
+from support.tiny_models import make_model
+
+
+def run(*arguments, typed=None):
+    return CliRunner().invoke(app, list(map(str, arguments)), input=typed, catch_exceptions=False)
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def printed(result):
+    return result.stdout_bytes.decode()
+
+
+def test_generate_applies_the_template_and_ends_with_the_speed(llm, folder, adapters):
+    options = ["--adapter", adapters["a"], "--max-tokens", 9, "--temperature", 1, "--seed", 4, "--top-k", 50]
+    result = run("generate", "hi", "--model", folder, "--system", "Be brief.", "--draft", "lookup", *options)
+    messages = [{"role": "system", "content": "Be brief."}, user("hi")]
+    expected = llm.chat(messages, adapter="a", max_tokens=9, temperature=1, seed=4, top_k=50)
+    assert printed(result) == expected.text + "\n"
+    assert re.search(r"answer: 9 tokens, cut at the length limit, [\d.]+ tokens/s\n$", result.stderr)
+
+
+def test_generate_continues_plain_text_when_asked_or_when_there_is_no_template(llm, folder, tmp_path):
+    expected = llm.generate("hi", max_tokens=9)[0].text + "\n"
+    base = make_model(tmp_path, chat_template=None)
+    assert printed(run("generate", "hi", "-m", folder, "--max-tokens", 9, "--raw")) == expected
+    assert printed(run("generate", "hi", "-m", base, "--max-tokens", 9)) == expected
+    with pytest.raises(bw.UnsupportedError, match="no chat template"):
+        run("chat", "-m", base)
+
+
+def test_generate_reads_the_prompt_from_a_pipe_and_a_schema_in_utf16(folder, tmp_path):
+    schema = tmp_path / "schema.json"
+    schema.write_text('{"enum":\r\n["Äpfel"]}', encoding="utf-16")
+    command = [sys.executable, "-m", "budwood", "generate", "-", "-m", folder, "--json-schema", schema]
+    done = subprocess.run(command, input=b"Which fruit?\n", capture_output=True, check=True)
+    assert json.loads(done.stdout) == "Äpfel"
+
+
+def test_a_terminal_gets_no_control_characters(capsys, monkeypatch):
+    update = bw.Update(0, 0, "a\x1b[2J\n", [1], completion="done")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    answering.print_answer([update], [])
+    assert capsys.readouterr().out == "a\\x1b[2J\n\n"
+
+
+def test_chat_remembers_resets_and_leaves(llm, folder):
+    result = run(
+        "chat", "-m", folder, "--max-tokens", 6, typed="one\n\ntwo\\\nlines\n/reset\none\n/exit\nunread\n"
+    )
+    first = llm.chat([user("one")], max_tokens=6).text
+    history = [user("one"), {"role": "assistant", "content": first}, user("two\nlines")]
+    assert printed(result) == f"{first}\n{llm.chat(history, max_tokens=6).text}\n{first}\n"
+
+
+def test_chat_says_when_it_forgets_and_survives_a_message_that_is_too_long(folder):
+    result = run("chat", "-m", folder, "--max-tokens", 2, typed=f"{'x' * 600}\n{'y' * 2000}\n{'z' * 600}\n")
+    notes = result.stderr.splitlines()
+    assert re.match(r"error: the prompt has 20\d\d tokens.*1024", notes[1])
+    assert notes[2] == "[the context is full: forgetting 1 of 1 exchanges]"
+    assert (len(notes), result.exit_code) == (4, 0)
+
+
+def test_ctrl_c_stops_only_the_current_answer(llm, folder, monkeypatch):
+    forward_step, passes = bw.models.CausalLM.forward_step, []
+
+    def interrupt_the_fourth_pass(*arguments):
+        passes.append(None)
+        if len(passes) == 4:
+            signal.raise_signal(signal.SIGINT)
+        return forward_step(*arguments)
+
+    first = "".join(update.text for update in list(llm.stream([user("one")], max_tokens=9))[:3])
+    second = llm.chat([user("one"), {"role": "assistant", "content": first}, user("two")], max_tokens=9).text
+    monkeypatch.setattr(bw.models.CausalLM, "forward_step", interrupt_the_fourth_pass)
+    result = run("chat", "-m", folder, "--max-tokens", 9, typed="one\ntwo\n")
+    assert (printed(result), result.exit_code) == (f"{first}\n{second}\n", 0)
+    assert result.stderr.startswith("[stopped")
