@@ -79,6 +79,13 @@ def test_permissions_follow_the_umask_and_then_the_old_file(tmp_path):
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
 
 
+def test_a_read_only_file_is_kept(tmp_path, monkeypatch):
+    atomic.write_text(tmp_path / "file", "old")
+    monkeypatch.setattr(os, "access", lambda *_: False)  # no mode stops root
+    with pytest.raises(WriteError, match="read-only"):
+        atomic.write_text(tmp_path / "file", "new")
+
+
 def test_links_and_pipes_are_written_through(tmp_path):
     (tmp_path / "link").symlink_to("file")
     atomic.write_json(tmp_path / "link", ["é"])

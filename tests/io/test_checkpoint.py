@@ -4,11 +4,11 @@ import json
 
 import numpy as np
 import pytest
-from support.containers import pickled, view, zip_checkpoint
 
 from budwood.errors import FormatError, NotFoundError
 from budwood.io import load, save
 from budwood.io.checkpoint import open_checkpoint
+from support.containers import pickled, view, zip_checkpoint
 
 FIRST, SECOND = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
 

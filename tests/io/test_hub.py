@@ -21,6 +21,7 @@ NEEDED = {
     "generation_config.json": b"{ }",
     "tokenizer.json": b"{  }",
     "chat_template.jinja": b"{{ messages }}",
+    "additional_chat_templates/tools.jinja": b"{{ tools }}",
     "model.safetensors": b"weights" * 100,
 }
 UNNEEDED = dict.fromkeys(
@@ -59,8 +60,8 @@ class Handler(BaseHTTPRequestHandler):
         match parts:
             case ["api", "models", owner, name, "revision", revision]:
                 file = None
-            case [owner, name, "resolve", revision, file]:
-                pass
+            case [owner, name, "resolve", revision, *file_parts]:
+                file = "/".join(file_parts)
             case _:
                 return self.reply(404)
         revisions = hub.repositories.get(f"{owner}/{name}")
@@ -123,7 +124,7 @@ def hub(tmp_path, monkeypatch):
 
 
 def files_in(folder):
-    return {item.name: item.read_bytes() for item in folder.iterdir()}
+    return {str(item.relative_to(folder)): item.read_bytes() for item in folder.rglob("*") if item.is_file()}
 
 
 def test_only_what_is_needed_is_fetched_into_the_librarys_own_cache(hub):

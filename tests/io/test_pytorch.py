@@ -10,6 +10,10 @@ from io import BytesIO
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+
+from budwood.errors import FormatError, UnsupportedError
+from budwood.io import open_tensors
+from budwood.io.pickles import PickleReader
 from support.containers import (
     Opcodes,
     call,
@@ -20,10 +24,6 @@ from support.containers import (
     view,
     zip_checkpoint,
 )
-
-from budwood.errors import FormatError, UnsupportedError
-from budwood.io import open_tensors
-from budwood.io.pickles import PickleReader
 
 ROWS = [[0, 1, 2], [3, 4, 5]]
 

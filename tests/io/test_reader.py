@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.containers import SIX_FLOATS, entry, safetensors_bytes
 
 from budwood.errors import BudwoodError, FormatError, NotFoundError, UnsupportedError
 from budwood.io import open_tensors, save
+from support.containers import SIX_FLOATS, entry, safetensors_bytes
 
 SIX = {"w": entry("F32", [2, 3], 0, 24)}
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.containers import SIX_FLOATS, call, pickled, safetensors_bytes, view, zip_checkpoint
 
 import budwood as bw
 from budwood.errors import DTypeError, FormatError, InvalidArgumentError, UnsupportedError
 from budwood.io import ModelMetadata
+from support.containers import SIX_FLOATS, call, pickled, safetensors_bytes, view, zip_checkpoint
 
 GPT = ModelMetadata(
     "gpt", vocab_size=65, embedding_dim=8, num_layers=2, num_heads=4, block_size=16, dropout=0.1
@@ -174,6 +174,8 @@ def test_model_metadata_is_typed(wrong):
         ModelMetadata(**FIELDS | wrong)
 
 
-def test_numpy_numbers_are_accepted_as_fields():
-    metadata = ModelMetadata(**FIELDS | {"vocab_size": np.int64(65), "dropout": np.float64(0.1)})
+def test_other_kinds_of_number_are_accepted_as_fields():
+    metadata = ModelMetadata(
+        **FIELDS | {"vocab_size": np.int64(65), "num_heads": 4.0, "dropout": np.float64(0.1)}
+    )
     assert json.loads(json.dumps(metadata.to_dict())) == FIELDS

@@ -65,6 +65,11 @@ def test_length_limits(path):
     [
         (" \n", "is empty"),
         ('{\n"a": 1\n"b": 2}', "line 3, column 1"),
+        ('{"a": 1,}', "remove the trailing comma"),
+        ("// note\n{}", "remove the comment at line 1"),
+        ("```json\n{}\n```", "Markdown fence"),
+        ("{'a': 1}", "double quotes"),
+        ('{"a": None}', "true, false or null"),
         ("[1]", "should hold a JSON object"),
         ("version https://git-lfs.github.com/spec/v1", "Git LFS"),
         ("<html></html>", "web page"),

@@ -9,12 +9,12 @@ import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
-from support.containers import SIX_FLOATS, entry, safetensors_bytes
 
 from budwood.errors import DTypeError, InvalidArgumentError, ShapeError, StateError, UnsupportedError
 from budwood.io import open_tensors, save, stream_tensors
 from budwood.io.dtypes import ELEMENTS, decode, encode
 from budwood.io.writer import replace_metadata
+from support.containers import SIX_FLOATS, entry, safetensors_bytes
 
 NATIVE = ["?", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8"]
 NARROW = ["BF16", "F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ", "F8_E8M0"]

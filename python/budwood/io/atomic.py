@@ -35,6 +35,8 @@ def atomic_file(path: StrPath) -> Iterator[BinaryIO]:
         mode = path.stat().st_mode if path.exists() else None
     if mode is not None and stat.S_ISDIR(mode):
         raise WriteError(f"cannot write {path}: it is a folder; name a file")
+    if mode is not None and not os.access(path, os.W_OK):  # a rename would not ask
+        raise WriteError(f"cannot write {path}: it is read-only; name another file")
     if mode is not None and not stat.S_ISREG(mode):
         with _reporting(path, only=_CURES), path.open("wb") as device:
             yield device
@@ -75,7 +77,7 @@ def atomic_folder(path: StrPath, *, overwrite: bool = False) -> Iterator[Path]:
         if not overwrite and target.exists() and any(target.iterdir()):
             raise OverwriteError(f"{path} is not empty; name a new folder, or remove this one first")
         # A mount point cannot be renamed, and replacing the working folder would strand the user's shell.
-        pinned = target.is_mount() or target == Path.cwd()
+        pinned = target.is_mount() or (target.exists() and target.samefile(os.curdir))
     staging = _temporary_in(target if pinned else target.parent, target)
     try:
         with _reporting(path):

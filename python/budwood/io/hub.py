@@ -4,6 +4,7 @@ huggingface_hub is slow to import and may connect even when told to use local fi
 read here, by its documented layout, and the library is imported only to download.
 """
 
+import fnmatch
 import os
 import re
 from collections.abc import Collection
@@ -27,7 +28,7 @@ class _Kind(NamedTuple):
     noun: str
     config: str
     weights: tuple[str, ...]
-    extras: tuple[str, ...] = ()
+    extras: tuple[str, ...] = ()  # patterns
     tokenizers: tuple[tuple[str, ...], ...] = ()  # only the first set that a repository has is needed
 
 
@@ -42,6 +43,7 @@ _MODEL = _Kind(
         "added_tokens.json",
         "chat_template.jinja",
         "chat_template.json",
+        "additional_chat_templates/*.jinja",
     ),
     tokenizers=(("tokenizer.json",), ("vocab.json", "merges.txt"), ("tokenizer.model",)),
 )
@@ -133,7 +135,8 @@ def _is_complete(snapshot: Path, kind: _Kind) -> bool:
 
 
 def _files_in(folder: Path) -> set[str]:
-    return {item.name for item in folder.iterdir() if item.is_file()}  # a link to a deleted blob is not
+    # A link to a deleted blob is no file.
+    return {item.relative_to(folder).as_posix() for item in folder.rglob("*") if item.is_file()}
 
 
 def _weight_files(listed: Collection[str], kind: _Kind) -> list[str]:
@@ -148,7 +151,11 @@ def _shards(weights: Path) -> list[str]:
 
 def _small_files(listed: Collection[str], kind: _Kind) -> list[str]:
     tokenizer = next((names for names in kind.tokenizers if all(name in listed for name in names)), ())
-    return [name for name in (kind.config, *kind.extras, *tokenizer) if name in listed]
+    return [
+        name
+        for pattern in (kind.config, *kind.extras, *tokenizer)
+        for name in fnmatch.filter(listed, pattern)
+    ]
 
 
 def _download(name: str, revision: str, repository: Path, kind: _Kind) -> Path:
@@ -175,17 +182,19 @@ def _download(name: str, revision: str, repository: Path, kind: _Kind) -> Path:
         if kind.config not in listed or (kind.weights and not weights):
             raise _unusable(name, listed, kind)
         # Weights go last, so a snapshot that has them is never the remains of an interrupted download.
-        for file in _small_files(listed, kind) + weights:
-            path = fetch(file)
-        for shard in _shards(path):
-            fetch(shard)
+        snapshot = fetch(kind.config).parent
+        for file in _small_files(listed, kind):
+            fetch(file)
+        for file in weights:
+            for shard in _shards(fetch(file)):
+                fetch(shard)
     except BudwoodError:
         raise
     except Exception as error:  # the HTTP client's errors differ between versions, and share no other base
         raise _explain(error, name, revision, kind) from error
-    if revision != path.parent.name:
-        write_text(repository / "refs" / revision, path.parent.name)
-    return path.parent
+    if revision != snapshot.name:
+        write_text(repository / "refs" / revision, snapshot.name)
+    return snapshot
 
 
 def _unusable(name: str, listed: set[str], kind: _Kind) -> NotFoundError:
@@ -205,17 +214,20 @@ def _explain(error: Exception, name: str, revision: str, kind: _Kind) -> Budwood
     log_in = "log in with `hf auth login` or set HF_TOKEN"
     if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(error.__cause__, Exception):
         error = error.__cause__  # the library's wrapper for any request that failed
-    if isinstance(error, errors.GatedRepoError):  # a kind of RepositoryNotFoundError, so it goes first
+    if isinstance(error, errors.GatedRepoError):
         return DownloadError(f"{name} is gated: ask for access at {constants.ENDPOINT}/{name}, then {log_in}")
-    if isinstance(error, errors.RepositoryNotFoundError):
-        return NotFoundError(
-            f"{name} is neither a folder nor a hub {kind.noun}; check the spelling, "
-            f"or if it is private, {log_in}"
-        )
     if isinstance(error, errors.RevisionNotFoundError):
         return NotFoundError(f"{name} has no branch, tag or commit {revision!r}")
     if isinstance(error, errors.HfHubHTTPError):
         status = error.response.status_code
+        bad_token = "Invalid credentials" in error.response.headers.get("X-Error-Message", "")
+        # The hub answers 401 for an absent repository, so as not to reveal which private ones exist.
+        if status in (401, 404) and not bad_token:
+            at = "" if revision == "main" else f" at revision {revision!r}"
+            return NotFoundError(
+                f"{name} is neither a folder nor a hub {kind.noun}{at}; check the spelling, "
+                f"or if it is private, {log_in}"
+            )
         cure = "try again later" if status == 429 or status >= 500 else f"check the name, and {log_in}"
         if status == 401:
             cure = f"the token is wrong or has expired; {log_in}"

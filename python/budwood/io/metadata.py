@@ -33,6 +33,8 @@ class ModelMetadata:
             raise InvalidArgumentError(f"model_type must be a string, not {excerpt(self.model_type)}")
         for name in _SIZES:
             size = getattr(self, name)
+            if isinstance(size, float) and size.is_integer():  # JSON does not tell 65.0 from 65
+                size = int(size)
             if isinstance(size, bool) or not isinstance(size, numbers.Integral) or not 0 <= int(size) < 2**63:
                 raise InvalidArgumentError(f"{name} must be a whole number from 0 up, not {excerpt(size)}")
             object.__setattr__(self, name, int(size))

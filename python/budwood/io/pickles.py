@@ -9,7 +9,7 @@ from budwood.errors import BudwoodError, FormatError, UnsupportedError
 
 MAX_PICKLE_BYTES = 100_000_000
 MAX_STEPS = 2_000_000  # a tensor takes about 35
-MAX_GLOBAL_CHARACTERS = 500
+MAX_KEY_CHARACTERS = 10_000  # also of a global; keys are compared and joined, perhaps a million times
 
 _LITERALS = frozenset({
     "INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT",
@@ -174,8 +174,10 @@ class PickleReader:
         self._stack.append(value)
 
     def _global(self, name: str) -> Global:
-        _require(len(name) <= MAX_GLOBAL_CHARACTERS)
-        self.globals.add(name)
+        _require(len(name) <= MAX_KEY_CHARACTERS)
+        if name not in self.globals:
+            self._spend(len(name))  # it is kept, and may have cost the file only three bytes
+            self.globals.add(name)
         return Global(name)
 
     def _persistent(self, reference: Any) -> Persistent | Global:
@@ -235,5 +237,7 @@ def _set_items(mapping: Any, items: list[Any] | tuple[Any, ...]) -> Any:
         if not isinstance(key, str):
             plain = key is None or isinstance(key, float) or (isinstance(key, int) and abs(key) < 1 << 64)
             key = str(key) if plain else f"<key {len(mapping)}>"
+        if len(key) > MAX_KEY_CHARACTERS:
+            raise FormatError(f"its pickle has a key of more than {MAX_KEY_CHARACTERS:,} characters")
         mapping[key] = value
     return mapping

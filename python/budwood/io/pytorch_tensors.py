@@ -7,7 +7,7 @@ from budwood.errors import FormatError, UnsupportedError
 from budwood.io.dtypes import BY_NAME, ELEMENTS
 from budwood.io.layout import MAX_ELEMENTS, Layout, TensorEntry, count_elements
 from budwood.io.paths import excerpt
-from budwood.io.pickles import MAX_STEPS, Call, Global, Persistent
+from budwood.io.pickles import MAX_KEY_CHARACTERS, MAX_STEPS, Call, Global, Persistent
 
 # A pickle can refer to one value many times over, so what it expands to needs limits of its own.
 MAX_DEPTH = 100
@@ -57,7 +57,9 @@ class Storage(NamedTuple):
 def parse_storage(reference: Any) -> Storage:
     """Read the persistent id ("storage", type, key, device, elements), whose device does not matter."""
     match reference:
-        case Persistent(id=("storage", Global(name=kind), str(key), _, int(elements), *view)):
+        case Persistent(id=("storage", Global(name=kind), str(key), _, int(elements), *view)) if (
+            len(view) < 2 and len(key) < 256
+        ):
             dtype = _STORAGES.get(kind.replace("torch.cuda.", "torch."))
             if dtype is None:
                 raise UnsupportedError(
@@ -151,7 +153,9 @@ class _Flattener:
         match state.get("_non_persistent_buffers_set"):
             case list(names) | Call(arguments=(list(names),)):
                 self._spend(len(names), 0)
-                transient = {name for name in names if isinstance(name, str)}
+                transient = {
+                    name for name in names if isinstance(name, str) and len(name) <= MAX_KEY_CHARACTERS
+                }
             case _:
                 transient = set()
         for group in map(state.get, ("_parameters", "_buffers", "_modules")):
@@ -195,7 +199,7 @@ def _parse_tensor(
     if call.function not in _TENSORS:
         kind = excerpt(call.function.removeprefix(_REBUILD))
         raise UnsupportedError(f"{label} is a {kind}; save it as an ordinary dense tensor")
-    if len(call.arguments) < 4:
+    if not 4 <= len(call.arguments) <= 10:
         raise FormatError(f"{label} lacks a storage, an offset, a shape or strides")
     reference, start, shape, strides, *options = call.arguments
     storage = parse_storage(reference)

@@ -94,12 +94,28 @@ def parse_json(
         if advice := describe_failed_download(text[:200].encode(errors="replace")):
             raise FormatError(f"{source} is {advice}") from None
         line = f"line {error.lineno}, " if "\n" in text.rstrip() else ""
-        problem = error.msg.removesuffix(" at").lower()
-        raise FormatError(f"{source} is not valid JSON: {problem} at {line}column {error.colno}") from None
+        place = f"{line}column {error.colno}"
+        raise FormatError(f"{source} is not valid JSON: {describe_json_error(error)} at {place}") from None
     except FormatError:
         raise
     except ValueError:  # Python's limit on an integer's digits
         raise FormatError(f"{source} holds a number with thousands of digits") from None
+
+
+def describe_json_error(error: json.JSONDecodeError) -> str:
+    """What is wrong, naming the usual slips of a hand or a chat window."""
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 5]
+    if rest.startswith(("//", "/*", "#")):
+        return "remove the comment"
+    if rest.startswith("```"):
+        return "remove the Markdown fence"
+    if rest.startswith(("'", "\u201c")):
+        return "use straight double quotes"
+    if rest.startswith(("True", "False", "None")):
+        return "write true, false or null"
+    if (before.endswith(",") and rest.startswith(("]", "}"))) or "trailing comma" in error.msg:
+        return "remove the trailing comma"
+    return error.msg.removesuffix(" at").lower()
 
 
 def detect_encoding(start: bytes) -> tuple[str, int]:

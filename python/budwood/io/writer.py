@@ -139,14 +139,14 @@ def stored_view(name: str, value: Savable) -> tuple[NDArray[Any], str]:
         # Only ml_dtypes' arrays differ from their storage in name; others may in byte order.
         return (array if storage.name == array.dtype.name else array.view(storage)), dtype
 
-    from budwood import _core
     from budwood.tensors import Tensor
+    from budwood.tensors.interop import raw_array
 
     if not isinstance(value, Tensor):
         kind = f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
         cure = "flatten the names" if isinstance(value, Mapping) else "convert it, or put it in the metadata"
         raise DTypeError(f"{name!r} is a {kind}, not a Budwood tensor or a NumPy array; {cure}")
-    return np.asarray(memoryview(_core.detach(value))), BY_NAME[value.dtype.name]
+    return raw_array(value), BY_NAME[value.dtype.name]
 
 
 def _check_entry(name: str, dtype: str, shape: Sequence[int]) -> TensorEntry:

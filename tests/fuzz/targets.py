@@ -1,0 +1,298 @@
+"""What each parser must do with any bytes: give a usable result, or raise a BudwoodError.
+
+A target takes the bytes and a scratch folder. Where another implementation exists, it must also agree.
+"""
+
+import json
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+from io import BytesIO
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import safetensors
+from budwood.lora.peft import load_for_model
+
+from budwood import lora
+from budwood.errors import BudwoodError, FormatError
+from budwood.io import ModelMetadata, open_tensors, save
+from budwood.io.checkpoint import open_checkpoint
+from budwood.io.metadata import HEADER_KEY, parse_header_value
+from budwood.io.reader import read_layout
+from budwood.io.text import MAX_JSON_DEPTH, parse_json, read_lines, read_text
+from budwood.training.config import DataConfig
+from budwood.training.sources import open_source
+from support.containers import (
+    Opcodes,
+    call,
+    entry,
+    legacy_checkpoint,
+    named,
+    pickled,
+    safetensors_bytes,
+    storage,
+    view,
+    zip_checkpoint,
+)
+
+
+class Target(NamedTuple):
+    check: Callable[[bytes, Path], None]
+    seeds: list[bytes]
+
+
+TARGETS: dict[str, Target] = {}
+
+
+def target(*seeds):
+    """Register a check, with valid inputs for the fuzzer to start from."""
+
+    def register(check):
+        encoded = [seed if isinstance(seed, bytes) else json.dumps(seed).encode() for seed in seeds]
+        TARGETS[check.__name__] = Target(check, encoded)
+        return check
+
+    return register
+
+
+def put(path, content):
+    path.parent.mkdir(exist_ok=True)
+    path.unlink(missing_ok=True)  # an earlier mapping must keep its own file
+    path.write_bytes(content)
+    return path
+
+
+def read_every_tensor(content, folder):
+    file = open_tensors(put(folder / "container", content))
+    for name, (_, shape, nbytes) in file.entries.items():
+        raw = file.raw(name)  # NumPy checks again that the view lies within the file
+        assert (raw.shape, raw.nbytes) == (shape, nbytes)
+        if nbytes < 1 << 16:
+            assert file.float32(name).shape == shape
+        file.release(name)
+    return file
+
+
+MODEL = {"version": 1, **ModelMetadata("gpt", 65, 8, 2, 4, 16).to_dict()}
+HEADER = {
+    "__metadata__": {"format": "pt"},
+    "a": entry("F32", [2, 2], 0, 16),
+    "b": entry("BF16", [3], 16, 22),
+    "c": entry("F8_E4M3", [], 22, 23),
+    "d": entry("BOOL", [1], 23, 24),
+    "e": entry("I64", [0, 4], 24, 24),
+}
+
+
+@target(HEADER)
+def safetensors_header(data, folder):
+    content = safetensors_bytes(data, bytes(range(24)))
+    file = read_every_tensor(content, folder)
+    try:
+        theirs = safetensors.deserialize(content)
+    except safetensors.SafetensorError as error:
+        # Python's JSON allows a little more (NaN, -0, a byte order mark), which misleads nobody.
+        assert "JSON" in str(error)
+        return
+    assert {name: (t["dtype"], tuple(t["shape"]), bytes(t["data"])) for name, t in theirs} == {
+        name: (dtype, shape, file.raw(name).tobytes()) for name, (dtype, shape, _) in file.entries.items()
+    }
+
+
+UNTYPED = storage("0", 24, "torch.storage.UntypedStorage")
+MODULE_STATE = {"_parameters": {"w": view()}, "_modules": {}, "_non_persistent_buffers_set": ["x"]}
+PICKLED_VALUES = (
+    {"model": {"a": view(), "b": view((3,), (2,), 1)}, "epoch": 3, "losses": [0.5, (None, True)]},
+    [call("torch._utils._rebuild_parameter", view(), True, call("collections.OrderedDict", [["k", 1]]))],
+    call("torch._utils._rebuild_tensor_v3", UNTYPED, 1, (4,), (2,), False, {}, named("torch.float8_e5m2")),
+    Opcodes(call("torch.nn.Linear") + pickled(MODULE_STATE)[2:-1] + b"b"),
+)
+
+
+@target(*map(pickled, PICKLED_VALUES))
+def pytorch_pickle(data, folder):
+    read_every_tensor(zip_checkpoint(data), folder)
+
+
+@target(zip_checkpoint(pickled({"w": view()}), {"byteorder": b"little"}))
+def pytorch_zip(data, folder):
+    read_layout(BytesIO(data), len(data))  # most inputs end here, without the cost of a file
+    read_every_tensor(data, folder)
+
+
+@target(*map(legacy_checkpoint, PICKLED_VALUES[:2]))
+def pytorch_legacy(data, folder):
+    pytorch_zip(data, folder)
+
+
+@target(MODEL)
+def model_metadata(data, folder):
+    metadata = parse_header_value(data.decode(errors="replace"), folder / HEADER_KEY)
+    assert ModelMetadata.from_dict(json.loads(json.dumps(metadata.to_dict(), allow_nan=False))) == metadata
+
+
+@target({"metadata": {"total_size": 24}, "weight_map": {"a": "shard", "b": "./shard"}})
+def shard_index(data, folder):
+    for path in (folder / "outside", folder / "model" / "shard"):
+        if not path.exists():
+            put(path, safetensors_bytes(HEADER, bytes(24)))
+    checkpoint = open_checkpoint(put(folder / "model" / "model.safetensors.index.json", data))
+    assert all(file.path.resolve().parent == (folder / "model").resolve() for file in checkpoint.files)
+
+
+@target(
+    b"[" * 98 + rb'{"a\\": ["\"[", 1.5, null]}' + b"]" * 98,
+    *('{"é": 1}\r\n'.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32")),
+)
+def text_and_json(data, folder):
+    def depth(value):
+        return 1 + max(map(depth, value), default=0) if isinstance(value, list) else 0
+
+    text = read_text(put(folder / "text", data))
+    assert len(list(read_lines(folder / "text"))) == text.count("\n") + (text[-1:] not in "\n")
+    try:
+        nesting = depth(json.loads(text, object_pairs_hook=lambda pairs: [value for _, value in pairs]))
+    except (ValueError, RecursionError):
+        nesting = None
+    try:
+        parse_json(text, "the text")
+    except FormatError:
+        assert nesting is None or nesting > MAX_JSON_DEPTH
+        raise
+    assert nesting is None or nesting <= MAX_JSON_DEPTH
+
+
+LAYERS = ("model.layers.0.self_attn.q_proj", "model.layers.1.mlp.up_proj")
+PEFT_CONFIG = {
+    "peft_type": "LORA",
+    "base_model_name_or_path": "owner/model",
+    "task_type": "CAUSAL_LM",
+    "r": 2,
+    "lora_alpha": 4,
+    "lora_dropout": 0.1,
+    "use_rslora": False,
+    "use_dora": False,
+    "lora_bias": False,
+    "bias": "none",
+    "fan_in_fan_out": False,
+    "init_lora_weights": True,
+    "target_modules": ["q_proj", "up_proj"],
+    "exclude_modules": None,
+    "modules_to_save": None,
+    "layers_to_transform": None,
+    "layers_pattern": None,
+    "rank_pattern": {},
+    "alpha_pattern": {"up_proj": 8},
+}
+MLX_CONFIG = {"fine_tune_type": "lora", "num_layers": 2, "lora_parameters": {"rank": 2, "scale": 20.0}}
+
+
+def report_on(path):
+    report = lora.analyze(path)
+    assert str(report)
+    json.dumps(report.to_dict(), allow_nan=False)
+
+
+@target(PEFT_CONFIG, PEFT_CONFIG | {"layers_to_transform": [0, 1], "layers_pattern": "layers"}, MLX_CONFIG)
+def adapter_config(data, folder):
+    weights = folder / "adapter" / "adapter_model.safetensors"
+    if not weights.exists():
+        factors = {"lora_A": np.ones((2, 4), np.float32), "lora_B": np.ones((4, 2), np.float32)}
+        save(
+            {f"base_model.model.{path}.{k}.weight": v for path in LAYERS for k, v in factors.items()}, weights
+        )
+    put(weights.with_name("adapter_config.json"), data)
+    with suppress(BudwoodError):
+        load_for_model(weights.parent)
+    report_on(weights.parent)
+
+
+@target(b"up_proj", rb"^model\.layers\.[0-9]\.mlp\..*", rb".*\.[a-z]{1,2}_proj", rb".*\.(q|up)_proj")
+def adapter_pattern(data, folder):
+    pattern = data.decode(errors="replace")
+    config = PEFT_CONFIG | {"alpha_pattern": {pattern: 8}, "target_modules": pattern}
+    adapter_config(json.dumps(config).encode(), folder)
+
+
+KOHYA = "lora_unet_mid_block_attentions_0_transformer_blocks_0_attn2_to_k"
+KOHYA_METADATA = {
+    "ss_tag_frequency": {"10_cat": {"cat": 3}},
+    "ss_dataset_dirs": {"10_cat": {"n_repeats": 10, "img_count": 3}},
+    "ss_network_args": {"algo": "lora"},
+    "ss_num_train_images": 30,
+    "ss_network_dim": 2,
+    "ss_training_started_at": 1.7e9,
+    "modelspec.trigger_phrase": "cat",
+}
+
+
+@target(
+    [{f"{KOHYA}.lora_down.weight": [2, 4], f"{KOHYA}.lora_up.weight": [4, 2], f"{KOHYA}.alpha": []}, KOHYA_METADATA],
+    [{"lora_unet_a.lora_down.weight": [2, 4, 1, 1], "lora_unet_a.lora_mid.weight": [2, 2, 3, 3],
+      "lora_unet_a.lora_up.weight": [4, 2, 1, 1], "lora_unet_a.dora_scale": [4, 1, 1, 1]}, {}],
+    [{"lycoris_a.hada_w1_a": [4, 2], "lycoris_a.hada_w1_b": [2, 4], "lycoris_a.hada_w2_a": [4, 2],
+      "lycoris_a.hada_w2_b": [2, 4], "lycoris_b.diff": [4, 4], "lycoris_b.diff_b": [4]}, {}],
+    [{"lycoris_a.lokr_w1": [2, 2], "lycoris_a.lokr_w2_a": [4, 2], "lycoris_a.lokr_w2_b": [2, 4]}, {}],
+    [{"transformer.a.lora_A.weight": [2, 4], "transformer.a.lora_B.weight": [4, 2]},
+     {"lora_adapter_metadata": {"transformer.r": 2, "transformer.lora_alpha": 4}}],
+)  # fmt: skip
+def adapter_tensors(data, folder):
+    """The input is JSON: tensors' shapes by name, and metadata. It is made into a sound container."""
+    header, end = {}, 0
+    try:
+        shapes, metadata = json.loads(data)
+        header["__metadata__"] = {k: v if isinstance(v, str) else json.dumps(v) for k, v in metadata.items()}
+        for name, shape in shapes.items():
+            count = np.broadcast_to(0, shape).size
+            header[name] = entry("F32", shape, 4 * end, 4 * (end + count))
+            end += count
+    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
+        return
+    if end < 1 << 16:
+        report_on(put(folder / "lora.safetensors", safetensors_bytes(header, struct.pack("<f", 0.5) * end)))
+
+
+def read_every_row(path):
+    source = open_source(path, DataConfig(), "train")
+    try:
+        for index in range(len(source)):
+            source[index]
+    except BudwoodError as error:
+        raise AssertionError("a row passed the check, and then could not be read") from error
+
+
+TOOL_CALL = {"type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}
+ROWS = (
+    {"prompt": "Q", "completion": "é"},
+    {"instruction": "Q", "input": "", "output": "A", "history": [["Q", "A"]], "system": "S"},
+    {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]},
+    {
+        "messages": [
+            {"role": "user", "content": [{"type": "text", "text": "Q"}]},
+            {"role": "assistant", "content": None, "tool_calls": [TOOL_CALL], "weight": 1},
+        ],
+        "tools": [TOOL_CALL],
+    },
+)
+
+
+@target(*ROWS, list(ROWS[:2]), b'{"text": "a"}\r\n\r\n{"text": "b"}', '[\n{"text": "é"}]'.encode("utf-16"))
+def data_json(data, folder):
+    read_every_row(put(folder / "train.jsonl", data))
+
+
+@target(
+    b'prompt,completion\r\n"a,""b""\nc",d\r\n',
+    b"A title\n\nid;text\n1;one\n",
+    "instruction\toutput\né\tb\n".encode("utf-16"),
+    b'messages\n"[{""role"":""user"",""content"":""Q""},{""role"":""assistant"",""content"":""A""}]"\n',
+)
+def data_table(data, folder):
+    read_every_row(put(folder / "train.csv", data))
+
+
+@target(b"One line.\n\nAnother,\r\nand more.", "é\n".encode("utf-32"), b"prompt\tcompletion\na\tb\n")
+def data_text(data, folder):
+    read_every_row(put(folder / "train.txt", data))
