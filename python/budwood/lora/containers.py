@@ -1,0 +1,73 @@
+"""Finding an adapter's files, and opening them as named tensors whatever the container."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from budwood.errors import NotFoundError
+from budwood.io.paths import open_input
+from budwood.io.reader import TensorFile, open_tensors
+from budwood.lora.adapter import LazyTensor
+from budwood.lora.changes import Array
+
+CONFIG_FILE = "adapter_config.json"
+WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
+
+
+@dataclass(frozen=True)
+class Container:
+    """A file's tensors and metadata. `remarks` say what the file holds beyond them."""
+
+    format: str
+    tensors: dict[str, LazyTensor]
+    metadata: Mapping[str, str]
+    remarks: list[str] = field(default_factory=list)
+
+
+def is_adapter_folder(path: Path) -> bool:
+    """Whether a folder is one adapter, as PEFT and MLX save them, and not a collection."""
+    return any((path / name).exists() for name in (CONFIG_FILE, *WEIGHT_FILES))
+
+
+def find_weights(path: Path) -> Path:
+    """The file that holds an adapter's tensors."""
+    if not path.is_dir():
+        return path
+    for name in WEIGHT_FILES:
+        if (path / name).exists() or (path / name).is_symlink():
+            return path / name
+    if (path / CONFIG_FILE).exists():
+        raise NotFoundError(f"{path} has {CONFIG_FILE} but no {WEIGHT_FILES[0]}; download or copy that too")
+    raise NotFoundError(f"{path} holds no adapter: it has no {CONFIG_FILE}; name an adapter's file or folder")
+
+
+def open_container(path: Path) -> Container:
+    """Read a file's header, telling its format by its content."""
+    if path.is_file():
+        with open_input(path) as file:
+            if file.read(4) == b"GGUF":
+                from budwood.lora.gguf_reading import open_gguf
+
+                return open_gguf(path)
+    tensors = open_tensors(path)
+    remarks = []
+    if tensors.ignored_globals:
+        remarks.append(f"the pickle names code, which was not run: {', '.join(tensors.ignored_globals)}")
+    if tensors.left_out:
+        remarks.append(f"tensors outside its weights were not read: {', '.join(tensors.left_out[:20])}")
+    return Container(tensors.format, lazy_tensors(tensors), tensors.metadata, remarks)
+
+
+def lazy_tensors(file: TensorFile) -> dict[str, LazyTensor]:
+    """A file's tensors, none of which stays in memory once it has been read."""
+    return {
+        key: LazyTensor(entry.dtype, entry.shape, partial(_read, file, key))
+        for key, entry in file.entries.items()
+    }
+
+
+def _read(file: TensorFile, key: str) -> Array:
+    values = file.float32(key)
+    file.release(key)
+    return values

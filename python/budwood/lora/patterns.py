@@ -1,0 +1,64 @@
+"""Matching a config's regular expressions against module paths, in bounded time.
+
+PEFT's patterns mean what Python's `re` says, and `re` can backtrack for years and cannot be stopped from
+another thread. So only patterns that are plainly cheap run here; the rest run in a child process that the
+kernel ends when its CPU time is up.
+"""
+
+import json
+import subprocess
+import sys
+from collections.abc import Sequence
+from re import compile as compile_pattern
+from re import error as PatternError
+
+from budwood.errors import FormatError
+
+_CPU_SECONDS = 2
+_MOST_STEPS_HERE = 10**9  # a worst case; real paths take a thousandth of it
+
+_CHILD = f"""
+import json, re, signal, sys
+signal.signal(signal.SIGVTALRM, signal.SIG_DFL)
+signal.setitimer(signal.ITIMER_VIRTUAL, {_CPU_SECONDS})
+patterns, paths = json.load(sys.stdin)
+patterns = [re.compile(pattern) for pattern in patterns]
+print(json.dumps([next((i for i, p in enumerate(patterns) if p.fullmatch(path)), None) for path in paths]))
+"""
+
+
+def first_matches(
+    patterns: Sequence[str], paths: Sequence[str], *, field: str, template: str = "{}"
+) -> list[int | None]:
+    """For each path, the index of the first pattern that matches all of it once put into `template`."""
+    if not patterns or not paths:
+        return [None] * len(paths)
+    whole = [template.replace("{}", pattern) for pattern in patterns]
+    steps = sum(map(len, patterns)) * sum(len(path) ** 2 for path in paths)
+    if steps <= _MOST_STEPS_HERE and all(map(_is_cheap, patterns)):
+        try:
+            compiled = [compile_pattern(pattern) for pattern in whole]
+        except PatternError as error:
+            raise FormatError(f"the config's `{field}` is not a valid regular expression: {error}") from error
+        return [next((i for i, p in enumerate(compiled) if p.fullmatch(path)), None) for path in paths]
+    return _match_in_child(whole, paths, field)
+
+
+def _is_cheap(pattern: str) -> bool:
+    """With no group and at most one repeat, the time is at worst quadratic in the path, template included."""
+    return "(" not in pattern and sum(map(pattern.count, "*+?{")) <= 1
+
+
+def _match_in_child(patterns: Sequence[str], paths: Sequence[str], field: str) -> list[int | None]:
+    command = [sys.executable, "-I", "-S", "-W", "ignore", "-c", _CHILD]
+    child = subprocess.run(command, input=json.dumps([patterns, paths]), capture_output=True, text=True)
+    if child.returncode < 0:
+        raise FormatError(
+            f"the config's `{field}` has a regular expression that takes over {_CPU_SECONDS} s to match; "
+            "replace it with the modules' names"
+        )
+    if child.returncode:
+        reason = child.stderr.strip().rpartition("\n")[2].partition(": ")[2]
+        raise FormatError(f"the config's `{field}` is not a valid regular expression: {reason}")
+    found: list[int | None] = json.loads(child.stdout)
+    return found
