@@ -233,7 +233,7 @@ def _bind_adapter(model: CausalLM, path: _Path) -> BoundAdapter:
     from budwood.lora.peft import load_for_model
     from budwood.models.adapters import build_adapter
 
-    changes = load_for_model(path)
+    changes = load_for_model(path, base=model.folder)
     digest = hashlib.sha256()
     for name, change in sorted(changes.items()):
         digest.update(repr((name, change.scale, change.down.shape, change.magnitude is None)).encode())
