@@ -229,7 +229,8 @@ KOHYA_METADATA = {
 
 
 @target(
-    [{f"{KOHYA}.lora_down.weight": [2, 4], f"{KOHYA}.lora_up.weight": [4, 2], f"{KOHYA}.alpha": []}, KOHYA_METADATA],
+    [{f"{KOHYA}.lora_down.weight": [2, 4], f"{KOHYA}.lora_up.weight": [4, 2], f"{KOHYA}.alpha": []},
+     KOHYA_METADATA],
     [{"lora_unet_a.lora_down.weight": [2, 4, 1, 1], "lora_unet_a.lora_mid.weight": [2, 2, 3, 3],
       "lora_unet_a.lora_up.weight": [4, 2, 1, 1], "lora_unet_a.dora_scale": [4, 1, 1, 1]}, {}],
     [{"lycoris_a.hada_w1_a": [4, 2], "lycoris_a.hada_w1_b": [2, 4], "lycoris_a.hada_w2_a": [4, 2],

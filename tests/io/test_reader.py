@@ -164,6 +164,8 @@ def test_release_drops_pages_and_keeps_values(tmp_path):
     file.release("w")
     assert resident_kilobytes() <= 2 * os.sysconf("SC_PAGE_SIZE") // 1024
     assert weights.sum() == 1 << 20
+    file.release()
+    assert resident_kilobytes() == 0
 
 
 def test_a_file_larger_than_memory_opens(tmp_path):

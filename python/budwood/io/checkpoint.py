@@ -71,9 +71,10 @@ class Checkpoint:
         """A tensor over the mapped bytes, copied only if misaligned. Changes never reach the file."""
         return self.file_of(name).tensor(name)
 
-    def release(self, name: str) -> None:
-        """Give back the memory of a tensor that has been read. Views stay valid, but may lose changes."""
-        self.file_of(name).release(name)
+    def release(self, name: str | None = None) -> None:
+        """Give back the memory of a tensor, or of them all. Views stay valid, but may lose changes."""
+        for file in self.files if name is None else [self.file_of(name)]:
+            file.release(name)
 
 
 def open_checkpoint(path: StrPath, *, unwrap: bool = True) -> Checkpoint:

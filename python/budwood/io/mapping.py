@@ -48,6 +48,10 @@ class FileMapping:
     def __reduce__(self) -> Any:
         raise TypeError("an open tensor file cannot be copied or pickled; open its path again")
 
+    def release_all(self) -> None:
+        """Drop every page."""
+        _libc.madvise(self._address, self._size, mmap.MADV_DONTNEED)
+
     def release(self, begin: int, end: int) -> None:
         """Drop the pages wholly within a range of bytes. They are read from the file again if needed."""
         begin += -begin % mmap.PAGESIZE

@@ -82,9 +82,14 @@ class TensorFile:
 
         return _core.from_buffer(self._view(name), _core.DType[ELEMENTS[self._entry(name).dtype].name])
 
-    def release(self, name: str) -> None:
-        """Give back the memory of a tensor that has been read. Views stay valid, but may lose changes."""
-        if self._entry(name).nbytes:
+    def release(self, name: str | None = None) -> None:
+        """Give back the memory of a tensor, or of them all. Views stay valid, but may lose changes.
+
+        The system maps a tensor's neighbours along with it, so only releasing all leaves nothing behind.
+        """
+        if name is None:
+            self._mapping.release_all()
+        elif self._entry(name).nbytes:
             view = self._view(name)
             begin = self._layout.offsets[name]
             last = sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True))
