@@ -1,0 +1,106 @@
+"""`budwood finetune`."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+from typer import Option
+
+from budwood.cli import data_options as rows
+from budwood.cli import options
+from budwood.errors import InvalidArgumentError
+from budwood.terminal import printable
+
+
+def command(
+    context: typer.Context,
+    model: options.Model,
+    data: Annotated[Path, Option(help="A file of rows, or a folder with train and valid files.")],
+    out: Annotated[Path | None, Option(help="The folder for the result, metrics and checkpoint.")] = None,
+    valid: Annotated[Path | None, Option(help="A file of validation rows.")] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Check the data, show a row and its loss tokens, and stop.")
+    ] = False,
+    format: rows.Format = "auto",
+    sample_by: rows.SampleBy = "line",
+    text_column: rows.TextColumn = None,
+    prompt_column: rows.PromptColumn = None,
+    completion_column: rows.CompletionColumn = None,
+    messages_column: rows.MessagesColumn = None,
+    system_column: rows.SystemColumn = None,
+    max_length: rows.MaxLength = None,
+    chat_template: rows.ChatTemplate = True,
+    rank: Annotated[int | None, Option(help="LoRA's rank.  [default: 8]")] = None,
+    alpha: Annotated[float | None, Option(help="LoRA's alpha.  [default: twice the rank]")] = None,
+    dropout: Annotated[float, Option(help="Dropout on LoRA's input.")] = 0.0,
+    target_modules: Annotated[
+        list[str] | None,
+        Option(help="Layers to adapt, such as q_proj,v_proj.  [default: every linear layer but the head]"),
+    ] = None,
+    layers: Annotated[
+        str | None, Option(help="Blocks to adapt, from 0, such as 0-3,8 or 20-.  [default: all]")
+    ] = None,
+    rslora: Annotated[bool, Option("--rslora", "--use-rslora", help="Scale by alpha / sqrt(rank).")] = False,
+    dora: Annotated[bool, Option("--dora", "--use-dora", help="Learn each output's magnitude too.")] = False,
+    adapter: Annotated[str | None, Option(help="A PEFT adapter to train further.")] = None,
+    full: Annotated[bool, Option("--full", help="Train every weight, and save a whole model.")] = False,
+    weights: options.Weights = "auto",
+    lr: Annotated[float | None, Option(help="Peak learning rate.  [default: 5e-4; 5e-5 with --full]")] = None,
+    batch_size: Annotated[int, Option(help="Rows in a batch, over all ranks.")] = 4,
+    accumulate: Annotated[int, Option(help="Batches behind each update.")] = 1,
+    epochs: Annotated[
+        float | None, Option(help="Passes over the data.  [default: 1; up to 10, to reach 100 steps]")
+    ] = None,
+    steps: Annotated[int | None, Option(help="Updates to make, in place of --epochs.")] = None,
+    schedule: Annotated[
+        Literal["linear", "cosine", "constant"], Option(help="How the rate falls after warm-up.")
+    ] = "linear",
+    warmup: Annotated[float, Option(help="Steps of warm-up; below 1, a fraction of the run.")] = 0,
+    weight_decay: Annotated[float, Option(help="AdamW's decay, on matrices only.")] = 0.0,
+    clip: Annotated[float, Option(help="The largest gradient norm; 0 for no clipping.")] = 1.0,
+    shuffle: Annotated[bool, Option(help="Shuffle the rows for each epoch.")] = True,
+    seed: Annotated[int, Option(help="Fixes the initial adapter, the order and dropout.")] = 0,
+    eval_every: Annotated[int, Option(help="Steps between validations; 0 for only at the end.")] = 100,
+    eval_rows: Annotated[int, Option(help="Most validation rows to use; 0 for all.")] = 500,
+    keep_best: Annotated[bool, Option(help="Keep the result of least validation loss in best/.")] = True,
+    save_every: Annotated[int, Option(help="Steps between checkpoints; 0 for only on stopping.")] = 50,
+    stop_after: Annotated[int | None, Option(help="Save and stop at this step, to resume later.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on from the checkpoint in --out.")] = False,
+    allow_changes: Annotated[
+        bool, Option("--allow-changes", help="Resume even with other data or settings.")
+    ] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier run in --out.")] = False,
+    plot: Annotated[
+        bool | None,
+        Option(help="Draw loss.png.  [default: if the plot extra is installed]", show_default=False),
+    ] = None,
+    checkpointing: Annotated[
+        bool, Option("--checkpointing", help="Compute activations twice, to hold far fewer.")
+    ] = False,
+    threads: options.Threads = None,
+    workers: Annotated[int, Option(help="Threads that read and tokenise rows ahead.")] = 1,
+) -> None:
+    """Train a LoRA adapter, or a whole model, on your own data.
+
+    Rows hold `text`, `prompt` and `completion`, `messages`, ShareGPT's `conversations` or Alpaca's
+    `instruction` and `output`, in JSONL, JSON, CSV, TSV or plain text. Under mpiexec, the ranks share each
+    batch.
+
+    \b
+    Example: budwood finetune --model HuggingFaceTB/SmolLM2-135M-Instruct --data rows.jsonl --out adapter
+    """
+    from budwood import training
+
+    own = ("model", "data", "out", "valid", "dry_run")
+    settings: dict[str, Any] = {name: value for name, value in context.params.items() if name not in own}
+    settings["target_modules"] = ",".join(target_modules) if target_modules else None
+    if dry_run:
+        print(training.preview_data(model, data, valid=valid, **settings))
+        return
+    if out is None:
+        raise InvalidArgumentError(
+            "name a folder for the result with --out, or look at the data with --dry-run"
+        )
+    result = training.finetune(model, data, out, valid=valid, **settings)
+    if result.is_first_rank:
+        print(printable(str(result), multiline=True))

@@ -1,0 +1,153 @@
+"""The trainable adapter: choosing its layers, starting from an earlier one, and saving it for PEFT."""
+
+import hashlib
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from budwood import nn
+from budwood.errors import InvalidArgumentError, UnsupportedError
+from budwood.lora.peft import LowRank, save_peft
+from budwood.models import CausalLM
+from budwood.models.adapters import check_adapter
+from budwood.tensors.random import keyed
+from budwood.training.config import FinetuneConfig, flag
+
+DEFAULT_RANK = 8
+_ALL_LINEAR = "all-linear"
+
+
+def add_adapter(model: CausalLM, config: FinetuneConfig) -> dict[str, Any]:
+    """Attach a new adapter. Returns what identifies it in a checkpoint."""
+    rank = config.rank or DEFAULT_RANK
+    alpha = config.alpha or 2.0 * rank
+    layers, paths = model.adaptable(), _choose_layers(model, config)
+    with keyed(config.seed, 0):  # steps count from 1
+        for path in paths:
+            layers[path].add_lora(
+                rank, alpha, dropout=config.dropout, use_rslora=config.rslora, use_dora=config.dora
+            )
+    targets = hashlib.sha256(",".join(paths).encode()).hexdigest()
+    shape = {"rank": rank, "alpha": alpha, "rslora": config.rslora, "dora": config.dora, "targets": targets}
+    return {"adapter": None} | shape
+
+
+def continue_adapter(
+    model: CausalLM, config: FinetuneConfig, changes: Mapping[str, LowRank]
+) -> dict[str, Any]:
+    """Attach a copy of an earlier adapter. Returns what identifies it in a checkpoint."""
+    check_adapter(model, changes)
+    rslora = not all(math.isclose(change.scale, change.alpha / change.rank) for change in changes.values())
+    if len({change.magnitude is None for change in changes.values()}) > 1:
+        raise UnsupportedError("only some of the adapter's layers are DoRA, which a PEFT folder cannot hold")
+    layers, digest = model.adaptable(), hashlib.sha256()
+    for path, change in sorted(changes.items()):
+        dora = change.magnitude is not None
+        for name, value in {
+            "rank": change.rank,
+            "alpha": change.alpha,
+            "rslora": rslora,
+            "dora": dora,
+        }.items():
+            if getattr(config, name) and getattr(config, name) != value:
+                raise InvalidArgumentError(
+                    f"the adapter's {name} is {value} and stays so; leave out {flag(name)}"
+                )
+        alpha = change.scale * (math.sqrt(change.rank) if rslora else change.rank)
+        alpha = change.alpha if math.isclose(alpha, change.alpha) else alpha
+        with keyed(0):  # the random start is overwritten, and should not use up the caller's stream
+            lora = layers[path].add_lora(
+                change.rank, alpha, dropout=config.dropout, use_rslora=rslora, use_dora=dora
+            )
+        digest.update(f"{path} {lora.scale}".encode())
+        for parameter, values in (
+            (lora.lora_A, change.down),
+            (lora.lora_B, change.up),
+            (lora.magnitude, change.magnitude),
+        ):
+            if parameter is not None and values is not None:
+                parameter.detach().numpy()[...] = values
+                digest.update(values.tobytes())
+    return {"adapter": digest.hexdigest()}
+
+
+def save_adapter(model: CausalLM, folder: Path, *, base: str, dropout: float) -> None:
+    """Write the model's adapter as a PEFT folder."""
+    layers = model.adaptable()
+    attached = {path: layer.lora for path, layer in layers.items() if layer.lora is not None}
+    branches = {
+        path: LowRank(
+            lora.lora_A.detach().numpy(),
+            lora.lora_B.detach().numpy(),
+            lora.scale,
+            lora.alpha,
+            None if lora.magnitude is None else lora.magnitude.detach().numpy(),
+            lora.embedding,
+        )
+        for path, lora in attached.items()
+    }
+    names = sorted({path.rpartition(".")[2] for path in attached})
+    save_peft(
+        folder,
+        branches,
+        base_model=base,
+        target_modules=names if _ending_in(names, layers) == list(attached) else None,
+        use_rslora=any(lora.use_rslora for lora in attached.values()),
+        dropout=dropout,
+        fan_in_fan_out=any(map(model.stores_transposed, attached)),
+    )
+
+
+def _choose_layers(model: CausalLM, config: FinetuneConfig) -> list[str]:
+    layers = model.adaptable()
+    names = _ALL_LINEAR if config.target_modules is None else config.target_modules
+    chosen: set[str] = set()
+    for name in names.replace(",", " ").split() if isinstance(names, str) else names:
+        if name == _ALL_LINEAR:
+            found = [
+                path
+                for path, layer in layers.items()
+                if isinstance(layer, nn.Linear) and layer is not model.lm_head
+            ]
+        elif not (found := _ending_in([name], layers)):
+            known = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in layers))
+            raise InvalidArgumentError(f"the model has no layer called {name!r}; choose from {known}")
+        chosen.update(found)
+    blocks = _parse_blocks(config.layers, model.kv_spec.layers)
+    # The embeddings and the head belong to no block, so naming them is enough.
+    paths = [path for path in layers if path in chosen and _block_of(path) in {None, *blocks}]
+    if not paths:
+        raise InvalidArgumentError("--target-modules and --layers leave no layer to train")
+    return paths
+
+
+def _ending_in(names: Sequence[str], paths: Iterable[str]) -> list[str]:
+    """The paths that PEFT would match with these `target_modules`."""
+    return [path for path in paths if f".{path}".endswith(tuple(f".{name}" for name in names))]
+
+
+def _block_of(path: str) -> int | None:
+    return next((int(part) for part in path.split(".") if part.isdecimal()), None)
+
+
+def _parse_blocks(choice: str | Sequence[int] | None, count: int) -> set[int]:
+    if choice is None:
+        return set(range(count))
+    blocks: set[int] = set()
+    for part in map(
+        str,
+        choice if isinstance(choice, Iterable) and not isinstance(choice, str) else str(choice).split(","),
+    ):
+        match = re.fullmatch(r"(\d{1,9})(?:(-)(\d{1,9})?)?", part.replace(" ", ""))
+        if match is None or int(match[3] or match[1]) < int(match[1]):
+            raise InvalidArgumentError(
+                f"--layers takes numbers and ranges such as 0-3,8 or 20-; got {part!r}"
+            )
+        first = int(match[1])
+        last = int(match[3] or count - 1) if match[2] else first
+        if max(first, last) >= count:
+            raise InvalidArgumentError(f"--layers asks for {part}, but the model has blocks 0 to {count - 1}")
+        blocks.update(range(first, last + 1))
+    return blocks

@@ -1,0 +1,117 @@
+"""The folder that a run writes: what it holds, and what must not be lost from it."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from budwood.errors import OverwriteError, StateError, WriteError
+from budwood.io.atomic import atomic_folder, remove_temporaries
+
+# A loader takes a folder for an adapter or a model once one of these is there, so they arrive last.
+_CONFIGS = ("adapter_config.json", "config.json")
+_RESULTS = (*_CONFIGS, "adapter_model.*", "model.safetensors*", "model-*.safetensors", "pytorch_model*")
+
+
+class RunFolder:
+    """The result at the top, beside metrics.jsonl, checkpoint.safetensors, loss.png and best/."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoint = path / "checkpoint.safetensors"
+        self.metrics = path / "metrics.jsonl"
+        self.plot = path / "loss.png"
+        self.best = path / "best"
+
+    def check(self, inputs: Iterable[Path], *, resume: bool, overwrite: bool) -> None:
+        """Refuse to write over an input, or over earlier work unless that was asked for."""
+        if self.path.exists() and not self.path.is_dir():
+            raise OverwriteError(f"{self.path} is a file; --out must name a folder")
+        at_risk = [path.resolve() for path in self._earlier_work()]
+        for source in inputs:
+            place = source.resolve()
+            if place == self.path.resolve() or any(place.is_relative_to(path) for path in at_risk):
+                raise OverwriteError(
+                    f"writing in {self.path} would change the input {source}; name another --out"
+                )
+        if overwrite or (resume and self.checkpoint.exists()):
+            return
+        if results := self._results():
+            if resume:
+                raise OverwriteError(
+                    f"{self.path} holds a result ({results[0].name}) but no checkpoint to resume from; "
+                    "to train it further, give it as --adapter or --model, with another --out"
+                )
+            raise OverwriteError(
+                f"{self.path} already holds a result ({results[0].name}); name another --out, "
+                "or replace it with --overwrite"
+            )
+        # A run that was killed before its first checkpoint resumes from the start.
+        if not resume and (earlier := self._earlier_work()):
+            raise OverwriteError(
+                f"{self.path} holds an unfinished run ({earlier[0].name}); go on with --resume, "
+                "start again with --overwrite, or name another --out"
+            )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Make the folder, and keep other runs out of it. The lock dies with the process."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(self.path, os.O_RDONLY)
+        except OSError as error:
+            raise WriteError(f"cannot make the folder {self.path}: {str(error.strerror).lower()}") from error
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise StateError(f"another run is writing in {self.path}; name another --out") from None
+            except OSError:
+                pass  # some network file systems have no locks
+            remove_temporaries(self.path)
+            yield
+        finally:
+            os.close(descriptor)
+
+    def clear(self) -> None:
+        """Remove earlier work, and nothing else."""
+        for path in self._earlier_work():
+            _remove(path)
+
+    def publish_best(self, write: Callable[[Path], None]) -> None:
+        """Replace best/ with what `write` puts in an empty folder."""
+        with atomic_folder(self.best, overwrite=True) as staging:
+            write(staging)
+
+    def publish_result(self, write: Callable[[Path], None]) -> None:
+        """Move what `write` puts in a new folder to the top of this one."""
+        # Named as `remove_temporaries` expects, in case this process is killed.
+        staging = self.path / f".result.{os.urandom(6).hex()}.tmp"
+        try:
+            write(staging)
+            for path in sorted(staging.iterdir(), key=lambda path: path.name in _CONFIGS):
+                if path.is_dir():
+                    _remove(self.path / path.name)
+                path.replace(self.path / path.name)
+        finally:
+            _remove(staging)
+
+    def _results(self) -> list[Path]:
+        return [path for pattern in _RESULTS for path in sorted(self.path.glob(pattern))]
+
+    def _earlier_work(self) -> list[Path]:
+        # The checkpoint is last: until it goes, a half-cleared folder still resumes as the earlier run.
+        own = (self.best, self.plot, self.metrics, self.checkpoint)
+        return self._results() + [
+            path for path in own if path.is_dir() or (path.exists() and path.stat().st_size)
+        ]
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        with suppress(FileNotFoundError):
+            path.unlink()

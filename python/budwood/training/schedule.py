@@ -1,0 +1,27 @@
+"""How long a run is, and its learning rate at each step."""
+
+import math
+
+from budwood.training.config import FinetuneConfig
+
+# With neither epochs nor steps given: one epoch, but a small data set is repeated to reach enough steps.
+_DEFAULT_STEPS = 100
+_DEFAULT_MAX_EPOCHS = 10
+
+
+def planned_steps(config: FinetuneConfig, per_epoch: int) -> int:
+    """The steps of a whole run."""
+    if config.steps is not None:
+        return config.steps
+    epochs = config.epochs or min(math.ceil(_DEFAULT_STEPS / per_epoch), _DEFAULT_MAX_EPOCHS)
+    return max(1, math.ceil(round(epochs * per_epoch, 6)))  # 1.1 * 10 is a little above 11
+
+
+def learning_rate(config: FinetuneConfig, done: int, total: int) -> float:
+    """The rate of the step that follows `done` steps, as transformers' schedules give it."""
+    warmup = config.warmup if config.warmup >= 1 else math.ceil(round(config.warmup * total, 6))
+    if done < warmup:
+        return config.peak_lr * done / warmup
+    passed = (done - warmup) / (total - warmup)
+    factors = {"constant": 1.0, "linear": 1 - passed, "cosine": (1 + math.cos(math.pi * passed)) / 2}
+    return config.peak_lr * factors[config.schedule]

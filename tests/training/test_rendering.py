@@ -1,0 +1,164 @@
+"""Which tokens a row becomes, and which of them carry loss."""
+
+import itertools
+
+import pytest
+
+from budwood.errors import BudwoodError, FormatError, InvalidArgumentError, UnsupportedError
+from budwood.models import Tokenizer
+from budwood.training import corpus, preview_data
+from budwood.training.layouts import Columns, ExampleParser
+from budwood.training.rendering import Renderer
+from support.tiny_models import CHAT_TEMPLATE, END_ID, START_ID, make_model, make_tokenizer
+
+END = "<|im_end|>"
+# Keeps reasoning in the last reply only, where it writes an empty block if there is none.
+REWRITING = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if m.role == 'assistant' and loop.last %}"
+    "<think>{{ m.content.split('</think>')[0].replace('<think>', '') if '</think>' in m.content }}</think>"
+    "{% endif %}{{ m.content.split('</think>')[-1] }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+TRIMMING = (
+    "{% for m in messages %}{% if m.role == 'user' %}{{ bos_token }}[INST] {{ m.content }} [/INST]"
+    "{% else %}:{{ m.content | trim }} {{ eos_token }}{% endif %}{% endfor %}"
+)
+MARKED = CHAT_TEMPLATE.replace(
+    "{{ '<|im_start|>' + m", "{% generation %}{% endgeneration %}{{ '<|im_start|>' + m"
+)
+
+
+def chat(*texts):
+    roles = itertools.cycle(("user", "assistant"))
+    return {"messages": [{"role": next(roles), "content": text} for text in texts]}
+
+
+@pytest.fixture
+def render(tmp_path):
+    """Gives a row's tokens, and each run of text that carries loss."""
+
+    def render(row, template=CHAT_TEMPLATE, kind="bytes", max_length=500):
+        (tmp_path / "config.json").write_text("{}")
+        tokenizer = Tokenizer(make_tokenizer(tmp_path, kind, template))
+        rendered = Renderer(tokenizer, max_length)(ExampleParser(Columns())(row))
+        runs = itertools.groupby(enumerate(rendered.targets), key=lambda item: item[1] - item[0])
+        spelled = (b"".join(tokenizer.token_bytes(rendered.tokens[at]) for _, at in run) for _, run in runs)
+        return rendered, [text.decode() for text in spelled]
+
+    return render
+
+
+@pytest.mark.parametrize("kind", ["bytes", "sentencepiece"])
+@pytest.mark.parametrize("template", [CHAT_TEMPLATE, MARKED, REWRITING], ids=["plain", "marked", "rewriting"])
+def test_both_replies_and_their_end_tokens_carry_loss_and_nothing_else(render, template, kind):
+    _, with_loss = render(chat("Say 果", "果", "assistant", "assistant\n"), template, kind)
+    assert with_loss == [f"果{END}", f"assistant\n{END}"]
+
+
+def test_reasoning_carries_loss_where_the_template_keeps_it(render):
+    _, with_loss = render(chat("a", "<think>x</think>One", "b", "<think>y</think>Two"), REWRITING)
+    assert with_loss == [f"One{END}", f"<think>y</think>Two{END}"]
+
+
+@pytest.mark.parametrize("reply", ["user", "\ue000", f"a{END}b", " x ", "<|im_start|>assistant\n", "<"])
+def test_a_reply_may_look_like_the_template(render, reply):
+    assert render(chat(reply, reply, reply, reply))[1] == [reply + END] * 2
+
+
+def test_a_template_that_trims_and_spaces_its_end_token(render):
+    assert render(chat("a", " One\n", "b", "Two"), TRIMMING)[1] == [f"One {END}", f"Two {END}"]
+
+
+def test_a_turn_may_end_with_a_token_that_no_file_calls_an_end(render):
+    assert render(chat("a", "One", "b", "Two"), CHAT_TEMPLATE.replace(END, "<|endoftext|>"))[1] == [
+        "One<|endoftext|>",
+        "Two<|endoftext|>",
+    ]
+
+
+def test_a_template_with_no_end_token_gets_one(render):
+    template = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
+    assert render(chat("a", "One", "b", "Two"), template)[1] == ["One", f"Two{END}"]
+
+
+def test_tool_calls_carry_loss_and_their_results_do_not(render):
+    template = CHAT_TEMPLATE.replace(
+        "message['content']", "message['content'] + message.get('tool_calls', []) | join"
+    )
+    messages = [
+        {"role": "user", "content": "Time?"},
+        {"role": "assistant", "content": None, "tool_calls": ["clock()"]},
+        {"role": "tool", "content": "12"},
+        {"role": "assistant", "content": "Noon"},
+    ]
+    assert render({"messages": messages}, template)[1] == [f"clock(){END}", f"Noon{END}"]
+
+
+@pytest.mark.parametrize(
+    ("row", "template"),
+    [
+        (chat("a", "b"), TRIMMING),
+        ({"text": "<|im_start|>a"}, None),
+        ({"text": "a"}, None),
+        ({"prompt": "a", "completion": "b"}, None),
+    ],
+)
+def test_there_is_one_start_token(render, row, template):
+    tokens = render(row, template, "sentencepiece")[0].tokens
+    assert tokens[0] == START_ID
+    assert tokens.count(START_ID) == 1
+
+
+def test_text_has_loss_on_all_but_its_first_token_and_ends_once(render):
+    for text in ("xyz", f"xyz{END}"):
+        assert render({"text": text})[1] == [f"yz{END}"]
+
+
+def test_without_a_template_the_prompt_keeps_the_tokens_that_generation_would_see(render):
+    row, with_loss = render({"prompt": "xt", "completion": "hx"}, None)  # "th" is one token
+    assert (len(row.tokens), row.tokens[-1], with_loss) == (5, END_ID, [f"hx{END}"])
+    with pytest.raises(UnsupportedError, match="needs a chat template"):
+        render(chat("a", "b", "c", "d"), None)
+
+
+def test_a_cut_row_gets_no_end_token(render):
+    row, with_loss = render({"prompt": "x", "completion": "0123456789"}, None, max_length=5)
+    assert (row.cut, with_loss) == (True, ["0123"])
+
+
+LONG, SHORT = {"prompt": "x" * 100, "completion": "y"}, {"prompt": "x", "completion": "y"}
+
+
+def test_rows_are_counted_and_one_is_shown(model):
+    rows = [LONG, SHORT, SHORT | {"completion": "\x1b[31m" + "y" * 50}, SHORT | {"completion": " "}]
+    preview = preview_data(model, rows, max_length=32, epochs=3, batch_size=1)
+    survey = preview.train
+    assert (survey.rows, survey.cut, survey.too_long, survey.empty, preview.steps) == (4, 1, 1, 1, 6)
+    assert preview.pieces == [
+        (f"<|im_start|>user\nx{END}\n<|im_start|>assistant\n", False),
+        (f"y{END}", True),
+    ]
+    assert f"⟦y{END}⟧" in str(preview)
+    assert "1 cut to 32 tokens, 2 skipped" in str(preview)
+    assert "\x1b" not in str(preview_data(model, rows[2:]))
+
+
+def test_no_row_left_is_an_error_even_beyond_the_sample(model, monkeypatch):
+    monkeypatch.setattr(corpus, "SURVEY_ROWS", 3)
+    with pytest.raises(FormatError, match=r"no row .* 20 skipped .* raise --max-length"):
+        preview_data(model, [LONG] * 20, max_length=32)
+    assert preview_data(model, [LONG] * 19 + [SHORT], max_length=32).place.endswith("index 19")
+
+
+def test_a_limit_beyond_the_context_is_refused(model):
+    with pytest.raises(InvalidArgumentError, match="at most 1,024"):
+        preview_data(model, [SHORT], max_length=2000)
+
+
+def test_a_row_that_the_template_refuses_is_found_beyond_the_sample(tmp_path, monkeypatch):
+    monkeypatch.setattr(corpus, "SURVEY_ROWS", 1)
+    strict = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}"
+    model = make_model(tmp_path, chat_template=strict + CHAT_TEMPLATE)
+    with pytest.raises(BudwoodError, match=r"index 9: .*No system role"):
+        preview_data(model, [SHORT] * 9 + [SHORT | {"system": "S"}])
