@@ -88,7 +88,8 @@ class Health:
         s = self.stats
         lines = [
             f"hit rate       {s.hit_rate:.1%} of {s.hits + s.misses:,} requests",
-            f"live           {_size(s.live_bytes)} in {s.live_buffers:,} buffers (peak {_size(s.peak_bytes)})",
+            f"live           {_size(s.live_bytes)} in {s.live_buffers:,} buffers",
+            f"peak           {_size(s.peak_bytes)}",
             f"cached         {_size(s.cached_bytes)} in {s.cached_buffers:,} buffers",
             f"fragmentation  {self.fragmentation:.1%}",
             f"busiest sizes  {', '.join(_size(each.bytes) for each in s.busiest[:5]) or 'none'}",

@@ -14,7 +14,8 @@ class Sampler:
         raise NotImplementedError(f"{type(self).__name__} must define indices or __iter__")
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self.indices().tolist())
+        indices: list[int] = self.indices().tolist()
+        return iter(indices)
 
 
 class SequentialSampler(Sampler):

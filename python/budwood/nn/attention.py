@@ -1,6 +1,5 @@
 """Multi-head attention: PyTorch's padded forward, and a ragged causal step over a KV cache."""
 
-from budwood import _core
 from budwood.errors import InvalidArgumentError, ShapeError
 from budwood.nn import functional, init
 from budwood.nn.functional.attention import additive_mask, attention_weights, causal_mask
@@ -8,7 +7,7 @@ from budwood.nn.functional.layers import check_probability
 from budwood.nn.linear import Linear
 from budwood.nn.module import Module
 from budwood.nn.parameter import Parameter
-from budwood.nn.ragged import Batch, KVCache, KVSpec, project
+from budwood.nn.ragged import Batch, KVCache, KVSpec, causal_attention, project
 from budwood.tensors import Tensor, empty, zeros
 
 
@@ -91,7 +90,7 @@ class MultiheadAttention(Module):
         Without, there are gradients, so the same call trains. `dropout` does not apply.
         """
         q, k, v = self._projected(x, x, x)
-        mixed = _core.attention(q, k, v, batch, cache, layer, self.head_dim, self.head_dim**-0.5)
+        mixed = causal_attention(q, k, v, batch, cache, layer=layer, head_dim=self.head_dim)
         return project(mixed, [self.out_proj], batch)[0]
 
     def kv_spec(self, layers: int = 1) -> KVSpec:

@@ -61,7 +61,7 @@ class MatrixLayer(Module):
         return lora
 
     def merge_lora(self) -> Self:
-        """Fold the LoRA into a new frozen weight, and detach it. A layer tied to the old weight keeps that."""
+        """Fold the LoRA into a new frozen weight, and detach it. Tied layers keep the old weight."""
         if self.lora is None:
             raise StateError("this layer has no LoRA to merge")
         merged = self.lora.merged(self.weight)

@@ -100,7 +100,8 @@ class LoRA(Module):
 
     def extra_repr(self) -> str:
         """The rank, scale and options."""
-        return f"rank={self.rank}, scale={self.scale:g}, dropout={self.dropout}, dora={self.magnitude is not None}"
+        dora = self.magnitude is not None
+        return f"rank={self.rank}, scale={self.scale:g}, dropout={self.dropout}, dora={dora}"
 
 
 def _times(x: Tensor, weight: Weight) -> Tensor:

@@ -227,12 +227,10 @@ class Module:
         if strict and any(keys):
             problems = [
                 f"{kind} {_listed(names)}"
-                for kind, names in zip(("lacks", "has no place for"), keys, strict=True)
+                for kind, names in zip(("missing keys", "unexpected keys"), keys, strict=True)
                 if names
             ]
-            raise StateError(
-                f"load_state_dict: {type(self).__name__} {' and '.join(problems)}; strict=False loads the rest"
-            )
+            raise StateError(f"load_state_dict: {'; '.join(problems)}. strict=False loads the rest")
         given = {name: as_tensor(state_dict[name]).detach() for name in own if name in state_dict}
         for name, value in given.items():
             if value.shape != own[name].shape:

@@ -14,7 +14,18 @@ from budwood.nn.linear import Embedding, Linear
 from budwood.tensors import Tensor
 from budwood.tensors.random import KeySource, current_source
 
-__all__ = ["Batch", "KVCache", "KVSpec", "embed_positions", "embed_tokens", "project", "select_logit_rows"]
+__all__ = [
+    "Batch",
+    "KVCache",
+    "KVSpec",
+    "causal_attention",
+    "embed_positions",
+    "embed_tokens",
+    "project",
+    "rope",
+    "rotary_table",
+    "select_logit_rows",
+]
 
 _CACHE_DTYPES = {"f16": DType.float16, "f32": DType.float32}
 
@@ -83,3 +94,37 @@ def embed_positions(layer: Embedding, batch: Batch) -> Tensor:
 def select_logit_rows(x: Tensor, batch: Batch) -> Tensor:
     """The rows of the tokens whose logits the batch asks for."""
     return _core.select_logit_rows(x, batch)
+
+
+def rotary_table(frequencies: Tensor, batch: Batch, scale: float = 1.0) -> Tensor:
+    """For `rope`: the cosines and sines of each token's position times `frequencies` [head_dim / 2]."""
+    return _core.rotary_table(frequencies, batch, scale)
+
+
+def rope(x: Tensor, table: Tensor) -> Tensor:
+    """Rotary positions: turn the halves of each head of x [tokens, heads * head_dim] by a table's angles."""
+    return _core.rope(x, table)
+
+
+def causal_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    batch: Batch,
+    cache: KVCache | None = None,
+    *,
+    layer: int = 0,
+    head_dim: int,
+    scale: float | None = None,
+    window: int = 0,
+) -> Tensor:
+    """Each token attends to itself and its sequence's earlier tokens, or to the last `window` of these.
+
+    All are [tokens, heads * head_dim], and k and v may have fewer heads. With a cache, k and v are stored
+    under `layer`, and there is no gradient. `scale` defaults to head_dim ** -0.5.
+    """
+    if head_dim < 1:
+        raise InvalidArgumentError(f"causal_attention: head_dim must be positive, got {head_dim}")
+    return _core.attention(
+        q, k, v, batch, cache, layer, head_dim, head_dim**-0.5 if scale is None else scale, window
+    )

@@ -88,9 +88,9 @@ def empty(*size: Size, **options: Unpack[Options]) -> Tensor:
     return finish(_core.empty(integers("empty", size), dtype), options, dtype)
 
 
-def full(size: Size, fill_value: float, **options: Unpack[Options]) -> Tensor:
+def full(size: Size, fill_value: Any, **options: Unpack[Options]) -> Tensor:
     """A tensor of one value, whose Python type gives the default element type."""
-    if isinstance(fill_value, (np.generic, TensorBase)):
+    if hasattr(fill_value, "item"):  # a tensor's or NumPy's scalar
         fill_value = fill_value.item()
     if not isinstance(fill_value, (int, float)):
         raise DTypeError(f"full: the value must be a number, not {type(fill_value).__name__}")

@@ -143,7 +143,8 @@ def setitem(x: Tensor, key: Any, value: Any) -> None:
         _core.assign(view, _fitted(value, view.shape))
         return
     view, first, shape = _merged(view, picks)
-    raw_array(view)[(*[slice(None)] * first, *picks.values())] = raw_array(_fitted(value, shape))
+    numpy_key: tuple[Any, ...] = (*[slice(None)] * first, *picks.values())
+    raw_array(view)[numpy_key] = raw_array(_fitted(value, shape))
     nothing = _core.slice(view, 0, 0, 0, 1)
     _core.assign(nothing, nothing)  # tells the tape of the write, through the shared version counter
 

@@ -152,13 +152,13 @@ class _BinaryCrossEntropy(Function):
     """Written by hand so that probabilities of exactly 0 and 1 have finite losses and gradients."""
 
     @staticmethod
-    def forward(ctx: Any, p: Tensor, target: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(ctx: Any, p: Tensor, target: Tensor) -> Tensor:
         log_p, log_q = p.log().clamp(min=-100), (-p).log1p().clamp(min=-100)
         ctx.save_for_backward(p, target, log_q - log_p)
         return (target - 1) * log_q - target * log_p
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         p, target, log_odds_against = ctx.saved_tensors
         return gradient * (p - target) / (p * (1 - p)).clamp(min=1e-12), gradient * log_odds_against
 
@@ -170,7 +170,7 @@ def binary_cross_entropy(
     _check_same_shape("binary_cross_entropy", input, target)
     if not ((input >= 0) & (input <= 1)).all():
         raise InvalidArgumentError(
-            "binary_cross_entropy: the input must lie between 0 and 1; for logits, use binary_cross_entropy_with_logits"
+            "binary_cross_entropy: the input must lie in [0, 1]; for logits, use the _with_logits form"
         )
     losses = _BinaryCrossEntropy.apply(input, target.to(input.dtype))
     return _reduced(losses if weight is None else losses * weight, reduction)
