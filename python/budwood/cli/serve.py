@@ -1,0 +1,62 @@
+"""`budwood serve`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from budwood.cli import answering, options, serving_options
+
+
+def command(
+    model: options.Model,
+    adapter: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME=PATH", help="A PEFT adapter, which requests choose as `model`; may be repeated."
+        ),
+    ] = None,
+    name: Annotated[str | None, Option(help="What requests call the model.  [default: --model]")] = None,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="The port; 0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, Option(envvar="BUDWOOD_API_KEY", help="Requests must present this as their bearer token.")
+    ] = None,
+    max_running: serving_options.MaxRunning = 64,
+    max_queued: Annotated[
+        int, Option(min=1, help="Most prompts that wait; one more gets status 429.")
+    ] = 1024,
+    max_step_tokens: Annotated[
+        int, Option(min=1, help="Most tokens in one step; fewer keep streams smooth beside long prompts.")
+    ] = 512,
+    max_length: serving_options.MaxLength = None,
+    kv_memory: serving_options.KvMemory = None,
+    prefix_cache: Annotated[bool, Option(help="Reuse the work on prompts that begin alike.")] = True,
+    draft: answering.Draft = None,
+    weights: options.Weights = "auto",
+    kv: options.Kv = "f16",
+    threads: options.Threads = None,
+) -> None:
+    """Serve a model and its adapters through the OpenAI API.
+
+    Example: budwood serve --model HuggingFaceTB/SmolLM2-135M-Instruct --adapter sql=adapters/sql
+    """
+    from budwood.generation import LLM
+    from budwood.server.listener import bind, check_setup, serve_on
+
+    check_setup(api_key)
+    adapters = serving_options.named_adapters(adapter)
+    limits = serving_options.scheduler_limits(
+        max_length, kv_memory, max_running=max_running, max_queued=max_queued, max_step_tokens=max_step_tokens
+    )
+    with bind(host, port) as listener:
+        llm = LLM(
+            model,
+            weights=weights,
+            kv=kv,
+            adapters=adapters,
+            draft=draft,
+            prefix_cache=prefix_cache,
+            threads=threads,
+            limits=limits,
+        )
+        serve_on(listener, llm, name or model, api_key)

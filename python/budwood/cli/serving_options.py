@@ -1,0 +1,42 @@
+"""The options that `serve` and `batch` share."""
+
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from budwood.errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    from budwood.generation import SchedulerLimits
+
+MaxRunning = Annotated[int, Option(min=1, help="Most sequences in one batch.")]
+MaxLength = Annotated[
+    int | None, Option(min=2, help="Most tokens of a prompt and its answer.  [default: the model's context]")
+]
+KvMemory = Annotated[
+    int | None,
+    Option(min=1, metavar="MIB", help="Memory for the KV cache, taken as it is used.  [default: 1024]"),
+]
+
+
+def named_adapters(given: list[str] | None) -> dict[str, str]:
+    """The paths in each NAME=PATH, by name. A bare path is named after its last part."""
+    adapters: dict[str, str] = {}
+    for text in given or ():
+        name, equals, path = text.partition("=")
+        if not equals:
+            name, path = PurePath(text).name, text
+        if not name or not path:
+            raise InvalidArgumentError(f"--adapter takes NAME=PATH, such as sql=adapters/sql, not {text!r}")
+        if name in adapters:
+            raise InvalidArgumentError(f"two adapters are called {name!r}; give each its own NAME=PATH")
+        adapters[name] = path
+    return adapters
+
+
+def scheduler_limits(max_length: int | None, kv_memory: int | None, **limits: int) -> "SchedulerLimits":
+    """The limits that the options stand for."""
+    from budwood.generation import SchedulerLimits
+
+    return SchedulerLimits(max_sequence_length=max_length, kv_bytes=kv_memory and kv_memory << 20, **limits)

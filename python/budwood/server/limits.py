@@ -1,0 +1,10 @@
+"""What one request may ask for. Nesting is limited in `io.text`, and schemas in `generation.constraint`."""
+
+MAX_BODY_BYTES = 8 << 20  # ten times a 128k-token prompt, as text or as ids
+MAX_BODY_SECONDS = 60
+MAX_SAMPLES = 128  # `n`
+MAX_CHOICES = 1024  # prompts times `n`
+MAX_MESSAGES = 4096
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARACTERS = 1024
+MAX_TOP_LOGPROBS = 20
