@@ -128,7 +128,7 @@ def configure(
     for name, value in wanted.items():
         seconds = name.endswith("seconds")
         if not isinstance(value, (int, float) if seconds else int) or not 0 <= value <= (
-            math.inf if seconds else 2**64 - 1
+            math.inf if seconds else 2**63 - 1
         ):
             raise InvalidArgumentError(
                 f"{name} must be {'a number' if seconds else 'an integer'} of at least 0, got {value!r}"

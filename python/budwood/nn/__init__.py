@@ -37,9 +37,12 @@ from budwood.nn.ragged import (
     Batch,
     KVCache,
     KVSpec,
+    causal_attention,
     embed_positions,
     embed_tokens,
     project,
+    rope,
+    rotary_table,
     select_logit_rows,
 )
 
