@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
 
@@ -155,7 +154,8 @@ def overwrite(target: Tensor, value: Tensor) -> Tensor:
     That is `target` itself, unless it is a view `base[key]` under autograd. Then the write goes through
     the base, so that its gradients stay right, and a fresh view is returned.
     """
-    if is_tracked(target, value) and hasattr(target, "_origin"):
+    trained = target.is_leaf and target.requires_grad  # the core refuses these
+    if not trained and is_tracked(target, value) and hasattr(target, "_origin"):
         base, key = target._origin
         setitem(base, key, value)
         return getitem(base, key)
@@ -230,6 +230,6 @@ def nonzero(input: Tensor, *, as_tuple: bool = False) -> Tensor | tuple[Tensor, 
 
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
     """How often each non-negative integer occurs in a vector, or the sum of its weights."""
-    size = max(minlength, int(input.max()) + 1 if math.prod(input.shape) else 0)
+    size = max(minlength, int(input.max()) + 1 if input.numel() else 0)
     amounts = input.new_ones(input.shape).long() if weights is None else weights
     return _scatter("bincount", amounts.new_zeros(size), 0, input, amounts, True)

@@ -25,7 +25,7 @@ def attention_weights(
     query: Tensor, key: Tensor, bias: Tensor | None, dropout_p: float, scale: float | None
 ) -> Tensor:
     """softmax(scale * query @ key.T + bias). A query that may see no key gets zeros rather than NaN."""
-    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
+    scores = (query * (max(query.shape[-1], 1) ** -0.5 if scale is None else scale)) @ key.mT
     if bias is None:
         return dropout(scores.softmax(-1), dropout_p)
     blind = (bias == -math.inf).all(-1, keepdim=True)

@@ -99,12 +99,12 @@ def batch_norm(
     if training:
         axes = list(range(x.ndim - 1))
         count = math.prod(x.shape[:-1])
-        if count < 2:
+        if count == 1:
             raise ShapeError(
                 f"batch_norm: training needs several values per channel, got shape {input.shape}"
             )
-        mean, variance = x.mean(axes), x.var(axes, unbiased=False)
-        if running_mean is not None and running_var is not None:
+        mean, variance = (x.mean(axes), x.var(axes, unbiased=False)) if count else (x.sum(axes),) * 2
+        if count and running_mean is not None and running_var is not None:
             running_mean.lerp_(mean.detach(), momentum)
             running_var.lerp_(variance.detach() * (count / (count - 1)), momentum)
     elif running_mean is None or running_var is None:

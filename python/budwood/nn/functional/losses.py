@@ -133,7 +133,7 @@ def cross_entropy(
     if target.shape == shape and target.dtype.is_floating_point:
         scores, wanted = (x.movedim(min(1, x.ndim - 1), -1) for x in (input, target))
         _check_class_weights("cross_entropy", weight, scores)
-        wanted = wanted * (1 - label_smoothing) + label_smoothing / scores.shape[-1]
+        wanted = wanted * (1 - label_smoothing) + label_smoothing / max(scores.shape[-1], 1)
         return _reduced(
             -(scores.log_softmax(-1) * (wanted if weight is None else wanted * weight)).sum(-1), reduction
         )
