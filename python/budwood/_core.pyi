@@ -91,7 +91,7 @@ class DType(enum.Enum):
     def is_floating_point(self) -> builtins.bool: ...
 
 class TensorBase:
-    """A handle to a C++ tensor. It exports the buffer protocol; bf16 and f8 appear as unsigned integers."""
+    """A handle to a C++ tensor. It exports the buffer protocol, except for bf16 and f8: `bitcast` those."""
 
     def __new__(cls, source: TensorBase, /, *args: Any, **kwargs: Any) -> Self:
         """Another handle to the very same tensor. Further arguments are left to `__init__`."""
@@ -136,6 +136,9 @@ def item(x: TensorBase) -> float | int | bool: ...
 def detach(x: TensorBase) -> Tensor:
     """A view with no history. It shares the version counter."""
 
+def bitcast(x: TensorBase, dtype: DType) -> Tensor:
+    """A detached view of the same bits as a dtype of the same size."""
+
 def reshape(x: TensorBase, shape: Sequence[int]) -> Tensor:
     """A view where strides allow, else a copy. One size may be -1."""
 
@@ -153,8 +156,9 @@ def cast(x: TensorBase, dtype: DType) -> Tensor:
 def assign(target: TensorBase, value: TensorBase) -> None:
     """Overwrite `target` in place, broadcasting and casting, and bump its version.
 
-    With gradients on, `target` takes over `value`'s history. If either needs a gradient, a target that is
-    a view or a leaf needing one is an AutogradError, as is later use of an older view of the target.
+    If either needs a gradient, `target` takes over `value`'s history, and later use of any other tensor
+    that shares its memory (unless detached) is an AutogradError. So is writing to a leaf that needs a
+    gradient, or to a view of one.
     """
 
 def rebind(target: TensorBase, value: TensorBase) -> None:
@@ -251,6 +255,14 @@ def set_grad_enabled(enabled: bool) -> bool:
 
 def backward(roots: Sequence[TensorBase], grads: Sequence[TensorBase | None], retain_graph: bool) -> None:
     """Accumulate into the leaves' `grad`. None stands for 1 at a one-element root. Re-entrant."""
+
+def gradients(
+    roots: Sequence[TensorBase],
+    grads: Sequence[TensorBase | None],
+    inputs: Sequence[TensorBase],
+    retain_graph: bool,
+) -> list[Tensor | None]:
+    """Like `backward`, but returns the inputs' f32 gradients (None where unused) and changes no `grad`."""
 
 def attach(
     name: str,
@@ -430,6 +442,7 @@ class Batch:
     @property
     def logit_rows(self) -> Tensor: ...
     def __len__(self) -> int: ...  # tokens
+    def adapts(self, site: int) -> bool: ...  # whether any sequence's adapter changes this site
     def commit(self) -> None:
         """Advance the sequences past these tokens. Skip it after a failure and they are as they were."""
 

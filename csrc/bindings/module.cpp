@@ -1,0 +1,93 @@
+// The module, its errors, and the runtime's settings. python/budwood/_core.pyi documents every binding.
+#include <array>
+
+#include "bindings/bindings.h"
+#include "kernels/kernels.h"
+#include "runtime/buffer_pool.h"
+#include "runtime/cpu.h"
+#include "runtime/host_lock.h"
+#include "runtime/thread_pool.h"
+
+namespace budwood::bindings {
+namespace {
+
+using namespace py::literals;
+
+void translate_error(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param): pybind11's
+  static constexpr std::array kClassByFault = {"InvalidArgumentError", "ShapeError", "DTypeError",
+                                               "OutOfRangeError",      "StateError", "AutogradError",
+                                               "OutOfMemoryError"};
+  try {
+    if (thrown) std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    const char* name = kClassByFault.at(static_cast<size_t>(error.fault()));
+    py::set_error(py::module_::import("budwood.errors").attr(name), error.what());
+  }
+}
+
+py::dict stats_as_dict() {
+  const PoolStats s = pool_stats();
+  py::list classes;
+  for (const auto& c : s.classes) classes.append(py::make_tuple(c.bytes, c.hits, c.misses, c.cached));
+  return py::dict("hits"_a = s.hits, "misses"_a = s.misses, "live_bytes"_a = s.live_bytes,
+                  "requested_bytes"_a = s.requested_bytes, "peak_bytes"_a = s.peak_bytes,
+                  "cached_bytes"_a = s.cached_bytes, "live_buffers"_a = s.live_buffers,
+                  "cached_buffers"_a = s.cached_buffers, "collections"_a = s.collections,
+                  "releases"_a = s.releases, "classes"_a = classes);
+}
+
+std::vector<std::string> available_isas() {
+  std::vector<std::string> names;
+  for (const Kernels* const* table = available_kernels(); *table != nullptr; ++table)
+    names.emplace_back((*table)->name);
+  return names;
+}
+
+}  // namespace
+
+std::shared_ptr<py::object> share(py::object object) {
+  return {new py::object(std::move(object)), [](py::object* held) {
+            if (Py_IsInitialized() == 0) return;  // too late to take the GIL, and nothing is left to free
+            const py::gil_scoped_acquire gil;
+            delete held;
+          }};
+}
+
+void bind_runtime(py::module_& m) {
+  py::register_local_exception_translator(translate_error);
+  host_lock = {[]() -> void* { return PyGILState_Check() != 0 ? PyEval_SaveThread() : nullptr; },
+               [](void* state) { PyEval_RestoreThread(static_cast<PyThreadState*>(state)); }};
+
+  m.def("isa", [] { return kernels().name; });
+  m.def("available_isas", available_isas);
+  m.def("get_num_threads", num_threads);
+  m.def("set_num_threads", set_num_threads);
+  m.def("set_thread_limit", set_thread_limit);
+  m.def("usable_cpus", usable_cpus, "root"_a = "/");
+
+  py::class_<PoolSettings>(m, "PoolSettings")
+      .def(py::init())
+      .def_readwrite("max_bytes", &PoolSettings::max_bytes)
+      .def_readwrite("max_buffers", &PoolSettings::max_buffers)
+      .def_readwrite("max_per_class", &PoolSettings::max_per_class)
+      .def_readwrite("idle_seconds", &PoolSettings::idle_seconds)
+      .def_readwrite("collect_seconds", &PoolSettings::collect_seconds);
+  m.def("pool_settings", pool_settings);
+  m.def("pool_configure", pool_configure);
+  m.def("pool_stats", stats_as_dict);
+  m.def("pool_reset_stats", pool_reset_stats);
+  m.def("pool_collect", pool_collect);
+  m.def("pool_clear", pool_clear);
+}
+
+}  // namespace budwood::bindings
+
+PYBIND11_MODULE(_core, m) {
+  using namespace budwood::bindings;
+  bind_runtime(m);
+  bind_tensor(m);
+  bind_interop(m);
+  bind_sequences(m);
+  bind_operations(m);
+  bind_prefetch(m);
+}

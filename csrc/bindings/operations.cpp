@@ -1,0 +1,107 @@
+// The operations on tensors. None releases the GIL here: the thread pool does, around each large kernel.
+#include <pybind11/native_enum.h>
+
+#include "bindings/bindings.h"
+#include "ops/create.h"
+#include "ops/dropout.h"
+#include "ops/elementwise.h"
+#include "ops/embedding.h"
+#include "ops/indexing.h"
+#include "ops/linear.h"
+#include "ops/loss.h"
+#include "ops/norm.h"
+#include "ops/optimizers.h"
+#include "ops/recording.h"
+#include "ops/reduce.h"
+#include "ops/softmax.h"
+#include "ops/views.h"
+
+namespace budwood::bindings {
+namespace {
+
+using namespace py::literals;
+
+template <class Enum, class Names>
+void bind_enum(py::module_& m, const char* name, const Names& names) {
+  py::native_enum<Enum> members(m, name, "enum.Enum");
+  for (size_t i = 0; i < names.size(); ++i) members.value(names[i], static_cast<Enum>(i));
+  members.finalize();
+}
+
+void bind_general(py::module_& m) {
+  bind_enum<Unary>(m, "Unary", kUnaryNames);
+  bind_enum<Binary>(m, "Binary", kBinaryNames);
+  bind_enum<Reduction>(m, "Reduction", kReductionNames);
+
+  m.def("empty", Tensor::empty, "shape"_a, "dtype"_a);
+  m.def("full", full, "shape"_a, "value"_a, "dtype"_a);
+  m.def("random", random, "shape"_a, "key"_a, "distribution"_a);
+  m.def("item", item, "x"_a);
+  m.def("detach", [](const Tensor& x) { return x.detached(); }, "x"_a);
+  m.def("bitcast", [](const Tensor& x, DType dtype) { return x.reinterpreted(dtype); }, "x"_a, "dtype"_a);
+  m.def("reshape", reshape, "x"_a, "shape"_a);
+  m.def("permute", permute, "x"_a, "axes"_a);
+  m.def("expand", expand, "x"_a, "shape"_a);
+  m.def("slice", replayable<slice>, "x"_a, "axis"_a, "start"_a, "stop"_a, "step"_a);
+  m.def("cat", cat, "parts"_a, "axis"_a);
+  m.def("clone", clone, "x"_a);
+  m.def("cast", cast, "x"_a, "dtype"_a);
+  m.def("assign", assign, "target"_a, "value"_a);
+  m.def("rebind", rebind, "target"_a, "value"_a);
+  m.def("unary", replayable<unary>, "op"_a, "x"_a);
+  m.def("binary", replayable<binary>, "op"_a, "a"_a, "b"_a);
+  m.def("where", where, "condition"_a, "a"_a, "b"_a);
+  m.def("reduce", reduce, "op"_a, "x"_a, "axes"_a, "keepdim"_a);
+  m.def("arg_extreme", arg_extreme, "x"_a, "axis"_a, "largest"_a);
+  m.def("argsort", argsort, "x"_a, "axis"_a, "descending"_a);
+  m.def("cumsum", cumsum, "x"_a, "axis"_a);
+  m.def("softmax", softmax, "x"_a, "axis"_a, "log"_a);
+  m.def("matmul", matmul, "a"_a, "b"_a);
+  m.def("index_select", index_select, "x"_a, "axis"_a, "index"_a);
+  m.def("gather", gather, "x"_a, "axis"_a, "index"_a);
+  m.def("scatter", scatter, "x"_a, "axis"_a, "index"_a, "source"_a, "add"_a);
+}
+
+void bind_layers(py::module_& m) {
+  py::class_<PackedWeight>(m, "PackedWeight")
+      .def(py::init([](const Tensor& weight, std::string_view format) {
+             return PackedWeight(weight, parse_format(format));
+           }),
+           "weight"_a, "format"_a)
+      .def_property_readonly("shape", [](const PackedWeight& w) { return shape_of(w); })
+      .def_property_readonly("format", [](const PackedWeight& w) { return format_name(w.format()); })
+      .def_property_readonly("nbytes", &PackedWeight::bytes)
+      .def("unpack", &PackedWeight::unpack);
+
+  m.def("linear", replayable<linear>, "x"_a, "weight"_a, "bias"_a);
+  m.def("project", replayable<project>, "x"_a, "projections"_a, "residual"_a = py::none(),
+        "batch"_a = py::none());
+  m.def("add_low_rank", add_low_rank, "y"_a, "x"_a, "down"_a, "up"_a, "scale"_a);
+  m.def("embedding", embedding, "weight"_a, "ids"_a);
+  m.def("rms_norm", replayable<rms_norm>, "x"_a, "weight"_a, "eps"_a, "offset"_a = 0.0);
+  m.def("layer_norm", replayable<layer_norm>, "x"_a, "weight"_a, "bias"_a, "eps"_a);
+  m.def("gated", replayable<gated>, "activation"_a, "gate"_a, "up"_a);
+  m.def("dropout", dropout, "x"_a, "p"_a, "key"_a, "row_keys"_a = py::none());
+  m.def("cross_entropy", cross_entropy, "logits"_a, "targets"_a, "ignore_index"_a, "mean"_a);
+  m.def("mse_loss", mse_loss, "prediction"_a, "target"_a);
+  m.def("head_loss", head_loss, "hidden"_a, "weight"_a, "targets"_a);
+}
+
+void bind_optimizers(py::module_& m) {
+  m.def("sgd_step", sgd_step, "parameters"_a, "velocities"_a, "lr"_a, "momentum"_a, "dampening"_a,
+        "weight_decay"_a, "nesterov"_a);
+  m.def("adam_step", adam_step, "parameters"_a, "means"_a, "squares"_a, "step"_a, "lr"_a, "beta1"_a,
+        "beta2"_a, "eps"_a, "weight_decay"_a, "decoupled"_a);
+  m.def("grad_norm", grad_norm, "parameters"_a);
+  m.def("scale_grads", scale_grads, "parameters"_a, "factor"_a);
+}
+
+}  // namespace
+
+void bind_operations(py::module_& m) {
+  bind_general(m);
+  bind_layers(m);
+  bind_optimizers(m);
+}
+
+}  // namespace budwood::bindings

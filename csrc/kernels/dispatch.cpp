@@ -1,0 +1,62 @@
+#include <array>
+#include <cstdlib>
+#include <string>
+#include <string_view>
+
+#include "kernels/kernels.h"
+#include "runtime/cpu.h"
+#include "runtime/error.h"
+
+namespace budwood {
+
+// Each is defined by table.cpp, in the builds that have it.
+namespace portable {
+extern const Kernels kTable;
+}
+namespace avx2 {
+extern const Kernels kTable;
+}
+namespace avx512 {
+extern const Kernels kTable;
+}
+namespace neon {
+extern const Kernels kTable;
+}
+
+namespace {
+
+const Kernels& choose_kernels() {
+  const char* setting = std::getenv("BUDWOOD_ISA");
+  const std::string_view wanted = setting != nullptr ? setting : "";
+  const Kernels* chosen = nullptr;
+  std::string names;
+  for (const Kernels* const* table = available_kernels(); *table != nullptr; ++table) {
+    if (wanted.empty() || wanted == (*table)->name) chosen = *table;
+    names.append(names.empty() ? "" : ", ").append((*table)->name);
+  }
+  if (chosen == nullptr)
+    fail(Fault::kArgument, "BUDWOOD_ISA is '", wanted, "', but this CPU runs only: ", names);
+  return *chosen;
+}
+
+}  // namespace
+
+const Kernels* const* available_kernels() {
+  static const std::array<const Kernels*, 4> tables = {
+      &portable::kTable,
+#if defined(__x86_64__)
+      cpu_has_avx2() ? &avx2::kTable : nullptr,
+      cpu_has_avx512() ? &avx512::kTable : nullptr,
+#elif defined(__aarch64__)
+      &neon::kTable,
+#endif
+  };
+  return tables.data();
+}
+
+const Kernels& kernels() {
+  static const Kernels& table = choose_kernels();
+  return table;
+}
+
+}  // namespace budwood

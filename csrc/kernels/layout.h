@@ -1,0 +1,62 @@
+// How the operands of a matrix product lie in memory.
+//
+// The weights are cut into *panels* of W outputs, two vectors wide, with one output in each lane, so a
+// product needs no horizontal sum. The activations are cut into *tiles* of as many rows as fill the
+// registers. Along the depth, both are sequences of *blocks* of 16 *steps*, padded with zeros. A step
+// multiplies one 4-byte word of each row by two vectors: a word is a float, or a pair of int16 for the
+// integer formats.
+//
+//   tile    [block][row][16 words]
+//   f32     [block][16][W], and f16 likewise
+//   bf16    [block][16][W/2] words: output j in the low half, output j + W/2 in the high half
+//   int16   [block][16][W][2]                                   scratch only: what the next two decode to
+//   int8    [block]{W multipliers m; [16][W][2] codes q}        weight = q * m
+//   int4    [block]{W pairs (m, z); [4][W][2] x 4 nibbles q}    weight = q * m - (z * m >> 4)
+//
+// The integer formats have one float scale per output, and their activations one per row. Those scales hold
+// the 2-norms of the integers under kWeightNorm and kActivationNorm, so by Cauchy-Schwarz a whole dot product
+// fits an int32. It is therefore exact, in any order and at any depth.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace budwood {
+
+enum class Format : uint8_t { kF32, kBF16, kF16, kInt8, kInt4, kInt16 };
+
+inline constexpr int kBlockSteps = 16;
+inline constexpr int kMaxTileRows = 12;
+inline constexpr int kMaxPanelWidth = 32;
+
+inline constexpr float kActivationNorm = 32'767;
+inline constexpr float kWeightNorm = 65'000;
+
+[[gnu::always_inline]] constexpr bool is_quantized(Format format) { return format >= Format::kInt8; }
+
+[[gnu::always_inline]] constexpr int64_t block_depth(Format format) {
+  return is_quantized(format) ? 2 * kBlockSteps : kBlockSteps;
+}
+
+// The bytes that one output takes in one block.
+[[gnu::always_inline]] constexpr int64_t block_bytes(Format format) {
+  constexpr int64_t kBytes[] = {64, 32, 32, 33, 18, 64};
+  return kBytes[static_cast<int>(format)];
+}
+
+// Where word `step` of a row lies in a tile of `rows` rows.
+[[gnu::always_inline]] constexpr int64_t tile_index(int64_t rows, int64_t row, int64_t step) {
+  return ((step >> 4) * rows + row) * kBlockSteps + (step & 15);
+}
+
+// A KV page holds, for each layer and head, its keys and then its values, both as panels:
+//   keys    [32 tokens / W][head_dim][W]     the outputs are tokens
+//   values  [head_dim / W][32 tokens][W]     the outputs are features
+// with head_dim padded to a multiple of 32.
+inline constexpr int64_t kPageTokens = 32;
+
+// Each run of this many keys yields its own maximum, sum and output, and the runs merge in order.
+inline constexpr int64_t kAttentionSpan = 256;
+inline constexpr int64_t kMaxHeadDim = 512;
+
+}  // namespace budwood

@@ -1,0 +1,176 @@
+// Attention over KV pages. The heads that share keys are rows of one tile, so K and V are read once.
+#pragma once
+
+#include "kernels/kernels.h"
+#include "kernels/loops/product.h"
+
+namespace budwood::BUDWOOD_ISA {
+
+// Addresses within one head's part of the pages.
+template <class Element>
+struct HeadPanels {
+  PagedHead head;
+
+  // The column of this token, in its panel of keys.
+  Element* keys(int64_t token) const {
+    const int64_t slot = token % kPageTokens;
+    return page(token) + slot / kWidth * kWidth * head.padded_dim + slot % kWidth;
+  }
+  // This token's row, in the panel of values that holds `feature`.
+  Element* values(int64_t token, int64_t feature) const {
+    const int64_t panel = head.padded_dim + feature / kWidth * kWidth;
+    return page(token) + panel * kPageTokens + token % kPageTokens * kWidth + feature % kWidth;
+  }
+  Element* page(int64_t token) const {
+    return reinterpret_cast<Element*>(head.pages[token / kPageTokens] + head.offset);
+  }
+};
+
+template <class Element>
+BUDWOOD_INLINE auto narrow(Floats x) {
+  if constexpr (sizeof(Element) == 2) {
+    return to_f16(clamp(x, splat(-65504), splat(65504)));
+  } else {
+    return x;
+  }
+}
+
+template <class Element>
+void store_kv_as(const HeadPanels<Element> panels, int64_t position, const MatrixView keys,
+                 const MatrixView values) {
+  const int64_t end = position + keys.rows;
+  for (int64_t token = position; token < end; ++token) {
+    Element* column = panels.keys(token);
+    for_each_span(keys.columns, [&](auto span) {
+      const auto key = narrow<Element>(span.read(keys.data + (token - position) * keys.row_stride));
+      for (int64_t i = 0; i < span.count; ++i) column[(span.start + i) * kWidth] = key[i];
+      store(panels.values(token, span.start),
+            narrow<Element>(span.read(values.data + (token - position) * values.row_stride)));
+    });
+  }
+  // Values are read in whole blocks. Those past the end get weight zero, but zero times a stale NaN is NaN.
+  for (int64_t token = end; token < round_up(end, kBlockSteps); ++token) {
+    for (int64_t i = 0; i < values.columns; i += kLanes)
+      store(panels.values(token, i), narrow<Element>(Floats{}));
+  }
+}
+
+inline void store_kv(const PagedHead& head, int64_t position, const MatrixView& keys,
+                     const MatrixView& values) {
+  head.format == Format::kF16 ? store_kv_as<uint16_t>({head}, position, keys, values)
+                              : store_kv_as<float>({head}, position, keys, values);
+}
+
+inline void merge_attention(float* state, const float* later, int64_t padded_dim) {
+  float& peak = state[padded_dim];
+  float& sum = state[padded_dim + 1];
+  const float later_peak = later[padded_dim];
+  const float later_sum = later[padded_dim + 1];
+  if (later_sum == 0) return;  // the row sees none of those keys
+  if (sum == 0) {
+    __builtin_memcpy(state, later, (padded_dim + 2) * sizeof(float));
+    return;
+  }
+  const float joint_peak = max(peak, later_peak);
+  const Floats keep = exp(splat(peak - joint_peak));
+  const Floats take = exp(splat(later_peak - joint_peak));
+  for (int64_t i = 0; i < padded_dim; i += kLanes) {
+    store(state + i, fma(load(state + i), keep, load(later + i) * take));
+  }
+  sum = sum * keep[0] + later_sum * take[0];
+  peak = joint_peak;
+}
+
+BUDWOOD_INLINE int64_t first_visible(const QueryTile& tile, int64_t row) {
+  return tile.window > 0 ? max<int64_t>(0, tile.positions[row] + 1 - tile.window) : 0;
+}
+
+// Turns one row's scores [0, count), of which [from, to) are visible, into its row of a tile of weights.
+// A key keeps its lane whatever the tile, and hidden keys add exact zeros, so the sum is always the same.
+BUDWOOD_INLINE void softmax_span(float* scores, int64_t count, int64_t from, int64_t to, int64_t rows,
+                                 float* weights, float* peak_and_sum) {
+  Floats peaks = splat(-kInfinity);
+  for (int64_t i = 0; i < count; i += kLanes) {
+    Floats score = load(scores + i);
+    if (i < from || i + kLanes > to) {
+      const Ints key = lanes_from(i);
+      score =
+          (key >= static_cast<int32_t>(from)) & (key < static_cast<int32_t>(to)) ? score : splat(-kInfinity);
+      store(scores + i, score);
+    }
+    peaks = max(peaks, score);
+  }
+  const float peak = max(max_lanes(peaks), -3e38F);  // finite, so that a row with no visible key gives zeros
+  Floats sums{};
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Floats weight = exp(load(scores + i) - peak);
+    store(weights + tile_index(rows, 0, i), weight);
+    sums += weight;
+  }
+  peak_and_sum[0] = peak;
+  peak_and_sum[1] = sum_lanes(sums);
+}
+
+// Attends to the keys [begin, end) of one span, where `begin` starts a page.
+template <class Element>
+void attend_span(const HeadPanels<Element>& panels, const QueryTile& tile, const float* queries,
+                 int64_t begin, int64_t end, float* states) {
+  const int64_t dim = panels.head.padded_dim;
+  const int64_t stride = dim + kAttentionStateTail;
+  const int64_t count = round_up(end - begin, kBlockSteps);
+  const int64_t last = tile.positions[tile.rows - 1];
+  const TileKernel multiply = tile_kernel(panels.head.format, tile.rows);
+  const auto bytes = [](const Element* p) { return reinterpret_cast<const std::byte*>(p); };
+  const auto address = [](const Element* p) { return reinterpret_cast<uintptr_t>(p); };
+  alignas(kCacheLine) float scores[kTileRows * kAttentionSpan];
+  alignas(kCacheLine) float weights[kTileRows * kAttentionSpan];
+
+  // The two halves prefetch for each other: this span's values here, the next span's keys below.
+  for (int64_t token = begin; token < end; token += kWidth) {
+    const Element* keys = panels.keys(token);
+    const Segment segment = {bytes(keys), dim / kBlockSteps, address(keys + kPageTokens * dim)};
+    multiply({queries, &segment, 1, kCacheLine, scores + token - begin, kAttentionSpan});
+  }
+  for (int64_t row = 0; row < tile.rows; ++row) {
+    softmax_span(scores + row * kAttentionSpan, count, first_visible(tile, row) - begin,
+                 tile.positions[row] + 1 - begin, tile.rows, weights + row * kBlockSteps,
+                 states + row * stride + dim);
+  }
+  for (int64_t feature = 0; feature < dim; feature += kWidth) {
+    Segment segments[kAttentionSpan / kPageTokens];
+    int64_t pages = 0;
+    for (int64_t token = begin; token < end; token += kPageTokens) {
+      const Element* values = panels.values(token, feature);
+      const int64_t later = token + kAttentionSpan;
+      segments[pages++] = {bytes(values), min(kPageTokens, begin + count - token) / kBlockSteps,
+                           address(later <= last ? panels.page(later) + feature * kPageTokens : values)};
+    }
+    multiply({weights, segments, pages, kCacheLine, states + feature, stride});
+  }
+}
+
+inline void attend(const PagedHead& head, const QueryTile& tile, int64_t first, int64_t last, float* states) {
+  const int64_t dim = head.padded_dim;
+  const int64_t stride = dim + kAttentionStateTail;
+  alignas(kCacheLine) float queries[kTileRows * kMaxHeadDim];
+  alignas(kCacheLine) float later[kTileRows * (kMaxHeadDim + kAttentionStateTail)];
+  for (int64_t row = 0; row < tile.rows; ++row) {
+    for (int64_t i = 0; i < dim; i += kLanes) {
+      const int64_t count = clamp<int64_t>(head.head_dim - i, 0, kLanes);
+      const Floats query = load_first(tile.queries[row] + min(i, head.head_dim), count);
+      store(queries + tile_index(tile.rows, row, i), query * tile.scale);
+    }
+  }
+  for (int64_t span = first; span < last; ++span) {
+    const int64_t begin = max(span * kAttentionSpan, first_visible(tile, 0) / kPageTokens * kPageTokens);
+    const int64_t end = min((span + 1) * kAttentionSpan, tile.positions[tile.rows - 1] + 1);
+    float* target = span == first ? states : later;
+    head.format == Format::kF16 ? attend_span<uint16_t>({head}, tile, queries, begin, end, target)
+                                : attend_span<float>({head}, tile, queries, begin, end, target);
+    for (int64_t row = 0; span != first && row < tile.rows; ++row) {
+      merge_attention(states + row * stride, later + row * stride, dim);
+    }
+  }
+}
+
+}  // namespace budwood::BUDWOOD_ISA

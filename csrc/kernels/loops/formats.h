@@ -1,0 +1,105 @@
+// A reader for each panel format of layout.h. Made at a block's start, it decodes one step of one of the
+// panel's two vectors. Steps are numbered 4 * quad + part; `part` is a constant once loops are unrolled.
+#pragma once
+
+#include "kernels/layout.h"
+#include "kernels/simd/simd.h"
+
+namespace budwood::BUDWOOD_ISA {
+
+template <Format kFormat>
+struct BlockReader;
+
+template <>
+struct BlockReader<Format::kF32> {
+  const std::byte* block;
+
+  BUDWOOD_INLINE Floats read(int64_t quad, int64_t part, int64_t vector) const {
+    return load(block + ((4 * quad + part) * kWidth + vector * kLanes) * 4);
+  }
+};
+
+template <>
+struct BlockReader<Format::kF16> {
+  const std::byte* block;
+
+  BUDWOOD_INLINE Floats read(int64_t quad, int64_t part, int64_t vector) const {
+    return load_f16(block + ((4 * quad + part) * kWidth + vector * kLanes) * 2);
+  }
+};
+
+template <>
+struct BlockReader<Format::kBF16> {
+  const std::byte* block;
+
+  BUDWOOD_INLINE Floats read(int64_t quad, int64_t part, int64_t vector) const {
+    const auto both = load<Words>(block + (4 * quad + part) * kWidth * 2);
+    return as<Floats>(vector == 0 ? both << 16 : both & 0xffff0000);
+  }
+};
+
+template <>
+struct BlockReader<Format::kInt16> {
+  const std::byte* block;
+
+  BUDWOOD_INLINE Pairs read(int64_t quad, int64_t part, int64_t vector) const {
+    return load<Pairs>(block + ((4 * quad + part) * kWidth + vector * kLanes) * 4);
+  }
+};
+
+// The same 16-bit value in both halves of each lane.
+BUDWOOD_INLINE Pairs doubled(Words x) { return as<Pairs>(x | x << 16); }
+
+template <>
+struct BlockReader<Format::kInt8> {
+  const std::byte* codes;
+  Pairs multipliers[2];
+
+  BUDWOOD_INLINE explicit BlockReader(const std::byte* block)
+      : codes(block + kWidth), multipliers{doubled(load_uint8(block)), doubled(load_uint8(block + kLanes))} {}
+
+  BUDWOOD_INLINE Pairs read(int64_t quad, int64_t part, int64_t vector) const {
+    return load_int8_pairs(codes + ((4 * quad + part) * kWidth + vector * kLanes) * 2) * multipliers[vector];
+  }
+};
+
+template <>
+struct BlockReader<Format::kInt4> {
+  const std::byte* codes;
+  Pairs multipliers[2];
+  Pairs offsets[2];
+
+  BUDWOOD_INLINE explicit BlockReader(const std::byte* block) : codes(block + 2 * kWidth) {
+    for (int64_t vector = 0; vector < 2; ++vector) {
+      const Pairs header = doubled(load_uint16(block + vector * kLanes * 2));
+      multipliers[vector] = header & 0xff;
+      offsets[vector] = (header >> 8) * multipliers[vector] >> 4;
+    }
+  }
+
+  BUDWOOD_INLINE Pairs read(int64_t quad, int64_t part, int64_t vector) const {
+    const auto nibbles = load<Pairs>(codes + (quad * kWidth + vector * kLanes) * 4);
+    return (nibbles >> static_cast<int>(4 * part) & 15) * multipliers[vector] - offsets[vector];
+  }
+};
+
+template <Format kValue>
+struct FormatTag {
+  static constexpr Format kFormat = kValue;
+};
+
+template <class Visitor>
+BUDWOOD_INLINE auto visit_format(Format format, Visitor visitor) {
+  // clang-format off
+  switch (format) {
+    case Format::kBF16: return visitor(FormatTag<Format::kBF16>{});
+    case Format::kF16: return visitor(FormatTag<Format::kF16>{});
+    case Format::kInt8: return visitor(FormatTag<Format::kInt8>{});
+    case Format::kInt4: return visitor(FormatTag<Format::kInt4>{});
+    case Format::kInt16: return visitor(FormatTag<Format::kInt16>{});
+    default: return visitor(FormatTag<Format::kF32>{});
+  }
+  // clang-format on
+}
+
+}  // namespace budwood::BUDWOOD_ISA

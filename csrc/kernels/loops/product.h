@@ -1,0 +1,179 @@
+// The microkernel behind every matrix product, attention's included.
+#pragma once
+
+#include <type_traits>
+
+#include "kernels/kernels.h"
+#include "kernels/loops/formats.h"
+#include "runtime/arithmetic.h"
+
+namespace budwood::BUDWOOD_ISA {
+
+inline constexpr int64_t kCacheLine = 64;
+
+// How far ahead a lone tile prefetches: memory's latency times one core's bandwidth, with room to spare.
+inline constexpr int64_t kStreamLead = 4096;
+
+// Consecutive blocks of a panel, and the address to prefetch from while they are read.
+struct Segment {
+  const std::byte* data;
+  int64_t blocks;
+  uintptr_t ahead;
+};
+
+struct TileProduct {
+  const float* tile;
+  const Segment* segments;
+  int64_t segment_count;
+  int64_t prefetch_stride;  // bytes to advance for each cache line read
+  float* sums;              // [rows][stride]
+  int64_t stride;
+};
+
+// Every sum is one chain of multiply-adds in order of depth, so a row's result is the same in any tile.
+template <Format kFormat, int kRows, int kVectors>
+void multiply_tile(const TileProduct& product) {
+  constexpr bool kInteger = is_quantized(kFormat);
+  constexpr int64_t kBlockBytes = block_bytes(kFormat) * kWidth;
+  constexpr int64_t kQuadLines = ceil_div(kBlockBytes / 4, kCacheLine);
+  // Integer sums are exact, so a short tile may split them to cover the multiplier's latency.
+  constexpr int kChains = kInteger && kRows <= kTileRows / 6 ? 2 : 1;
+  std::conditional_t<kInteger, Words, Floats> sums[kChains][kRows][kVectors] = {};
+
+  const float* words = product.tile;
+  const int64_t prefetch_stride = product.prefetch_stride;
+  for (const Segment* segment = product.segments; segment < product.segments + product.segment_count;
+       ++segment) {
+    uintptr_t ahead = segment->ahead;
+    const std::byte* end = segment->data + segment->blocks * kBlockBytes;
+    for (const std::byte* block = segment->data; block < end; block += kBlockBytes) {
+      const BlockReader<kFormat> reader{block};
+#pragma GCC unroll 1
+      for (int64_t quad = 0; quad < 4; ++quad) {
+#pragma GCC unroll 8
+        for (int64_t line = 0; line < kQuadLines; ++line) {
+          __builtin_prefetch(reinterpret_cast<const void*>(ahead + line * prefetch_stride));
+        }
+        ahead += prefetch_stride * (kBlockBytes / 4) / kCacheLine;
+#pragma GCC unroll 4
+        for (int64_t part = 0; part < 4; ++part) {
+          const decltype(reader.read(0, 0, 0)) weights[2] = {reader.read(quad, part, 0),
+                                                             reader.read(quad, part, 1)};
+#pragma GCC unroll 12
+          for (int64_t row = 0; row < kRows; ++row) {
+            const float* word = words + row * kBlockSteps + 4 * quad + part;
+#pragma GCC unroll 2
+            for (int vector = 0; vector < kVectors; ++vector) {
+              auto& sum = sums[part % kChains][row][vector];
+              if constexpr (kInteger) {
+                sum = add_pair_products(sum, weights[vector], as<Pairs>(Words{} + load<uint32_t>(word)));
+              } else {
+                sum = fma(weights[vector], splat(*word), sum);
+              }
+            }
+          }
+        }
+      }
+      words += int64_t{kRows} * kBlockSteps;
+    }
+  }
+
+  float* out = product.sums;
+  const int64_t stride = product.stride;
+#pragma GCC unroll 12
+  for (int row = 0; row < kRows; ++row) {
+#pragma GCC unroll 2
+    for (int vector = 0; vector < kVectors; ++vector) {
+      auto sum = sums[0][row][vector];
+      if constexpr (kChains == 2) sum += sums[1][row][vector];
+      if constexpr (kInteger) {
+        store(out + row * stride + vector * kLanes, to_floats(as<Ints>(sum)));
+      } else {
+        store(out + row * stride + vector * kLanes, sum);
+      }
+    }
+  }
+}
+
+using TileKernel = void (*)(const TileProduct&);
+
+template <Format kFormat, int kVectors, int... kIndex>
+TileKernel tile_kernel(int64_t rows, std::integer_sequence<int, kIndex...>) {
+  static constexpr TileKernel kByRows[] = {multiply_tile<kFormat, kIndex + 1, kVectors>...};
+  return kByRows[rows - 1];
+}
+
+inline TileKernel tile_kernel(Format format, int64_t rows, int64_t columns = kWidth) {
+  constexpr auto kEachHeight = std::make_integer_sequence<int, kTileRows>{};
+  // A trainable LoRA factor often fills less than half a panel.
+  if (format == Format::kF32 && columns <= kLanes) return tile_kernel<Format::kF32, 1>(rows, kEachHeight);
+  return visit_format(format, [&](auto tag) { return tile_kernel<tag.kFormat, 2>(rows, kEachHeight); });
+}
+
+inline void finish_tile(const float* sums, int64_t first_row, int64_t rows, const float* row_scales,
+                        const float* column_scales, const Epilogue epilogue) {
+  const int64_t column = epilogue.first_column;
+  for_each_span(epilogue.columns, [&](auto span) {
+    for (int64_t row = first_row; row < first_row + rows; ++row) {
+      Floats y = load(sums + (row - first_row) * kWidth + span.start);
+      if (column_scales != nullptr) y *= load(column_scales + span.start) * row_scales[row];
+      if (epilogue.adapters != nullptr && epilogue.adapters[row].hidden != nullptr) {
+        const RowAdapter& adapter = epilogue.adapters[row];
+        const float* up = adapter.up + column * adapter.rank + span.start;
+        for (int64_t r = 0; r < adapter.rank; ++r)
+          y = fma(load(up + r * kWidth), splat(adapter.hidden[r]), y);
+        if (adapter.gain != nullptr) y *= span.read(adapter.gain + column);
+      }
+      y *= epilogue.alpha;
+      if (epilogue.bias != nullptr) y += span.read(epilogue.bias + column);
+      if (epilogue.residual != nullptr) y += span.read(epilogue.residual + row * epilogue.stride + column);
+      span.write(epilogue.out + row * epilogue.stride + column, y);
+    }
+  });
+}
+
+inline void multiply_panel(const Tiles& tiles, const Panel& panel, const Panel& next,
+                           const Epilogue& epilogue) {
+  // A lone tile streams its own panel. Several read theirs from cache, and each fetches a share of the next.
+  const int64_t tile_count = ceil_div(tiles.rows, tiles.height);
+  const int64_t share = next.blocks * block_bytes(next.format) * kWidth / tile_count;
+  const int64_t panel_lines = ceil_div(panel.blocks * block_bytes(panel.format) * kWidth, kCacheLine);
+  const bool streaming = tile_count == 1 && panel.data != next.data;
+  Segment segment = {panel.data, panel.blocks,
+                     streaming ? reinterpret_cast<uintptr_t>(panel.data) + kStreamLead
+                               : reinterpret_cast<uintptr_t>(next.data)};
+  const int64_t prefetch_stride = streaming ? kCacheLine : ceil_div(share, max<int64_t>(panel_lines, 1));
+
+  alignas(kCacheLine) float sums[kTileRows * kWidth];
+  for (int64_t row = 0; row < tiles.rows; row += tiles.height) {
+    const int64_t rows = min(tiles.height, tiles.rows - row);
+    const float* tile = tiles.words + row * panel.blocks * kBlockSteps;
+    tile_kernel(panel.format, rows, epilogue.columns)({tile, &segment, 1, prefetch_stride, sums, kWidth});
+    finish_tile(sums, row, rows, tiles.scales, panel.scales, epilogue);
+    segment.ahead += share;
+  }
+}
+
+// out[r] = x . matrix[r], for products too narrow to fill a panel.
+inline void dot_rows(const float* x, const float* matrix, int64_t rows, int64_t depth, float* out) {
+  constexpr int64_t kTogether = 8;  // independent chains, to cover the FMA's latency
+  int64_t row = 0;
+  for (; row + kTogether <= rows; row += kTogether) {
+    Floats sums[kTogether] = {};
+    for_each_span(depth, [&](auto span) {
+#pragma GCC unroll 8
+      for (int64_t i = 0; i < kTogether; ++i) {
+        sums[i] = fma(span.read(x), span.read(matrix + (row + i) * depth), sums[i]);
+      }
+    });
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < kTogether; ++i) out[row + i] = sum_lanes(sums[i]);
+  }
+  for (; row < rows; ++row) {
+    Floats sum{};
+    for_each_span(depth, [&](auto span) { sum = fma(span.read(x), span.read(matrix + row * depth), sum); });
+    out[row] = sum_lanes(sum);
+  }
+}
+
+}  // namespace budwood::BUDWOOD_ISA

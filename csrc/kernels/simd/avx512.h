@@ -1,0 +1,53 @@
+// AVX-512 (F, BW, DQ, VL) with VNNI. portable.h says what each function means.
+#pragma once
+
+// GCC 12 warns of the undefined vectors that its own intrinsics start from.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+#define BUDWOOD_VECTOR_BYTES 64
+#define BUDWOOD_MASKED_MEMORY
+#include "kernels/simd/types.h"
+
+namespace budwood::avx512 {
+
+inline constexpr char kName[] = "avx512";
+inline constexpr int kTileRows = 12;  // 24 sums leave 8 of 32 registers for weights and their decoding
+
+BUDWOOD_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+BUDWOOD_INLINE Floats sqrt(Floats x) { return _mm512_sqrt_ps(x); }
+BUDWOOD_INLINE bool any(Ints mask) { return _mm512_movepi32_mask(as<__m512i>(mask)) != 0; }
+
+BUDWOOD_INLINE Words add_pair_products(Words sums, Pairs a, Pairs b) {
+  // With the intrinsic, GCC copies every sum to another register and back.
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
+
+BUDWOOD_INLINE Pairs load_int8_pairs(const void* source) {
+  return as<Pairs>(_mm512_cvtepi8_epi16(_mm256_loadu_si256(static_cast<const __m256i*>(source))));
+}
+BUDWOOD_INLINE Words load_uint8(const void* source) {
+  return as<Words>(_mm512_cvtepu8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(source))));
+}
+BUDWOOD_INLINE Words load_uint16(const void* source) {
+  return as<Words>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(static_cast<const __m256i*>(source))));
+}
+BUDWOOD_INLINE Floats load_f16(const void* source) {
+  return _mm512_cvtph_ps(_mm256_loadu_si256(static_cast<const __m256i*>(source)));
+}
+BUDWOOD_INLINE Halves to_f16(Floats x) { return as<Halves>(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+
+BUDWOOD_INLINE Floats load_first(const float* source, int64_t count) {
+  return _mm512_maskz_loadu_ps(static_cast<__mmask16>((1U << count) - 1), source);
+}
+BUDWOOD_INLINE void store_first(float* target, Floats v, int64_t count) {
+  _mm512_mask_storeu_ps(target, static_cast<__mmask16>((1U << count) - 1), v);
+}
+
+}  // namespace budwood::avx512

@@ -1,0 +1,64 @@
+// Any CPU: four lanes, in whatever instructions the compiler's baseline has. Also the reference for what each
+// function of an instruction set's header means.
+#pragma once
+
+#define BUDWOOD_VECTOR_BYTES 16
+#include "kernels/simd/types.h"
+#include "runtime/minifloat.h"  // safe to share: this unit is built for the baseline
+
+namespace budwood::portable {
+
+inline constexpr char kName[] = "portable";
+inline constexpr int kTileRows = 4;  // 8 sums, 2 weights and the temporaries fit 16 registers
+
+// a * b + c. Two roundings here; one where the CPU has the instruction.
+BUDWOOD_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+
+BUDWOOD_INLINE Floats sqrt(Floats x) {
+  for (int i = 0; i < kLanes; ++i) x[i] = __builtin_sqrtf(x[i]);
+  return x;
+}
+
+BUDWOOD_INLINE bool any(Ints mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
+
+// Adds to each lane the dot product of its two pairs of int16.
+BUDWOOD_INLINE Words add_pair_products(Words sums, Pairs a, Pairs b) {
+#if defined(__SSE2__)
+  using Shorts = int16_t __attribute__((vector_size(16)));
+  return sums + as<Words>(__builtin_ia32_pmaddwd128(as<Shorts>(a), as<Shorts>(b)));
+#else
+  const auto first = [](Pairs p) { return as<Ints>(as<Words>(p) << 16) >> 16; };
+  const auto second = [](Pairs p) { return as<Ints>(p) >> 16; };
+  return sums + as<Words>(first(a) * first(b)) + as<Words>(second(a) * second(b));
+#endif
+}
+
+// Two int8 for each lane, sign-extended.
+BUDWOOD_INLINE Pairs load_int8_pairs(const void* source) {
+  using Codes = int8_t __attribute__((vector_size(8)));
+  return __builtin_convertvector(load<Codes>(source), Pairs);
+}
+
+// One unsigned integer for each lane, zero-extended.
+BUDWOOD_INLINE Words load_uint8(const void* source) {
+  return __builtin_convertvector(load<Bytes>(source), Words);
+}
+BUDWOOD_INLINE Words load_uint16(const void* source) {
+  return __builtin_convertvector(load<Halves>(source), Words);
+}
+
+BUDWOOD_INLINE Floats load_f16(const void* source) {
+  const Words bits = load_uint16(source);
+  const Words magnitude = (bits & 0x7fff) << 13;
+  const Words normal = magnitude + ((magnitude >= 0x0f800000) ? Words{} + 0x70000000 : Words{} + 0x38000000);
+  const Floats subnormal = __builtin_convertvector(as<Ints>(bits & 0x3ff), Floats) * 0x1p-24F;
+  return as<Floats>((magnitude < 0x00800000 ? as<Words>(subnormal) : normal) | (bits & 0x8000) << 16);
+}
+
+BUDWOOD_INLINE Halves to_f16(Floats x) {
+  Halves halves{};
+  for (int i = 0; i < kLanes; ++i) halves[i] = Float16::from(x[i]).bits;
+  return halves;
+}
+
+}  // namespace budwood::portable

@@ -1,0 +1,48 @@
+// Compiled once for each instruction set, with BUDWOOD_ISA as its namespace and BUDWOOD_SIMD as its header.
+// Nothing here may call an inline function that other units share, the standard library's included: the
+// linker could hand this unit's copy, and its instructions, to a CPU that lacks them.
+#include "kernels/kernels.h"
+#include "kernels/loops/activations.h"
+#include "kernels/loops/attention.h"
+#include "kernels/loops/layers.h"
+#include "kernels/loops/packing.h"
+#include "kernels/loops/product.h"
+#include "kernels/loops/quantize.h"
+#include "kernels/loops/sampling.h"
+#include "kernels/loops/vectors.h"
+
+namespace budwood::BUDWOOD_ISA {
+
+extern const Kernels kTable;
+constinit const Kernels kTable = {
+    .name = kName,
+    .panel_width = kWidth,
+    .tile_rows = kTileRows,
+    .widen = widen,
+    .pack_tile = pack_tile,
+    .quantize_tile = quantize_tile,
+    .pack_panel = pack_panel,
+    .encode_panel = encode_panel,
+    .decode_panel = decode_panel,
+    .expand_panel = expand_panel,
+    .multiply_panel = multiply_panel,
+    .dot_rows = dot_rows,
+    .store_kv = store_kv,
+    .attend = attend,
+    .merge_attention = merge_attention,
+    .activate = activate,
+    .activate_backward = activate_backward,
+    .normalize = normalize,
+    .normalize_backward = normalize_backward,
+    .rotate = rotate,
+    .adam = adam,
+    .scale = scale,
+    .add_scaled = add_scaled,
+    .maximum = maximum,
+    .exponentiate = exponentiate,
+    .find_first = find_first,
+    .weigh = weigh,
+    .draw = draw,
+};
+
+}  // namespace budwood::BUDWOOD_ISA

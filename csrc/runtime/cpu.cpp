@@ -1,0 +1,103 @@
+#include "runtime/cpu.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+#include <limits>
+#include <thread>
+
+namespace budwood {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int64_t kNoQuota = std::numeric_limits<int>::max();
+
+int cpus_by_affinity() {
+#if defined(__linux__)
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
+#endif
+  return static_cast<int>(std::thread::hardware_concurrency());
+}
+
+// Rounded down: a thread beyond the quota would get the whole group throttled.
+int64_t cpus_by_quota(const fs::path& group) {
+  int64_t quota = 0;
+  int64_t period = 0;
+  if (!(std::ifstream(group / "cpu.max") >> quota >> period)) {
+    std::ifstream(group / "cpu.cfs_quota_us") >> quota;
+    std::ifstream(group / "cpu.cfs_period_us") >> period;
+  }
+  return quota > 0 && period > 0 ? quota / period : kNoQuota;
+}
+
+// A quota may sit on the process's own group or on any group above it.
+int64_t cpus_by_cgroups(const fs::path& root) {
+  const fs::path unified = root / "sys/fs/cgroup";
+  int64_t cpus = std::min(cpus_by_quota(unified), cpus_by_quota(unified / "cpu"));
+  std::ifstream memberships(root / "proc/self/cgroup");
+  std::string id;
+  std::string controllers;
+  std::string path;
+  while (std::getline(memberships, id, ':') && std::getline(memberships, controllers, ':') &&
+         std::getline(memberships, path)) {
+    if (!controllers.empty() && ("," + controllers + ",").find(",cpu,") == std::string::npos) continue;
+    fs::path group = controllers.empty() ? unified : unified / "cpu";
+    for (const fs::path& part : fs::path(path).relative_path()) {
+      group /= part;
+      cpus = std::min(cpus, cpus_by_quota(group));
+    }
+  }
+  return cpus;
+}
+
+#if defined(__x86_64__)
+constexpr uint64_t kKernelMode = 0x9f80;  // MXCSR: flush to zero, every exception masked
+uint64_t read_float_mode() { return __builtin_ia32_stmxcsr(); }
+void write_float_mode(uint64_t mode) { __builtin_ia32_ldmxcsr(static_cast<unsigned>(mode)); }
+#elif defined(__aarch64__)
+constexpr uint64_t kKernelMode = 1 << 24;  // FPCR: flush to zero
+uint64_t read_float_mode() {
+  uint64_t mode = 0;
+  asm volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
+}
+void write_float_mode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
+#else
+constexpr uint64_t kKernelMode = 0;
+uint64_t read_float_mode() { return 0; }
+void write_float_mode(uint64_t) {}
+#endif
+
+}  // namespace
+
+bool cpu_has_avx2() {
+#if defined(__x86_64__)
+  // Every CPU with these two has F16C, which older compilers cannot ask about.
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#else
+  return false;
+#endif
+}
+
+bool cpu_has_avx512() {
+#if defined(__x86_64__)
+  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+         __builtin_cpu_supports("avx512vnni");
+#else
+  return false;
+#endif
+}
+
+int usable_cpus(const std::string& root) {
+  return static_cast<int>(std::max<int64_t>(1, std::min<int64_t>(cpus_by_affinity(), cpus_by_cgroups(root))));
+}
+
+KernelFloatMode::KernelFloatMode() : previous_(read_float_mode()) { write_float_mode(kKernelMode); }
+KernelFloatMode::~KernelFloatMode() { write_float_mode(previous_); }
+
+}  // namespace budwood

@@ -1,0 +1,47 @@
+// A frozen [outputs, inputs] matrix, held as the panels of kernels/layout.h. Copies share the memory.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string_view>
+
+#include "kernels/kernels.h"
+#include "tensor/tensor.h"
+
+namespace budwood {
+
+Format parse_format(std::string_view name);
+const char* format_name(Format format);
+
+class PackedWeight {
+ public:
+  PackedWeight(const Tensor& weight, Format format);
+
+  int64_t outputs() const { return outputs_; }
+  int64_t inputs() const { return inputs_; }
+  Format format() const { return format_; }
+  int64_t panels() const { return panels_; }
+  int64_t bytes() const;
+  Panel panel(int64_t index) const;
+
+  // The chosen rows as f32 [rows, inputs]. The indices must be in range.
+  Tensor gather(std::span<const int64_t> rows) const;
+  Tensor unpack() const;
+
+  // Writes W[output : output + count, input : input + panel width] as an f32 panel whose depth is the
+  // outputs: the operand of the input's gradient, made on the fly so that no second copy is kept.
+  void transposed_panel(int64_t output, int64_t count, int64_t input, float* panel) const;
+
+ private:
+  int64_t outputs_;
+  int64_t inputs_;
+  Format format_;
+  int64_t panels_;
+  int64_t blocks_;
+  int64_t panel_bytes_;
+  std::shared_ptr<std::byte> memory_;  // the panels, then the integer formats' scales
+  float* scales_;
+};
+
+}  // namespace budwood
