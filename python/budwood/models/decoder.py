@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 from budwood import _core, nn
 from budwood.models.causal_lm import CausalLM
 from budwood.models.config import Config
-from budwood.models.parts import ACTIVATIONS, MAX_LAYERS, MAX_WIDTH, Pass, embedding, linear
+from budwood.models.parts import ACTIVATIONS, MAX_LAYERS, MAX_WIDTH, Pass, embedding, linear, placeholder
 from budwood.models.rope import Rotary, read_rotary
 from budwood.tensors import Tensor
 
@@ -65,9 +65,9 @@ class DecoderSpec:
             windows=[0] * layers,
         )
 
-    def norm(self, size: int) -> nn.RMSNorm:
-        """A norm of this architecture's kind."""
-        return nn.RMSNorm(size, self.norm_eps, offset=self.norm_offset)
+    def norm(self) -> nn.RMSNorm:
+        """A norm of the hidden state, of this architecture's kind."""
+        return nn.RMSNorm(self.width, self.norm_eps, offset=self.norm_offset)
 
 
 def read_windows(config: Config, slides: Callable[[int], bool]) -> list[int]:
@@ -86,6 +86,19 @@ def read_windows(config: Config, slides: Callable[[int], bool]) -> list[int]:
     return [config.count("sliding_window") if is_sliding else 0 for is_sliding in sliding]
 
 
+class HeadNorm(nn.Module):
+    """An RMS norm of each head of [tokens, heads * head_dim], with no reshape, which cannot be replayed."""
+
+    def __init__(self, spec: DecoderSpec) -> None:
+        super().__init__()
+        self.eps, self.offset = spec.norm_eps, spec.norm_offset
+        self.weight = placeholder(spec.head_dim)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """All heads share the weight."""
+        return _core.rms_norm(x, self.weight, self.eps, self.offset)
+
+
 class Attention(nn.Module):
     """Grouped-query self-attention."""
 
@@ -98,8 +111,8 @@ class Attention(nn.Module):
         self.v_proj = linear(spec.width, keys, bias=spec.qkv_bias)
         self.o_proj = linear(queries, spec.width, bias=spec.output_bias)
         if spec.qk_norm:
-            self.q_norm = spec.norm(spec.head_dim)
-            self.k_norm = spec.norm(spec.head_dim)
+            self.q_norm = HeadNorm(spec)
+            self.k_norm = HeadNorm(spec)
 
     def forward(self, x: Tensor, state: Pass, residual: Tensor | None = None) -> Tensor:
         """The attention of x, added to `residual`."""
@@ -137,8 +150,8 @@ class DecoderLayer(nn.Module):
         self.index = index
         self.self_attn = Attention(spec, index)
         self.mlp = GatedMLP(spec)
-        self.input_layernorm = spec.norm(spec.width)
-        self.post_attention_layernorm = spec.norm(spec.width)
+        self.input_layernorm = spec.norm()
+        self.post_attention_layernorm = spec.norm()
 
     def forward(self, x: Tensor, state: Pass) -> Tensor:
         """[tokens, width] in and out; the last layer returns the logit rows only."""
@@ -155,7 +168,7 @@ class Decoder(nn.Module):
         self.embedding_scale = spec.embedding_scale
         self.embed_tokens = embedding(spec.vocab_size, spec.width)
         self.layers = nn.ModuleList([layer_class(spec, index) for index in range(spec.layers)])
-        self.norm = spec.norm(spec.width)
+        self.norm = spec.norm()
 
     def forward(self, state: Pass) -> Tensor:
         """The hidden state of each logit row."""

@@ -23,19 +23,19 @@ ACTIVATIONS = {
 }
 
 
-def _placeholder(*shape: int) -> nn.Parameter:
+def placeholder(*shape: int) -> nn.Parameter:
     """One zero, viewed in a weight's shape. The loader checks the shape and puts the weight in its place."""
     return nn.Parameter(_core.expand(_core.full((), 0.0, _core.DType.float32), shape), requires_grad=False)
 
 
 def linear(inputs: int, outputs: int, *, bias: bool = False) -> nn.Linear:
     """A linear layer whose weights are still to be loaded."""
-    return nn.Linear.from_weight(_placeholder(outputs, inputs), _placeholder(outputs) if bias else None)
+    return nn.Linear.from_weight(placeholder(outputs, inputs), placeholder(outputs) if bias else None)
 
 
 def embedding(rows: int, width: int) -> nn.Embedding:
     """An embedding whose weights are still to be loaded."""
-    return nn.Embedding.from_weight(_placeholder(rows, width))
+    return nn.Embedding.from_weight(placeholder(rows, width))
 
 
 class Pass:

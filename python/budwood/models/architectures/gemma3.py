@@ -15,8 +15,8 @@ class Gemma3Layer(DecoderLayer):
 
     def __init__(self, spec: DecoderSpec, index: int) -> None:
         super().__init__(spec, index)
-        self.pre_feedforward_layernorm = spec.norm(spec.width)
-        self.post_feedforward_layernorm = spec.norm(spec.width)
+        self.pre_feedforward_layernorm = spec.norm()
+        self.post_feedforward_layernorm = spec.norm()
 
     def forward(self, x: Tensor, state: Pass) -> Tensor:
         """[tokens, width] in and out; the last layer returns the logit rows only."""
