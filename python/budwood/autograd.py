@@ -1,5 +1,5 @@
-"""User-defined operations, checkpointing, and backward from several roots."""
+"""User-defined operations, checkpointing, and other ways to run the tape."""
 
-from budwood.tensors.autograd import Function, FunctionContext, backward, checkpoint
+from budwood.tensors.autograd import Function, FunctionContext, backward, checkpoint, grad
 
-__all__ = ["Function", "FunctionContext", "backward", "checkpoint"]
+__all__ = ["Function", "FunctionContext", "backward", "checkpoint", "grad"]

@@ -11,6 +11,7 @@ from budwood.nn.functional.layers import check_probability, dropout
 from budwood.nn.module import Module
 from budwood.nn.parameter import Parameter, Weight
 from budwood.tensors import Tensor, arange, cat, enable_grad, no_grad, stack, zeros
+from budwood.tensors.autograd import grad
 
 _CHUNK_ELEMENTS = 1 << 20  # of a packed weight, unpacked at a time
 
@@ -110,9 +111,8 @@ def _times(x: Tensor, weight: Weight) -> Tensor:
         return x @ weight.float()
     probe = zeros(len(x), weight.shape[1], requires_grad=True)
     with enable_grad():
-        _core.linear(probe, weight, None).backward(x)
-    assert probe.grad is not None
-    return probe.grad
+        product: Tensor = grad(_core.linear(probe, weight, None), probe, x)[0]
+    return product
 
 
 def _row_chunks(weight: Weight) -> Iterator[Tensor]:

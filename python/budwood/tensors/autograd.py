@@ -1,16 +1,24 @@
 """Putting Python code on the tape: user-defined functions, and recomputation in place of saving."""
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from budwood import _core
-from budwood.errors import AutogradError, DTypeError, ShapeError
+from budwood.errors import AutogradError, DTypeError, ShapeError, UnsupportedError
 from budwood.tensors.core import Tensor
 from budwood.tensors.grad_mode import enable_grad, is_tracked, no_grad
 from budwood.tensors.random import KeySource, current_source
 
 _Result = TypeVar("_Result")
 _Gradients = Sequence[Tensor | None]
+
+
+class _Thread(threading.local):
+    inside_grad = False
+
+
+_thread = _Thread()
 
 
 def backward(
@@ -23,6 +31,30 @@ def backward(
     _core.backward(
         roots, [None] * len(roots) if grad_tensors is None else _listed(grad_tensors), retain_graph
     )
+
+
+def grad(
+    outputs: Tensor | Sequence[Tensor],
+    inputs: Tensor | Iterable[Tensor],
+    grad_outputs: Tensor | _Gradients | None = None,
+    retain_graph: bool = False,
+    create_graph: bool = False,
+    allow_unused: bool = False,
+) -> tuple[Any, ...]:
+    """The gradient of `outputs` for each input, leaf or not. No tensor's `grad` changes."""
+    if create_graph:
+        raise UnsupportedError("grad: Budwood has first derivatives only, so no create_graph")
+    roots, wanted = _listed(outputs), [inputs] if isinstance(inputs, Tensor) else list(inputs)
+    seeds = [None] * len(roots) if grad_outputs is None else _listed(grad_outputs)
+    outer, _thread.inside_grad = _thread.inside_grad, True
+    try:
+        found = _core.gradients(roots, seeds, wanted, retain_graph)
+    finally:
+        _thread.inside_grad = outer
+    for number, gradient in enumerate(found):
+        if gradient is None and not allow_unused:
+            raise AutogradError(f"grad: the outputs do not depend on input {number}; allow_unused gives None")
+    return tuple(None if g is None else g.to(x.dtype) for g, x in zip(found, wanted, strict=True))
 
 
 def _listed(values: Any) -> list[Any]:
@@ -175,6 +207,8 @@ def checkpoint(
     )
 
     def differentiate(gradients: list[Tensor | None]) -> _Gradients:
+        if _thread.inside_grad:  # the inner pass would add to the parameters' `grad`, unseen by the caller
+            raise AutogradError("autograd.grad cannot go through a checkpoint; use backward")
         fresh: list[Tensor] = []
         remaining = keys[::-1]
 

@@ -126,7 +126,7 @@ class Tensor(TensorBase):
     def view(self, *shape: Size | DType) -> Tensor:
         """The same memory in another shape, or read as another type of the same size."""
         if shape and isinstance(shape[0], DType):
-            return _core.from_buffer(interop.raw_array(self), shape[0])
+            return _core.bitcast(self, shape[0])
         result = _core.reshape(self, integers("view", shape))
         if result._address != self._address and self.numel():
             raise ShapeError(

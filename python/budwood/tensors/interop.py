@@ -34,6 +34,8 @@ def from_numpy(array: NDArray[Any]) -> Tensor:
 
 def raw_array(tensor: Tensor) -> NDArray[Any]:
     """An array over the tensor's memory, in which bfloat16 and float8 appear as unsigned integers."""
+    if tensor.dtype in dtypes.EXTENDED:
+        tensor = _core.bitcast(tensor, dtypes.uint16 if tensor.dtype is dtypes.bfloat16 else dtypes.uint8)
     return np.asarray(memoryview(tensor))
 
 
