@@ -14,7 +14,6 @@ from budwood.tensors import Tensor
 
 _DEFAULT_KV_BYTES = 1 << 30
 _DEFAULT_MOST_PAGES = 1 << 15  # a million tokens: a toy model has no use for a gigabyte of tiny pages
-_KV_ITEM_BYTES = {"f16": 2, "f32": 4}
 
 
 class AutoregressiveModel(Protocol):
@@ -179,11 +178,13 @@ def check_model(name: str, model: object) -> None:
 
 def check_kv(kv: object) -> None:
     """Refuse an unknown precision of keys and values."""
-    if kv not in tuple(_KV_ITEM_BYTES):
+    if kv not in ("f16", "f32"):
         raise refusal("kv", '"f16" or "f32"', kv)
 
 
-def count_pages(models: Sequence[AutoregressiveModel], kv: str, kv_bytes: int | None, length: int) -> int:
+def count_pages(
+    models: Sequence[AutoregressiveModel], kv: Literal["f16", "f32"], kv_bytes: int | None, length: int
+) -> int:
     """The pages that each model gets out of `kv_bytes`; by default, enough for `length` tokens at least."""
     check_kv(kv)
     page_bytes = sum(_page_bytes(model, kv) for model in models)
@@ -198,9 +199,9 @@ def count_pages(models: Sequence[AutoregressiveModel], kv: str, kv_bytes: int | 
     return kv_bytes // page_bytes
 
 
-def _page_bytes(model: AutoregressiveModel, kv: str) -> int:
-    spec = model.kv_spec
-    return 2 * spec.layers * spec.kv_heads * spec.head_dim * PAGE_TOKENS * _KV_ITEM_BYTES[kv] if spec else 0
+def _page_bytes(model: AutoregressiveModel, kv: Literal["f16", "f32"]) -> int:
+    # Only the core knows its padding, and a cache that is never used costs no memory.
+    return KVCache(model.kv_spec, dtype=kv).page_bytes if model.kv_spec else 0
 
 
 def _checked_logits(logits: object, rows: int, vocab_size: int) -> Tensor:
