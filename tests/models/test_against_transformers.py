@@ -24,16 +24,20 @@ TOKENS = random_tokens(40)
 ROWS = [random_tokens(length, seed) for seed, length in enumerate((5, 37, 18))]
 PROMPT_LENGTHS = (2, 20, 1)
 ORIGINAL = {"original_max_position_embeddings": 128}
+YARN = {"rope_type": "yarn", "factor": 8.0} | ORIGINAL
 ROPE_TYPES = {
     "default": {"rope_type": "default"},
-    "linear": {"type": "linear", "factor": 3.0},
+    "linear": {"rope_type": "linear", "factor": 3.0},
     "llama3": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     | ORIGINAL,
-    "yarn": {"rope_type": "yarn", "factor": 8.0} | ORIGINAL,
-    "yarn-tuned": {"rope_type": "yarn", "factor": 8.0, "beta_fast": 8, "beta_slow": 2, "truncate": False}
-    | {"mscale": 1.0, "mscale_all_dim": 0.5}
-    | ORIGINAL,
+    "yarn": YARN,
+    "yarn-tuned": YARN | {"beta_fast": 8, "beta_slow": 2, "mscale": 1.0, "mscale_all_dim": 0.5},
     "yarn-given-scale": {"rope_type": "yarn", "factor": 2.0, "attention_factor": 0.9},
+}
+# transformers overlooks these spellings where settings are nested by layer type, so only Llama has a peer.
+FLAT_ROPE_TYPES = {
+    "older-name": {"type": "linear", "factor": 3.0},
+    "yarn-untruncated": YARN | {"truncate": False},
 }
 
 
@@ -100,7 +104,7 @@ def assert_same_loss(model, peer):
 
 def assert_same_gradient(ours, theirs, name):
     error = np.linalg.norm(ours.grad.numpy() - theirs.numpy()) / np.linalg.norm(theirs.numpy())
-    assert error < 1e-3, name
+    assert_allclose(error, 0, atol=1e-3, err_msg=str(name))
 
 
 @pytest.mark.parametrize(
@@ -153,14 +157,15 @@ def test_what_a_config_leaves_out(tmp_path, architecture):
 
 
 @pytest.mark.parametrize("version", [4, 5])
-@pytest.mark.parametrize("kind", ROPE_TYPES)
-@pytest.mark.parametrize("architecture", ["llama", "gemma3_text"])
+@pytest.mark.parametrize(
+    ("architecture", "kind"),
+    [
+        *(("llama", kind) for kind in ROPE_TYPES | FLAT_ROPE_TYPES),
+        *(("gemma3_text", kind) for kind in ROPE_TYPES),
+    ],
+)
 def test_rope_at_700_tokens(tmp_path, architecture, kind, version):
-    scaling = ROPE_TYPES[kind]
-    if architecture == "gemma3_text":  # for this one, transformers knows only the newer name of the field
-        scaling = {
-            name.replace("rope_type", "type").replace("type", "rope_type"): x for name, x in scaling.items()
-        }
+    scaling = (ROPE_TYPES | FLAT_ROPE_TYPES)[kind]
     if version == 4:
         peer = load_peer(make_model(tmp_path, architecture, head_dim=32, rope_scaling=scaling))
     else:

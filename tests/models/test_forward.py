@@ -132,7 +132,8 @@ def test_a_recording_follows_every_change_to_the_model(llama):
         with no_grad():
             change()
             cache = new_cache(model)
-            eager = model.forward(nn.Batch([TOKENS], sequences=[cache.sequence()]), cache).numpy()
+            sequence = cache.sequence()
+            eager = model.forward(nn.Batch([TOKENS], sequences=[sequence]), cache).numpy()
         assert not np.array_equal(eager, before)
         before = cached_logits(model, TOKENS, [20, 20])
         assert_array_equal(before, eager)

@@ -81,7 +81,7 @@ def test_log_probabilities_over_256_tokens(pair):
         log_probabilities(cached_logits(model, tokens)),
         log_probabilities(peer_logits(peer, tokens)),
     )
-    assert np.abs(ours - theirs).max() < 2e-3
+    assert_allclose(ours, theirs, rtol=0, atol=2e-3)
 
 
 def test_64_greedy_tokens(pair):
@@ -124,9 +124,8 @@ def test_loss_and_adapter_gradients_on_unequal_rows(pair):
     loss.backward()
     assert loss.item() == pytest.approx(expected.item(), rel=1e-4)
     for name, (ours, theirs) in pairs.items():
-        assert np.linalg.norm(ours.grad.numpy() - theirs.grad.numpy()) < 1e-3 * theirs.grad.norm().item(), (
-            name
-        )
+        error = np.linalg.norm(ours.grad.numpy() - theirs.grad.numpy()) / theirs.grad.norm().item()
+        assert_allclose(error, 0, atol=1e-3, err_msg=str(name))
 
 
 def test_a_published_adapter(shared):

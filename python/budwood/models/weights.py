@@ -77,7 +77,7 @@ def load_weights(model: CausalLM, checkpoint: Checkpoint, weights: WeightFormat,
             else:
                 is_lookup = name == HEAD or isinstance(slot.module, nn.Embedding)
                 loaded[source] = _pack(stored, checkpoint.entries[source].dtype, weights, is_lookup)
-            checkpoint.release(source)
+            checkpoint.release()
         setattr(slot.module, slot.attribute, loaded[source])
 
 
@@ -144,8 +144,7 @@ def _same_values(checkpoint: Checkpoint, first: str, second: str) -> bool:
     a, b, rows = checkpoint.raw(first), checkpoint.raw(second), 4096
     for start in range(0, len(a), rows):
         same = np.array_equal(a[start : start + rows], b[start : start + rows])
-        checkpoint.release(first)
-        checkpoint.release(second)
+        checkpoint.release()
         if not same:
             return False
     return True
