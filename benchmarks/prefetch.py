@@ -1,0 +1,85 @@
+"""The loader with 0, 2 and 4 workers: equal checksums are asserted, and times are only recorded."""
+
+import argparse
+import hashlib
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import budwood as bw
+from budwood import nn
+from budwood.data import DataLoader, TensorDataset
+
+WORKERS = (0, 2, 4)
+
+# A workload takes the loader's options and sets up. What it returns is timed, and gives a checksum.
+Workload = Callable[[dict[str, Any]], Callable[[], str]]
+
+
+class CostlyRows:
+    """Stands in for decoding: each row takes a millisecond or so of native code that releases the GIL."""
+
+    def __len__(self) -> int:
+        return 64
+
+    def __getitem__(self, index: int) -> bw.Tensor:
+        digest = hashlib.pbkdf2_hmac("sha256", str(index).encode(), b"", 4000)
+        return bw.tensor(list(digest)) / 255 + bw.rand(32)
+
+
+def costly_fetch(options: dict[str, Any]) -> Callable[[], str]:
+    loader = DataLoader(CostlyRows(), batch_size=4, seed=0, **options)
+
+    def consume() -> str:
+        checksum = hashlib.sha256()
+        for batch in loader:
+            checksum.update(hashlib.pbkdf2_hmac("sha256", batch.numpy().tobytes(), b"", 200))
+        return checksum.hexdigest()
+
+    return consume
+
+
+def small_training(options: dict[str, Any]) -> Callable[[], str]:
+    bw.manual_seed(0)
+    model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 4))
+    optimizer = bw.optim.SGD(model.parameters(), lr=0.02)
+    dataset = TensorDataset(bw.randn(512, 16), bw.randint(4, (512,)))
+    loader = DataLoader(dataset, batch_size=16, shuffle=True, seed=0, **options)
+
+    def train() -> str:
+        model.fit(loader, epochs=3, optimizer=optimizer)
+        return hashlib.sha256(b"".join(p.numpy().tobytes() for p in model.parameters())).hexdigest()
+
+    return train
+
+
+def report(name: str, workload: Workload, runs: int) -> None:
+    times: dict[int, list[float]] = {workers: [] for workers in WORKERS}
+    checksums = set()
+    for _ in range(1 + runs):  # the settings take turns, so that drift in the machine's speed hits all alike
+        for workers in WORKERS:
+            run = workload({"num_workers": workers, "prefetch_depth": 2 * workers})
+            started = time.perf_counter()
+            checksums.add(run())
+            times[workers].append(1e3 * (time.perf_counter() - started))
+    if len(checksums) != 1:
+        raise AssertionError(f"{name}: the checksums differ between workers or runs: {sorted(checksums)}")
+    print(f"\n{name} (checksum {checksums.pop()[:12]}, equal in all runs)")
+    print("workers  median ms      quartiles ms  time ratio")
+    for workers, measured in times.items():
+        low, median, high = statistics.quantiles(measured[1:], method="inclusive")
+        ratio = median / statistics.median(times[0][1:])
+        print(f"{workers:7} {median:10.2f} {low:8.2f} {high:8.2f} {ratio:11.2f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="two runs in place of five")
+    runs = 2 if parser.parse_args().quick else 5
+    report("64 costly rows in batches of 4", costly_fetch, runs)
+    report("3 epochs of a 16-32-4 MLP on 512 rows", small_training, runs)
+
+
+if __name__ == "__main__":
+    main()
