@@ -30,5 +30,4 @@ def llm(folder, adapters):
 
 @pytest.fixture
 def page_bytes(model):
-    spec = model.kv_spec
-    return 2 * spec.layers * spec.kv_heads * spec.head_dim * 32 * 2
+    return bw.nn.KVCache(model.kv_spec).page_bytes

@@ -119,17 +119,19 @@ def test_any_schedule_gives_the_same_bits(tmp_path, case):
 
     alone = load(prefix_cache=False, threads=1, limits=bw.SchedulerLimits(max_step_tokens=1024))
     expected = [alone.generate([prompt], config, adapter=adapter) for prompt, config, adapter in requests]
-    spec = alone.model.kv_spec
-    page_bytes = 2 * spec.layers * spec.kv_heads * spec.head_dim * 32 * (2 if kv == "f16" else 4)
 
     seen = Counter()
-    for threads, draft in zip(rng.sample([1, 2, 3], 3), [None, "lookup", alone], strict=True):
+    stranger = bw.LLM(make_model(tmp_path / "stranger", seed=1))
+    drafts = rng.sample([None, "lookup", alone, stranger], 4)
+    for threads, prefix_cache, draft in zip([1, 2, 3, 2], [True, True, True, False], drafts, strict=True):
         speculation = bw.SpeculativeConfig(k=rng.randint(1, 9), adaptive=False)
-        llm = load(threads=threads, draft=draft, speculation=speculation, prefix_cache=rng.random() < 0.8)
+        llm = load(threads=threads, draft=draft, speculation=speculation, prefix_cache=prefix_cache)
+        models = [llm.model, *([draft.model] if isinstance(draft, bw.LLM) else [])]
+        page_bytes = sum(bw.nn.KVCache(model.kv_spec, dtype=kv).page_bytes for model in models)
         limits = bw.SchedulerLimits(
             max_running=rng.choice([2, 5, 64]),
             max_step_tokens=rng.choice([13, 32, 61, 200, 512]),
-            kv_bytes=page_bytes * rng.choice([18, 24, 200]) * (2 if draft is alone else 1),
+            kv_bytes=page_bytes * rng.choice([18, 24, 200]),
         )
         scheduler = llm.scheduler(limits)
         for _ in ("cold", "warm"):
@@ -147,8 +149,7 @@ def test_preemption_and_decoding_give_the_logits_of_one_prefill(tmp_path, case):
     architecture, dtype, weights, kv, config = MODELS[case]
     folder = make_model(tmp_path, architecture, dtype=dtype, **config)
     llm = bw.LLM(folder, weights=weights, kv=kv, prefix_cache=case % 2 == 0)
-    spec = llm.model.kv_spec
-    page_bytes = 2 * spec.layers * spec.kv_heads * spec.head_dim * 32 * (2 if kv == "f16" else 4)
+    page_bytes = bw.nn.KVCache(llm.model.kv_spec, dtype=kv).page_bytes
 
     # Both prompts fit, but neither can grow past 256 or 512 tokens beside the other.
     scheduler = llm.scheduler(bw.SchedulerLimits(kv_bytes=24 * page_bytes, max_step_tokens=777))

@@ -135,9 +135,11 @@ def test_adapters_load_and_unload_while_requests_run(llm, adapters):
             use()
 
 
-@pytest.mark.parametrize("option", [{"lora_bias": True}, {"alora_invocation_tokens": [1]}, {"bias": "all"}])
+@pytest.mark.parametrize(
+    "option", [{"lora_bias": True}, {"alora_invocation_tokens": [1]}, {"layer_replication": [[0, 1], [0, 2]]}]
+)
 def test_other_peft_options_are_refused_by_name(llm, folder, tmp_path, option):
-    with pytest.raises(bw.UnsupportedError, match=next(iter(option))):
+    with pytest.raises(bw.BudwoodError, match=next(iter(option))):
         llm.load_adapter("a", make_adapter(tmp_path, folder, **option))
     assert llm.adapters == ("a", "b")
 
@@ -162,7 +164,7 @@ def test_json_schema(llm):
         (lambda llm: llm.generate("\ud800"), "surrogate"),
         (lambda llm: llm.generate("a", n="2"), "whole number"),
         (lambda llm: llm.chat(HELLO, n=2), "one result"),
-        (lambda llm: llm.chat("hello"), "message"),
+        (lambda llm: llm.chat("hello"), "role"),
         (lambda llm: llm.stream("a", temperature=-1), "temperature"),
         (lambda llm: llm.logits([5] * 1025), "1025.*1024"),
         (lambda llm: llm.logits([-1]), "token id -1"),
