@@ -66,7 +66,7 @@ from budwood.training.trainer import Trainer
 
 accumulate = Trainer.accumulate
 def failing(self, step, number):
-    if number == 6 and self._ranks.rank == 1:
+    if number == 7 and self._ranks.rank == 1:
         if sys.argv[5] == "raise":
             raise MemoryError("one rank failed")
         os.kill(os.getpid(), getattr(signal, sys.argv[5]))
@@ -76,7 +76,7 @@ finetune(*sys.argv[1:4], **eval(sys.argv[4]))
 """
 
 
-@pytest.mark.parametrize(("failure", "saved"), [("raise", 4), ("SIGKILL", 4), ("SIGTERM", 5)])
+@pytest.mark.parametrize(("failure", "saved"), [("raise", 4), ("SIGKILL", 4), ("SIGTERM", 6)])
 def test_one_rank_ends_the_job_and_it_resumes(model, data, on_two, tmp_path, failure, saved):
     job = run_script(FAILING, model, data, tmp_path, SETTINGS | QUIET, failure)
     assert job.returncode != 0

@@ -69,7 +69,7 @@ FILES = {
     "hint.csv": "sep=;\n" + table(";"),
     "rows.tsv": table("\t"),
     "spreadsheet.txt": table("\t"),
-    "title.CSV": "My prompt, and more\n,\n\n" + table(header=("Prompt", " COMPLETION")) + ",\n\n",
+    "title.CSV": "My prompt, and more\n,\n\n" + table(header=("Prompt", "COMPLETION ")) + ",\n\n",
     "index.csv": table(header=("", "completion", "prompt"), pairs=[(1, b, a) for a, b in PAIRS]),
     "joined.csv": table(pairs=PAIRS[:1]) + table(pairs=PAIRS[1:]),
 }
@@ -142,13 +142,17 @@ def test_columns_can_be_named(read):
 
 
 def test_plain_text(read):
-    content = "One, two\r\n  three\r\n\r\n \r\n[four]"
+    content = "One, two\r\n  three \r\n\r\n \r\n[four]"
     assert [row.text for row in read("a.txt", content, "utf-16")] == ["One, two", "  three", "[four]"]
     assert [row.text for row in read("a.txt", content, sample_by="paragraph")] == [
         "One, two\n  three",
         "[four]",
     ]
     assert read("a.jsonl", '{"a"', format="text") == [Example('{"a"')]
+
+
+def test_spaces_after_delimiters_are_padding_if_the_header_has_them(read):
+    assert read("a.csv", 'prompt, completion\na, "b, c"\n') == [exchange("a", "b, c")]
 
 
 def test_tsv_without_quoting(read):

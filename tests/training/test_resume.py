@@ -160,7 +160,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(model, data, halfway, unbroken, 
 @pytest.mark.parametrize("steps", [6, 10], ids=["in the last step", "earlier"])
 def test_divergence_leaves_the_last_good_checkpoint(model, data, halfway, steps):
     before = (halfway / "checkpoint.safetensors").read_bytes()
-    changes = {"lr": 1e30, "save_every": 1, "steps": steps}
+    changes = {"lr": 1e38, "save_every": 1, "steps": steps}
     with pytest.raises(StateError, match=r"not finite.*step 5 is intact.*lower --lr"):
         finetune(model, data / "train.jsonl", halfway, resume=True, allow_changes=True, **SETTINGS | changes)
     assert (halfway / "checkpoint.safetensors").read_bytes() == before

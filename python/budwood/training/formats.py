@@ -204,7 +204,7 @@ class PlainText:
 
     def parse(self, text: str) -> Any:
         """The value of the row whose text this is."""
-        return {"text": _unix_lines(text).lstrip("\ufeff").removesuffix("\n")}
+        return {"text": _unix_lines(text).lstrip("\ufeff").rstrip()}
 
 
 class Table(NamedTuple):

@@ -84,6 +84,8 @@ class RunFolder:
         """Replace best/ with what `write` puts in an empty folder."""
         with atomic_folder(self.best, overwrite=True) as staging:
             write(staging)
+        for replaced in self.path.glob(f".{self.best.name}.*.old"):  # a run was killed in the midst of a swap
+            _remove(replaced)
 
     def publish_result(self, write: Callable[[Path], None]) -> None:
         """Move what `write` puts in a new folder to the top of this one."""

@@ -146,6 +146,13 @@ class Run:
                 task.update(state.step, totals.tokens, loss)
                 if signal := self._validate_if_due():
                     return signal
+        # No later step will vouch for the last update.
+        if (
+            indices
+            and state.validated_step != last
+            and not self.trainer.gives_finite_loss(self.steps[indices[-1]])
+        ):
+            self._diverge("loss after the update", last)
         return 0
 
     def _next_index(self) -> int:

@@ -169,7 +169,9 @@ class DataFile(Source):
         with self._cursor() as cursor:
             start = cursor.text.read(_HEAD_CHARACTERS)
         if "\0" in start:
-            raise FormatError(f"{self.path} is not text; rows must be JSONL, JSON, CSV, TSV or plain text")
+            raise FormatError(
+                f"{self.path} holds NUL characters, so is not text; rows must be JSONL, JSON, CSV, TSV or plain text"
+            )
         if not start.strip():
             return formats.JsonLines()  # which finds no rows, or fails at the first
         head = re.split(r"\r\n?|\n", start)

@@ -8,7 +8,7 @@ import numpy as np
 
 from budwood import _core, nn, optim
 from budwood.models import CausalLM
-from budwood.tensors import from_numpy
+from budwood.tensors import from_numpy, no_grad
 from budwood.tensors.random import keyed
 from budwood.training.batching import Step
 from budwood.training.checkpoint import Arrays
@@ -90,6 +90,13 @@ class Trainer:
             group["lr"] = lr
         self._optimizer.step()
         self._optimizer.zero_grad()
+
+    def gives_finite_loss(self, step: Step) -> bool:
+        """Try the weights on each rank's first pass of a step."""
+        self._model.eval()
+        with no_grad():
+            loss = sum(self._model.loss(part.batch, part.targets).item() for part in step.passes[:1])
+        return math.isfinite(sum(self._ranks.all_gather(loss)))
 
     def is_finite(self) -> bool:
         """Whether every parameter is."""
