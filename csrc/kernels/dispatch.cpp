@@ -22,6 +22,9 @@ extern const Kernels kTable;
 namespace neon {
 extern const Kernels kTable;
 }
+namespace neon_dot {
+extern const Kernels kTable;
+}
 
 namespace {
 
@@ -49,6 +52,7 @@ const Kernels* const* available_kernels() {
       cpu_has_avx512() ? &avx512::kTable : nullptr,
 #elif defined(__aarch64__)
       &neon::kTable,
+      cpu_has_neon_dot() ? &neon_dot::kTable : nullptr,
 #endif
   };
   return tables.data();

@@ -110,7 +110,7 @@ struct Kernels {
   void (*pack_panel)(const MatrixView& depth_by_outputs, int64_t padded_depth, float* panel);
   void (*encode_panel)(const float* panel, Format format, int64_t blocks, std::byte* out, float* scales);
   void (*decode_panel)(const Panel& panel, float* out);
-  void (*expand_panel)(const Panel& panel, std::byte* int16_panel);
+  void (*expand_panel)(const Panel& panel, std::byte* int16_panel);  // null where it would not pay
 
   // Products. `next` is the panel to prefetch meanwhile.
   void (*multiply_panel)(const Tiles& tiles, const Panel& panel, const Panel& next, const Epilogue& epilogue);

@@ -29,7 +29,7 @@ inline constexpr int kBlockSteps = 16;
 inline constexpr int kMaxTileRows = 12;
 inline constexpr int kMaxPanelWidth = 32;
 
-inline constexpr float kActivationNorm = 32'767;
+inline constexpr float kActivationNorm = 32'600;  // also leaves room to split one into two int8
 inline constexpr float kWeightNorm = 65'000;
 
 [[gnu::always_inline]] constexpr bool is_quantized(Format format) { return format >= Format::kInt8; }

@@ -15,7 +15,7 @@ namespace budwood::BUDWOOD_ISA {
 
 extern const Kernels kTable;
 constinit const Kernels kTable = {
-    .name = kName,
+    .name = BUDWOOD_ISA_NAME,
     .panel_width = kWidth,
     .tile_rows = kTileRows,
     .widen = widen,
@@ -24,7 +24,7 @@ constinit const Kernels kTable = {
     .pack_panel = pack_panel,
     .encode_panel = encode_panel,
     .decode_panel = decode_panel,
-    .expand_panel = expand_panel,
+    .expand_panel = kByteProducts ? nullptr : expand_panel,
     .multiply_panel = multiply_panel,
     .dot_rows = dot_rows,
     .store_kv = store_kv,

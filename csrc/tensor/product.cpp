@@ -145,7 +145,7 @@ void multiply_frozen(const MatrixView& x, std::span<const WeightProduct> product
 
     Panel panel = part.weight->panel(index);
     Buffer expanded;
-    if (quantized && tiles.rows >= kExpandFromTiles * tiles.height) {
+    if (quantized && k.expand_panel != nullptr && tiles.rows >= kExpandFromTiles * tiles.height) {
       expanded = Buffer(panel.blocks * block_bytes(Format::kInt16) * k.panel_width);
       k.expand_panel(panel, expanded.data());
       panel = {expanded.data(), Format::kInt16, panel.blocks, panel.scales};

@@ -7,6 +7,10 @@
 #include "kernels/loops/formats.h"
 #include "runtime/arithmetic.h"
 
+#if defined(BUDWOOD_BYTE_PRODUCTS)
+#include "kernels/loops/byte_product.h"
+#endif
+
 namespace budwood::BUDWOOD_ISA {
 
 inline constexpr int64_t kCacheLine = 64;
@@ -148,7 +152,13 @@ inline void multiply_panel(const Tiles& tiles, const Panel& panel, const Panel& 
   for (int64_t row = 0; row < tiles.rows; row += tiles.height) {
     const int64_t rows = min(tiles.height, tiles.rows - row);
     const float* tile = tiles.words + row * panel.blocks * kBlockSteps;
-    tile_kernel(panel.format, rows, epilogue.columns)({tile, &segment, 1, prefetch_stride, sums, kWidth});
+#if defined(BUDWOOD_BYTE_PRODUCTS)
+    if (panel.format == Format::kInt8) multiply_bytes<Format::kInt8>(tile, rows, panel, sums);
+    if (panel.format == Format::kInt4) multiply_bytes<Format::kInt4>(tile, rows, panel, sums);
+#endif
+    if (!kByteProducts || !is_quantized(panel.format)) {
+      tile_kernel(panel.format, rows, epilogue.columns)({tile, &segment, 1, prefetch_stride, sums, kWidth});
+    }
     finish_tile(sums, row, rows, tiles.scales, panel.scales, epilogue);
     segment.ahead += share;
   }

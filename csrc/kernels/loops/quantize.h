@@ -32,6 +32,11 @@ inline void quantize_tile(const MatrixView& rows, float* tile, float* scales) {
             __builtin_convertvector(round_to_words(v * inverse), Halves));
     }
   }
+#if defined(BUDWOOD_BYTE_PRODUCTS)
+  for (int64_t i = 0; i < height * round_up(depth, kGroup) / 2; i += kLanes) {
+    store(tile + i, split_bytes(load<Pairs>(tile + i)));
+  }
+#endif
 }
 
 // One block of one vector of an f32 panel: each lane is a group of its own.

@@ -8,7 +8,6 @@
 
 namespace budwood::avx2 {
 
-inline constexpr char kName[] = "avx2";
 inline constexpr int kTileRows = 6;  // 12 sums, 2 weights, an activation and a temporary fill 16 registers
 
 BUDWOOD_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }

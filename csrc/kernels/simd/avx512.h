@@ -16,7 +16,6 @@
 
 namespace budwood::avx512 {
 
-inline constexpr char kName[] = "avx512";
 inline constexpr int kTileRows = 12;  // 24 sums leave 8 of 32 registers for weights and their decoding
 
 BUDWOOD_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }

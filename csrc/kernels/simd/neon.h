@@ -6,9 +6,8 @@
 #define BUDWOOD_VECTOR_BYTES 16
 #include "kernels/simd/types.h"
 
-namespace budwood::neon {
+namespace budwood::BUDWOOD_ISA {
 
-inline constexpr char kName[] = "neon";
 inline constexpr int kTileRows = 8;  // 16 sums cover four FMA pipes of latency 4
 
 BUDWOOD_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
@@ -31,4 +30,4 @@ BUDWOOD_INLINE Words load_uint16(const void* source) { return vmovl_u16(load<uin
 BUDWOOD_INLINE Floats load_f16(const void* source) { return vcvt_f32_f16(load<float16x4_t>(source)); }
 BUDWOOD_INLINE Halves to_f16(Floats x) { return as<Halves>(vcvt_f16_f32(x)); }
 
-}  // namespace budwood::neon
+}  // namespace budwood::BUDWOOD_ISA

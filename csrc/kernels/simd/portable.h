@@ -8,7 +8,6 @@
 
 namespace budwood::portable {
 
-inline constexpr char kName[] = "portable";
 inline constexpr int kTileRows = 4;  // 8 sums, 2 weights and the temporaries fit 16 registers
 
 // a * b + c. Two roundings here; one where the CPU has the instruction.

@@ -10,6 +10,12 @@ namespace budwood::BUDWOOD_ISA {
 inline constexpr int64_t kWidth = 2 * kLanes;  // of a panel
 inline constexpr float kInfinity = __builtin_inff();
 
+#if defined(BUDWOOD_BYTE_PRODUCTS)
+inline constexpr bool kByteProducts = true;
+#else
+inline constexpr bool kByteProducts = false;
+#endif
+
 template <class T>
 BUDWOOD_INLINE T min(T a, T b) {
   return b < a ? b : a;

@@ -1,0 +1,113 @@
+#include <array>
+
+#include "harness.h"
+#include "ops/linear.h"
+#include "ops/views.h"
+#include "tensor/product.h"
+#include "tensor/strided.h"
+
+namespace budwood::testing {
+namespace {
+
+constexpr std::array kFormats = {Format::kF32, Format::kBF16, Format::kF16, Format::kInt8, Format::kInt4};
+
+// Checks y = x w^T in double, within a share of |x| |w|, which bounds each sum.
+void expect_product(const Tensor& y, const Tensor& x, const Tensor& w, double share) {
+  for (int64_t i = 0; i < x.size(0); ++i) {
+    for (int64_t j = 0; j < w.size(0); ++j) {
+      double sum = 0;
+      double x_squares = 0;
+      double w_squares = 0;
+      for (int64_t k = 0; k < x.size(1); ++k) {
+        sum += at(x, i, k) * at(w, j, k);
+        x_squares += at(x, i, k) * at(x, i, k);
+        w_squares += at(w, j, k) * at(w, j, k);
+      }
+      EXPECT_NEAR(at(y, i, j), sum, share * std::sqrt(x_squares * w_squares));
+    }
+  }
+}
+
+TEST(packing_loses_only_what_the_format_must) {
+  const Tensor w = normal({70, 200}, 1);
+  constexpr std::array kMostError = {0.0, 0.002, 0.0003, 0.006, 0.072};
+  for (size_t f = 0; f < kFormats.size(); ++f) {
+    const Tensor back = PackedWeight(w, kFormats[f]).unpack();
+    double squares = 0;
+    for (int64_t i = 0; i < w.numel(); ++i) squares += std::pow(back.data()[i] - w.data()[i], 2);
+    EXPECT(std::sqrt(squares / static_cast<double>(w.numel())) <= kMostError[f], format_name(kFormats[f]));
+  }
+}
+
+TEST(products_match_a_plain_loop_at_odd_sizes) {
+  for (const Format format : kFormats) {
+    for (const auto [rows, depth, outputs] : {std::array{1, 1, 1}, {3, 33, 7}, {13, 100, 37}, {80, 65, 70}}) {
+      const Tensor x = normal({rows, depth}, 2);
+      const Tensor dy = normal({rows, outputs}, 3);
+      const PackedWeight packed(normal({outputs, depth}, 4), format);
+      expect_product(linear(x, packed, {}), x, packed.unpack(), is_quantized(format) ? 1e-4 : 1e-6);
+      const Tensor dx = Tensor::empty(x.shape());
+      multiply(rows_of(dy), packed, into(dx));
+      expect_product(dx, dy, swap_axes(packed.unpack(), 0, 1), 1e-6);
+    }
+  }
+}
+
+TEST(plain_products_take_any_strides) {
+  const Tensor a = normal({1100, 20}, 5);
+  const Tensor b = slice(normal({1100, 50}, 6), 1, 0, 50, 2);
+  expect_product(matmul(swap_axes(a, 0, 1), b), swap_axes(a, 0, 1), swap_axes(b, 0, 1), 1e-6);
+}
+
+TEST(a_row_has_the_same_bits_in_any_batch) {
+  const Tensor x = normal({90, 70}, 7);
+  for (const Format format : kFormats) {
+    const PackedWeight packed(normal({40, 70}, 8), format);
+    const Tensor all = linear(x, packed, {});
+    for (int64_t rows = 1; rows <= 26; ++rows) {
+      EXPECT(same_bits(linear(slice(x, 0, 5, 5 + rows, 1), packed, {}), slice(all, 0, 5, 5 + rows, 1)), rows);
+    }
+  }
+}
+
+// Each row of x is parallel to a row of w, which is where Cauchy-Schwarz is tight.
+TEST(integer_sums_never_overflow) {
+  constexpr int64_t kDepth = 20'000;
+  const Tensor w = normal({5, kDepth}, 9);
+  for (int64_t k = 0; k < kDepth; ++k) {
+    w.data()[k] = 1;
+    w.data()[kDepth + k] = k == 17 ? -3e15F : 0;
+    w.data()[2 * kDepth + k] *= 1e-15F;
+    w.data()[3 * kDepth + k] = 0;
+  }
+  for (const Format format : {Format::kInt8, Format::kInt4}) {
+    const PackedWeight packed(w, format);
+    expect_product(linear(w, packed, {}), w, packed.unpack(), 3e-3);
+  }
+}
+
+TEST(a_nan_is_not_rounded_away) {
+  const Tensor x = normal({2, 40}, 10);
+  const Tensor w = normal({2, 40}, 11);
+  x.data()[3] = w.data()[5] = NAN;
+  for (const Format format : kFormats) {
+    const Tensor y = linear(x, PackedWeight(w, format), {});
+    EXPECT(std::isnan(at(y, 0, 1)) && std::isnan(at(y, 1, 0)) && std::isfinite(at(y, 1, 1)),
+           format_name(format));
+  }
+}
+
+TEST(vector_and_scalar_f16_agree_on_every_code) {
+  const Tensor codes = Tensor::empty({1 << 16}, DType::kFloat16);
+  for (int i = 0; i < 1 << 16; ++i) codes.data<uint16_t>()[i] = i;
+  const Tensor wide = dense(codes);
+  for (int i = 0; i < 1 << 16; ++i) {
+    const float value = codes.data<Float16>()[i].value();
+    EXPECT(std::isnan(value) ? std::isnan(wide.data()[i])
+                             : value == wide.data()[i] && Float16::from(value).bits == i,
+           i);
+  }
+}
+
+}  // namespace
+}  // namespace budwood::testing
