@@ -14,13 +14,14 @@ from budwood.errors import (
     BudwoodError,
     FormatError,
     InvalidArgumentError,
+    NotFoundError,
     OverwriteError,
     StateError,
     UnsupportedError,
 )
 from budwood.models import generation_defaults, load_model, load_model_and_tokenizer, load_tokenizer
 from support.plain_models import cached_logits, plain_logits, random_tokens
-from support.tiny_models import ARCHITECTURES, VOCAB_SIZE, make_model, write_json
+from support.tiny_models import ARCHITECTURES, VOCAB_SIZE, make_adapter, make_model, write_json
 
 TOKENS = random_tokens(20)
 NORM = "model.norm.weight"
@@ -142,6 +143,14 @@ def test_a_tensor_that_does_not_fit_is_named(tmp_path, edit, error, message):
         load_model(tmp_path)
 
 
+def test_a_folder_that_is_not_a_whole_model(tmp_path):
+    with pytest.raises(NotFoundError, match="holds an adapter"):
+        load_model(make_adapter(tmp_path / "adapter", make_model(tmp_path)))
+    (tmp_path / "config.json").unlink()
+    with pytest.raises(NotFoundError, match=r"no config\.json"):
+        load_model(tmp_path)
+
+
 def test_a_cut_weights_file(tmp_path):
     path = make_model(tmp_path) / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-10])
@@ -190,6 +199,15 @@ def test_no_value_in_a_config_gives_a_foreign_error(tmp_path, architecture):
                 assert len(str(error)) < 700, change
                 refusals += 1
     assert refusals > 60
+
+
+def test_a_whole_number_may_have_a_point(tmp_path):
+    expected = logits(make_model(tmp_path, "mistral"))
+    edit_config(tmp_path, hidden_size=48.0, sliding_window=8.0)
+    assert_array_equal(logits(tmp_path), expected)
+    edit_config(tmp_path, sliding_window=8.5)
+    with pytest.raises(FormatError, match="sliding_window must be a whole number"):
+        load_model(tmp_path)
 
 
 def test_yarn_lengthens_the_context(tmp_path):

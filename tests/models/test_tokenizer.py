@@ -165,6 +165,11 @@ def test_files_saved_on_windows(tmp_path, encoding):
         (None, NotFoundError, "has no tokenizer.json"),
         ('{"version": "1.0", "mod', FormatError, "not valid JSON"),
         ("{}", FormatError, "not a tokenizer"),
+        (
+            '{"normalizer": {"type": "Precompiled", "precompiled_charsmap": null}}',
+            FormatError,
+            "not a tokenizer",
+        ),
         ("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n", FormatError, "LFS"),
     ],
 )
@@ -173,6 +178,14 @@ def test_a_missing_or_damaged_tokenizer(tmp_path, content, error, message):
         (tmp_path / "tokenizer.json").write_text(content)
     with pytest.raises(error, match=message):
         Tokenizer(tmp_path)
+
+
+def test_a_tokenizer_that_lacks_its_unknown_token(tmp_path):
+    write_json(
+        tmp_path / "tokenizer.json", {"model": {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "?"}}
+    )
+    with pytest.raises(FormatError, match="cannot encode"):
+        Tokenizer(tmp_path).encode("b")
 
 
 def test_a_conversation(byte_level):

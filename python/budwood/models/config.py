@@ -44,9 +44,9 @@ class Config(Mapping[str, Any]):
     def count(self, name: str, default: int | None = None, *, least: int = 1, most: int = _MAX_COUNT) -> int:
         """A whole number. Without a default, the field is required."""
         value = self._value(name, default)
-        if type(value) is not int or not least <= value <= most:
+        if type(value) not in (int, float) or not least <= value <= most or value % 1:
             self.reject(name, f"a whole number from {least} to {most}")
-        return value
+        return int(value)
 
     def number(self, name: str, default: float | None = None) -> float:
         """A positive number. Without a default, the field is required."""

@@ -1,7 +1,6 @@
 """From a model's name or folder to a model that is ready to run."""
 
 import os
-import threading
 from pathlib import Path
 from typing import get_args
 
@@ -32,7 +31,7 @@ def load_model(
 def load_model_and_tokenizer(
     name_or_folder: str | os.PathLike[str], weights: WeightFormat = "auto", trainable: bool = False
 ) -> tuple[CausalLM, Tokenizer]:
-    """`load_model` and `load_tokenizer`, at the same time."""
+    """`load_model` and `load_tokenizer`, from the same revision."""
     _check_options(weights, trainable)
     folder = find_model(name_or_folder)
     return _load(folder, weights, trainable), Tokenizer(folder)

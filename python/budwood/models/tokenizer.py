@@ -12,11 +12,18 @@ from typing import Any
 from budwood.errors import DTypeError, InvalidArgumentError, OutOfRangeError, UnsupportedError
 from budwood.io.hub import find_model
 from budwood.models.config import read_end_tokens
-from budwood.models.tokenizer_files import read_backend, read_chat_templates, read_named_tokens, read_settings
+from budwood.models.tokenizer_files import (
+    library_errors,
+    read_backend,
+    read_chat_templates,
+    read_named_tokens,
+    read_settings,
+)
 
 Messages = Sequence[Mapping[str, Any]]
 Span = tuple[int, int]
 
+_CANNOT_ENCODE = "the model's tokenizer cannot encode this text"
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _CONTINUE = "\ue000continue\ue000 "  # the space shows whether the template trims a message
 
@@ -72,12 +79,16 @@ class Tokenizer:
         """`encode` for many texts, without the GIL."""
         if isinstance(texts, str):
             raise DTypeError("encode_batch takes a list of strings; use encode for one")
-        encodings = self._backend.encode_batch_fast(list(map(_checked, texts)), add_special_tokens=special)
+        checked = list(map(_checked, texts))
+        with library_errors(_CANNOT_ENCODE):
+            encodings = self._backend.encode_batch_fast(checked, add_special_tokens=special)
         return [encoding.ids[self._extra_starts(encoding) :] for encoding in encodings]
 
     def encode_with_offsets(self, text: str, special: bool = True) -> tuple[list[int], list[Span]]:
         """The ids, and each one's span of characters in `text`; (0, 0) for a token that `special` added."""
-        encoding = self._backend.encode(_checked(text), add_special_tokens=special)
+        checked = _checked(text)
+        with library_errors(_CANNOT_ENCODE):
+            encoding = self._backend.encode(checked, add_special_tokens=special)
         skip = self._extra_starts(encoding)
         return encoding.ids[skip:], encoding.offsets[skip:]
 

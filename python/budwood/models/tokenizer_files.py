@@ -1,14 +1,15 @@
 """The files that describe a tokenizer, in their present and older layouts."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from budwood.errors import FormatError, NotFoundError
-from budwood.io.text import read_json, read_text
+from budwood.io.text import parse_json, read_json_object, read_text
 from budwood.models.config import Config, read_config
 from budwood.terminal import printable
 
@@ -100,23 +101,32 @@ def read_backend(folder: Path, settings: Config, named_tokens: Iterable[str]) ->
     return backend
 
 
+@contextmanager
+def library_errors(context: str) -> Iterator[None]:
+    """Report what `tokenizers` raises: mostly a bare Exception, and for a Rust panic a BaseException."""
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
+        raise FormatError(f"{context}: {printable(str(error))[:200]}") from None
+
+
 def _from_json(path: Path) -> Any:
     text = read_text(path)
     try:
-        return tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # the library has no exception class of its own
-        read_json(path)  # explains a cut file, a web page or a Git LFS pointer better
-        raise FormatError(f"{path} is not a tokenizer: {printable(str(error))[:200]}") from None
+        with library_errors(f"{path} is not a tokenizer"):
+            return tokenizers.Tokenizer.from_str(text)
+    except FormatError:
+        parse_json(text, str(path))  # explains a cut file, a web page or a Git LFS pointer better
+        raise
 
 
 def _from_gpt2_files(folder: Path, settings: Config) -> Any:
-    vocabulary, lines = read_json(folder / "vocab.json"), read_text(folder / "merges.txt").split("\n")
+    vocabulary, lines = read_json_object(folder / "vocab.json"), read_text(folder / "merges.txt").split("\n")
     merges = [tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")]
-    try:
+    with library_errors(f"vocab.json and merges.txt in {folder} are not a tokenizer"):
         backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
-    except Exception as error:
-        problem = printable(str(error))[:200]
-        raise FormatError(f"vocab.json and merges.txt in {folder} are not a tokenizer: {problem}") from None
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(
         add_prefix_space=settings.flag("add_prefix_space")
     )
