@@ -97,7 +97,7 @@ class Module:
 
     @property
     def kind(self) -> str:
-        """`lora`, `locon`, `tucker`, `loha`, `lokr`, `dora`, `full`, `replacement`, or another kind's name."""
+        """`lora`, `locon`, `tucker`, `loha`, `lokr`, `dora`, `full`, `replacement`, or another's name."""
         if self.is_dora:
             return "dora" if self.is_product else f"dora-{self.algorithm}"
         return self.algorithm
@@ -127,6 +127,11 @@ class Module:
     def needs_base(self) -> bool:
         """Whether the weight change depends on the weight."""
         return self.is_dora or self.algorithm == "replacement"
+
+    @property
+    def rows(self) -> int:
+        """The weight's first axis, which a module that changes only a bias tells by the bias."""
+        return matrix_shape(self.shape or next((t.shape for t in self.tensors.values()), ()))[0]
 
     @property
     def parameters(self) -> int:

@@ -27,7 +27,8 @@ class Change(ABC):
         """Singular values in f64, largest first. Zeros that the form implies may be left out."""
         matrix = self.dense().astype(np.float64)
         gram = matrix @ matrix.T if len(matrix) <= matrix.shape[1] else matrix.T @ matrix
-        return np.sqrt(np.linalg.eigvalsh(gram)[::-1].clip(min=0))
+        values: Array = np.sqrt(np.linalg.eigvalsh(gram)[::-1].clip(min=0))
+        return values
 
     def svd(self) -> tuple[Array, Array, Array]:
         """The thin decomposition `u, values, vt`, in f64."""

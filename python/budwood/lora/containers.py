@@ -6,11 +6,12 @@ from functools import partial
 from pathlib import Path
 
 from budwood.errors import NotFoundError
-from budwood.io.paths import open_input
+from budwood.io.paths import StrPath, as_path, open_input
 from budwood.io.reader import TensorFile, open_tensors
 from budwood.lora.adapter import LazyTensor
 from budwood.lora.changes import Array
 
+FILE_SUFFIXES = (".safetensors", ".sft", ".pt", ".pth", ".ckpt", ".bin", ".gguf")
 CONFIG_FILE = "adapter_config.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
 
@@ -56,7 +57,19 @@ def open_container(path: Path) -> Container:
         remarks.append(f"the pickle names code, which was not run: {', '.join(tensors.ignored_globals)}")
     if tensors.left_out:
         remarks.append(f"tensors outside its weights were not read: {', '.join(tensors.left_out[:20])}")
-    return Container(tensors.format, lazy_tensors(tensors), tensors.metadata, remarks)
+    return Container(tensors.format, _numbered(lazy_tensors(tensors)), tensors.metadata, remarks)
+
+
+def _numbered(tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+    """cloneofsimo's pickles are a bare list, up and down by turns; give them the keys of its safetensors."""
+    if len(tensors) % 2 or list(tensors) != [str(index) for index in range(len(tensors))]:
+        return tensors
+    return {f"unet:{i // 2}:{'down' if i % 2 else 'up'}": tensor for i, tensor in enumerate(tensors.values())}
+
+
+def local_if_file(name: StrPath) -> StrPath:
+    """A name with a tensor file's suffix as a path, so that a mistyped one is not looked for on the hub."""
+    return as_path(name) if as_path(name).suffix.lower() in FILE_SUFFIXES else name
 
 
 def lazy_tensors(file: TensorFile) -> dict[str, LazyTensor]:
@@ -69,5 +82,5 @@ def lazy_tensors(file: TensorFile) -> dict[str, LazyTensor]:
 
 def _read(file: TensorFile, key: str) -> Array:
     values = file.float32(key)
-    file.release(key)
+    file.release()
     return values

@@ -46,8 +46,11 @@ _EMBEDDING = re.compile(
     r"(?:^|[._])(?:embed_tokens|embed_in|embed_positions|wte|wpe|word_embeddings|tok_embeddings"
     r"|token_embedding|position_embedding|token_embd)$"
 )
-_FIRST_INDEX = re.compile(r"(.*?[._]\d{1,6})(?:[._](.*))?", re.DOTALL)
-_MIDDLE = re.compile(r"(mid_block|middle_block)[._](.*)", re.DOTALL)
+_BLOCKS = (
+    re.compile(r"(.*?(?:attentions|resnets|samplers)\.\d+)\.(?:transformer_blocks\.\d+\.)?(.*)"),
+    re.compile(r"((?:in|out)put_blocks\.\d+|middle_block)\.\d+\.?(?:transformer_blocks\.\d+\.)?(.*)"),
+    re.compile(r"(.*?[._]\d+)(?:[._](.*))?"),
+)
 
 
 class Target(NamedTuple):
@@ -75,10 +78,11 @@ class Target(NamedTuple):
     @property
     def block_and_layer(self) -> tuple[str, str]:
         """The numbered block that holds the layer (empty if none does), and the path within it."""
-        match = _MIDDLE.fullmatch(self.path) or _FIRST_INDEX.fullmatch(self.path)
+        match = next(filter(None, (block.fullmatch(self.path[:300]) for block in _BLOCKS)), None)
         return (match[1], match[2] or "") if match else ("", self.path)
 
 
+@lru_cache(maxsize=1 << 13)  # a folder's adapters mostly share their names
 def parse_target(name: str, *, literal: bool = False) -> Target:
     """Take a module name apart. A `literal` name is a path in one model, and has no prefix."""
     if literal:
@@ -114,6 +118,6 @@ def _segment_length(words: tuple[str, ...]) -> int:
     return 1 if words[0].isdecimal() else next(known, 0)
 
 
-def natural_order(name: str) -> list[str | tuple[int, str]]:
+def natural_order(name: str) -> str:
     """A sort key under which `layers.2` comes before `layers.10`."""
-    return [(len(part), part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", name))]
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)

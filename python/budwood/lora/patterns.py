@@ -45,8 +45,11 @@ def first_matches(
 
 
 def _is_cheap(pattern: str) -> bool:
-    """With no group and at most one repeat, the time is at worst quadratic in the path, template included."""
-    return "(" not in pattern and sum(map(pattern.count, "*+?{")) <= 1
+    """With no group and at most one repeat, the time is at worst quadratic in the path, template included.
+
+    Counts and sets are left to the child too, since compiling them can overflow or warn.
+    """
+    return set(pattern).isdisjoint("({[") and sum(map(pattern.count, "*+?")) <= 1
 
 
 def _match_in_child(patterns: Sequence[str], paths: Sequence[str], field: str) -> list[int | None]:

@@ -19,6 +19,7 @@ from budwood.lora.containers import (
     WEIGHT_FILES,
     Container,
     find_weights,
+    local_if_file,
     open_container,
 )
 from budwood.lora.keys import PEFT_PREFIX, parse_key
@@ -62,13 +63,21 @@ def load(path: StrPath, *, base: StrPath | None = None) -> Adapter:
     A container that cannot be read raises. Anything else that is wrong is listed in `.problems`.
     `base`, a model's name or folder, gives the head counts that a GGUF adapter may lack.
     """
-    weights = find_weights(find_adapter(path))
+    return _load(find_adapter(local_if_file(path)), base, with_scales=True)
+
+
+def load_header(path: Path) -> Adapter:
+    """An adapter's names, kinds and shapes. No tensor is read, so no alpha is, and its scales are not set."""
+    return _load(path, None, with_scales=False)
+
+
+def _load(path: Path, base: StrPath | None, *, with_scales: bool) -> Adapter:
+    weights = find_weights(path)
     container = open_container(weights)
-    groups, unrecognised = _group(container.tensors)
     try:
-        adapter = _assemble(weights, container, groups, unrecognised)
+        adapter = _assemble(weights, container, with_scales)
     except FormatError as error:
-        raise error if str(weights.parent) in str(error) else FormatError(f"{path}: {error}") from None
+        raise error if CONFIG_FILE in str(error) else FormatError(f"{path}: {error}") from None
     if adapter.container == "gguf":
         from budwood.lora.gguf_reading import with_model_names
 
@@ -98,9 +107,8 @@ def _group(tensors: Mapping[str, LazyTensor]) -> tuple[dict[str, _Group], list[s
     return groups, unrecognised
 
 
-def _assemble(
-    path: Path, container: Container, groups: dict[str, _Group], unrecognised: list[str]
-) -> Adapter:
+def _assemble(path: Path, container: Container, with_scales: bool) -> Adapter:
+    groups, unrecognised = _group(container.tensors)
     spellings = [group.spelling for group in groups.values() if group.spelling]
     convention = max(sorted(set(spellings)), key=spellings.count, default="")
     config = _sibling_config(path, convention)
@@ -112,7 +120,7 @@ def _assemble(
             name, _, role = key.removeprefix(PEFT_PREFIX).rpartition(".")
             groups.setdefault(name or role, _Group(literal=True)).tensors[role] = container.tensors[key]
         unrecognised = []
-    elif not config and not convention and all(_PLAIN_ROLES >= g.tensors.keys() for g in groups.values()):
+    elif not config and not convention and all(g.tensors.keys() <= _PLAIN_ROLES for g in groups.values()):
         groups, unrecognised = {}, list(container.tensors)
 
     findings = _Findings()
@@ -127,7 +135,8 @@ def _assemble(
             target = Target(target.component, dotted)
         modules[name] = _module(name, target, group, foreign, findings)
     embedded = _metadata_object(container.metadata, EMBEDDED_CONFIG_KEY)
-    modules.update(_scaled(modules, alphas, config, embedded, container.metadata, convention, findings))
+    if with_scales:
+        modules.update(_scaled(modules, alphas, config, embedded, container.metadata, convention, findings))
 
     obstacles = [*configs.obstacles(config)]
     for problem in _file_problems(container, modules, unrecognised, obstacles):
@@ -169,7 +178,7 @@ def _module(name: str, target: Target, group: _Group, foreign: str | None, findi
     if group.spelling == "mlx" and any(len(tensor.shape) == 3 for tensor in tensors.values()):
         foreign = "stacked-experts"
     try:
-        if foreign and not _PLAIN_ROLES >= tensors.keys():
+        if foreign and not tensors.keys() <= _PLAIN_ROLES:
             layout = Layout(foreign)
         else:
             layout = find_layout({role: tensor.shape for role, tensor in tensors.items()})
@@ -260,7 +269,7 @@ def _settings(
     settings: dict[str, configs.Setting] = {}
     for prefix, members in by_prefix.items():
         own = {key.removeprefix(prefix): value for key, value in embedded.items() if key.startswith(prefix)}
-        chosen = config or next((c for c in (own, embedded) if "r" in c or "lora_alpha" in c), None)
+        chosen = config or next((c for c in (own, embedded) if "r" in c or "lora_alpha" in c), config)
         if chosen:
             found = configs.settings(chosen, [module.target.path for module in members])
             settings.update(zip((module.name for module in members), found, strict=True))
@@ -293,7 +302,7 @@ def _file_problems(
         yield Problem("error", "empty", "the file is empty: a valid container with no tensors")
     elif not modules:
         count = counted(len(container.tensors), "tensor")
-        message = f"it holds no adapter: none of its {count} is named like one; is it a whole model?"
+        message = f"it holds no adapter, only {count} with other names; is it a whole model?"
         yield Problem("error", "no-adapter", message)
     elif unrecognised:
         message = f"no module takes {counted(len(unrecognised), 'key')}, which loaders may ignore"
