@@ -124,7 +124,11 @@ def main():
             failed = True
             # A hang, a crash or too much memory is reported by libFuzzer, among its progress lines.
             print(
-                *(line for line in child.stderr.splitlines()[-30:] if not line.startswith(("#", "INFO"))),
+                *(
+                    line
+                    for line in child.stderr.splitlines()[-30:]
+                    if not line.startswith(("#", "INFO", "WARNING"))
+                ),
                 sep="\n",
             )
     return int(failed)

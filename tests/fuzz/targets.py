@@ -250,7 +250,7 @@ def adapter_tensors(data, folder):
             header[name] = entry("F32", shape, 4 * end, 4 * (end + count))
             end += count
     except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
-        return
+        raise FormatError("not a description of tensors") from None
     if end < 1 << 16:
         report_on(put(folder / "lora.safetensors", safetensors_bytes(header, struct.pack("<f", 0.5) * end)))
 

@@ -104,6 +104,12 @@ def test_a_misaligned_tensor_computes(path, padding):
     assert (w @ w.T).tolist() == [[5, 14], [14, 50]]
 
 
+def test_a_tensor_with_too_many_axes_is_named(path):
+    bw.save({"deep": np.ones((1,) * 13)}, path)
+    with pytest.raises(bw.ShapeError, match=r"'deep'.*axes"):
+        bw.load(path)
+
+
 def test_a_pytorch_file(path):
     path.write_bytes(
         zip_checkpoint(pickled({"model": {"w": view((3, 2), (1, 3))}, "ema": view(), "step": 2}))

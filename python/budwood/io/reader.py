@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from budwood.errors import BudwoodError, FormatError, UnsupportedError
+from budwood.errors import BudwoodError, FormatError, ShapeError, UnsupportedError
 from budwood.io.dtypes import ELEMENTS, decode, storage_type
 from budwood.io.header import is_safetensors, read_header
 from budwood.io.layout import Layout, TensorEntry
@@ -80,7 +80,11 @@ class TensorFile:
         import budwood.tensors  # noqa: F401  (registers the class that the core returns)
         from budwood import _core
 
-        return _core.from_buffer(self._view(name), _core.DType[ELEMENTS[self._entry(name).dtype].name])
+        view = self._view(name)
+        try:
+            return _core.from_buffer(view, _core.DType[ELEMENTS[self._entry(name).dtype].name])
+        except ShapeError as error:
+            raise ShapeError(f"{self.path}: tensor {excerpt(name)}: {error}") from None
 
     def release(self, name: str | None = None) -> None:
         """Give back the memory of a tensor, or of them all. Views stay valid, but may lose changes.

@@ -85,7 +85,7 @@ def parse_json(
     text: str, source: str, *, object_pairs_hook: Callable[[list[tuple[str, Any]]], Any] | None = None
 ) -> Any:
     """`json.loads` within the limits on depth and values. `source` names the text in errors."""
-    _check_structure(text, source)
+    check_structure(text, source)
     try:
         return json.loads(text.lstrip("\ufeff"), object_pairs_hook=object_pairs_hook)
     except json.JSONDecodeError as error:
@@ -139,7 +139,7 @@ def detect_encoding(start: bytes) -> tuple[str, int]:
     return "utf-8", 0
 
 
-def _check_structure(text: str, source: str) -> None:
+def check_structure(text: str, source: str) -> None:
     """Measure nesting and count values before the parser spends stack and memory on them."""
     if len(text) <= MAX_JSON_VALUES and text.count("[") + text.count("{") <= MAX_JSON_DEPTH:
         return
