@@ -4,6 +4,7 @@ import argparse
 import hashlib
 import statistics
 import time
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -18,14 +19,16 @@ Workload = Callable[[dict[str, Any]], Callable[[], str]]
 
 
 class CostlyRows:
-    """Stands in for decoding: each row takes a millisecond or so of native code that releases the GIL."""
+    """Stands in for decoding: each row takes a few milliseconds of native code that releases the GIL."""
+
+    text = " ".join(str(number * number) for number in range(6000)).encode()
 
     def __len__(self) -> int:
         return 64
 
     def __getitem__(self, index: int) -> bw.Tensor:
-        digest = hashlib.pbkdf2_hmac("sha256", str(index).encode(), b"", 4000)
-        return bw.tensor(list(digest)) / 255 + bw.rand(32)
+        checksum = zlib.crc32(zlib.compress(self.text[index:]))
+        return bw.rand(32) + checksum % 1000
 
 
 def costly_fetch(options: dict[str, Any]) -> Callable[[], str]:
@@ -34,7 +37,7 @@ def costly_fetch(options: dict[str, Any]) -> Callable[[], str]:
     def consume() -> str:
         checksum = hashlib.sha256()
         for batch in loader:
-            checksum.update(hashlib.pbkdf2_hmac("sha256", batch.numpy().tobytes(), b"", 200))
+            checksum.update((batch.T @ batch).softmax(1).numpy().tobytes() + batch.numpy().tobytes())
         return checksum.hexdigest()
 
     return consume

@@ -8,6 +8,7 @@ import pytest
 
 import budwood as bw
 from budwood import memory, nn
+from budwood.tensors.threads import thread_limit
 
 MIB = 1 << 20
 
@@ -52,7 +53,7 @@ def test_a_buffer_returns_with_its_last_view_and_is_reused_as_zeros():
     assert again.data_ptr() == address
     assert not again.numpy().any()
     assert (stats.hits, stats.misses, stats.hit_rate, stats.peak_bytes) == (1, 0, 1, base + MIB)
-    assert stats.busiest[0] == memory.SizeClass(MIB, 1, 0, 0)
+    assert stats.busiest[0] == memory.SizeClass(MIB, hits=1, misses=0, cached_buffers=1)
 
 
 @pytest.mark.parametrize(
@@ -102,6 +103,7 @@ def test_ragged_sizes_do_not_make_it_hoard():
     assert most - base <= 1.3 * (memory.stats().peak_bytes - base)
 
 
+@thread_limit(1)  # with more, the scratch in use at one moment depends on timing
 def test_steady_training_reuses_buffers_and_stays_flat():
     model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 4))
     optimizer = bw.optim.AdamW(model.parameters())

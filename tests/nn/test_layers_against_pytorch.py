@@ -84,7 +84,8 @@ def test_layer(constructor, case):
 def test_lora(kind, dropout, options):
     peft = pytest.importorskip("peft")
     torch.manual_seed(0)
-    model, ours = torch.nn.Sequential(getattr(torch.nn, kind)(7, 5)), getattr(bw.nn, kind)(7, 5)
+    sizes = (7, 5) if kind == "Linear" else (7, 5, 1)  # with a padding index
+    model, ours = torch.nn.Sequential(getattr(torch.nn, kind)(*sizes)), getattr(bw.nn, kind)(*sizes)
     ours.load_state_dict(model[0].state_dict())
     config = peft.LoraConfig(r=3, lora_alpha=5, lora_dropout=dropout, target_modules=["0"], **options)
     theirs = peft.inject_adapter_in_model(config, model)[0]
@@ -101,4 +102,4 @@ def test_lora(kind, dropout, options):
     if dropout:
         theirs.lora_dropout["default"].forward = lambda x: x * mask
     with keyed(0):
-        assert_same_run(ours, theirs, case("layer(x)", "47" if kind == "Linear" else "@a:bc"), pairs)
+        assert_same_run(ours, theirs, case("layer(x)", "47" if kind == "Linear" else "@a:9c"), pairs)

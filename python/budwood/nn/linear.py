@@ -6,7 +6,8 @@ from typing import Any, ClassVar, Self
 from budwood import _core
 from budwood._core import DType, PackedWeight
 from budwood.errors import DTypeError, OutOfRangeError, ShapeError, StateError
-from budwood.nn import functional, init
+from budwood.nn import init
+from budwood.nn.functional.layers import freeze_padding
 from budwood.nn.lora import LoRA
 from budwood.nn.module import Module
 from budwood.nn.parameter import PackedFormat, Parameter, Weight, dense, pack
@@ -199,8 +200,13 @@ class Embedding(MatrixLayer):
 
     def forward(self, input: Tensor) -> Tensor:
         """Map integers [...] to vectors [..., embedding_dim]."""
-        output = functional.embedding(input, self.weight, self.padding_idx)
-        return output if self.lora is None else self.lora.adapt_embedding(output, input, self.weight)
+        return self._adapted(_core.embedding(self.weight, input), input)
+
+    def _adapted(self, rows: Tensor, ids: Tensor) -> Tensor:
+        rows = freeze_padding(rows, ids, self.padding_idx)
+        return (
+            rows if self.lora is None else self.lora.adapt_embedding(rows, ids, self.weight, self.padding_idx)
+        )
 
     def extra_repr(self) -> str:
         """The sizes."""

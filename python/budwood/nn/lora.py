@@ -7,7 +7,7 @@ from budwood import _core
 from budwood._core import PackedWeight
 from budwood.errors import InvalidArgumentError
 from budwood.nn import init
-from budwood.nn.functional.layers import check_probability, dropout
+from budwood.nn.functional.layers import check_probability, dropout, freeze_padding
 from budwood.nn.module import Module
 from budwood.nn.parameter import Parameter, Weight
 from budwood.tensors import Tensor, arange, cat, enable_grad, no_grad, stack, zeros
@@ -67,9 +67,9 @@ class LoRA(Module):
             return self._add_change(y, x) * self.gain(weight)
         return self._add_change(y - bias, x) * self.gain(weight) + bias
 
-    def adapt_embedding(self, y: Tensor, ids: Tensor, weight: Weight) -> Tensor:
+    def adapt_embedding(self, y: Tensor, ids: Tensor, weight: Weight, padding_idx: int | None) -> Tensor:
         """The adapted output, from the layer's own rows `y`. As in PEFT, there is no dropout."""
-        codes = _core.index_select(self.lora_A, 1, ids).movedim(0, -1)
+        codes = freeze_padding(_core.index_select(self.lora_A, 1, ids).movedim(0, -1), ids, padding_idx)
         y = y + _core.linear(codes * self.scale, self.lora_B, None)
         return y if self.magnitude is None else y * self.gain(weight)
 

@@ -81,14 +81,12 @@ def project(
 
 def embed_tokens(layer: Embedding, batch: Batch) -> Tensor:
     """The vector of each token of the batch."""
-    rows = _core.embed_tokens(layer.weight, batch, layer.site)
-    return rows if layer.lora is None else layer.lora.adapt_embedding(rows, batch.tokens, layer.weight)
+    return layer._adapted(_core.embed_tokens(layer.weight, batch, layer.site), batch.tokens)
 
 
 def embed_positions(layer: Embedding, batch: Batch) -> Tensor:
     """The vector of each token's position in its sequence."""
-    rows = _core.embed_positions(layer.weight, batch, layer.site)
-    return rows if layer.lora is None else layer.lora.adapt_embedding(rows, batch.positions, layer.weight)
+    return layer._adapted(_core.embed_positions(layer.weight, batch, layer.site), batch.positions)
 
 
 def select_logit_rows(x: Tensor, batch: Batch) -> Tensor:

@@ -1,13 +1,30 @@
 """Reading the axes, sizes and shapes that tensor functions are given."""
 
+import functools
 import operator
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar, cast
 
 from budwood.errors import DTypeError, InvalidArgumentError, OutOfRangeError, ShapeError
 
 Dims: TypeAlias = int | Sequence[int] | None
 Size: TypeAlias = int | Sequence[int]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+
+
+def numpy_keywords(function: _Function) -> _Function:
+    """Accept NumPy's `axis` and `keepdims` for `dim` and `keepdim`, as PyTorch does."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        for theirs, ours in _NUMPY_KEYWORDS.items():
+            if theirs in kwargs and ours not in kwargs:
+                kwargs[ours] = kwargs.pop(theirs)
+        return function(*args, **kwargs)
+
+    return cast(_Function, call)
 
 
 def axis_of(name: str, dim: int, ndim: int) -> int:

@@ -1,42 +1,26 @@
-"""The Tensor class: its attributes and conversions, and the sibling modules' functions as its methods."""
+"""The Tensor class: its attributes, its conversions and Python's protocols."""
 
 from __future__ import annotations
 
-import builtins
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Self, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from budwood import _core
-from budwood._core import Binary, DType, TensorBase
+from budwood._core import DType, TensorBase
 from budwood.errors import DTypeError, ShapeError, UnsupportedError
 from budwood.tensors import (
     creation,
     dtypes,
-    in_place,
-    indexing,
     interop,
     linalg,
     pointwise,
-    random,
-    reductions,
     shapes,
 )
 from budwood.tensors.arguments import Size, axis_of, integers
-from budwood.tensors.pointwise import operator_method
-
-_in_place = in_place.in_place
-
-
-def _cast_to(dtype: DType) -> Callable[[Tensor], Tensor]:
-    def method(self: Tensor) -> Tensor:
-        return self if self.dtype is dtype else _core.cast(self, dtype)
-
-    method.__doc__ = f"This tensor as {dtype.name}."
-    return method
+from budwood.tensors.methods import Methods
 
 
 def _restore(cls: type[Tensor], bits: NDArray[Any], dtype: str, requires_grad: bool) -> Tensor:
@@ -45,13 +29,13 @@ def _restore(cls: type[Tensor], bits: NDArray[Any], dtype: str, requires_grad: b
     return restored
 
 
-class Tensor(TensorBase):
+class Tensor(Methods, TensorBase):
     """An n-dimensional array that can record its history for `backward`, with PyTorch's methods.
 
     Build one with `budwood.tensor`. `Tensor(data)` and `Tensor(2, 3)` make float32, as in PyTorch.
     """
 
-    __slots__ = ("_origin",)
+    __slots__ = ("__weakref__", "_origin")
     _origin: tuple[Tensor, Any]  # set on a view `base[key]`; see `indexing.overwrite`
 
     __array_priority__ = 1000  # makes `array * tensor` a tensor
@@ -61,19 +45,19 @@ class Tensor(TensorBase):
         """Wrap a tensor, copy data as float32, or allocate a shape."""
         if len(data) == 1 and isinstance(data[0], TensorBase):
             return super().__new__(cls, data[0])
-        if len(data) == 1 and not isinstance(data[0], builtins.int):
+        if len(data) == 1 and not isinstance(data[0], int):
             return super().__new__(cls, creation.tensor(data[0], dtypes.float32))
         return super().__new__(cls, creation.empty(data or 0))
 
     # Layout
 
     @property
-    def ndim(self) -> builtins.int:
+    def ndim(self) -> int:
         """The number of dimensions."""
         return len(self.shape)
 
     @property
-    def nbytes(self) -> builtins.int:
+    def nbytes(self) -> int:
         """The size of the elements together."""
         return self.numel() * self.dtype.itemsize
 
@@ -87,39 +71,35 @@ class Tensor(TensorBase):
         """A view with the last two dimensions swapped."""
         return shapes.transpose(self, -2, -1)
 
-    def dim(self) -> builtins.int:
+    def dim(self) -> int:
         """The number of dimensions."""
         return len(self.shape)
 
-    def numel(self) -> builtins.int:
-        """The number of elements."""
-        return math.prod(self.shape)
-
     @overload
-    def size(self, dim: None = None) -> tuple[builtins.int, ...]: ...
+    def size(self, dim: None = None) -> tuple[int, ...]: ...
     @overload
-    def size(self, dim: builtins.int) -> builtins.int: ...
-    def size(self, dim: builtins.int | None = None) -> Any:
+    def size(self, dim: int) -> int: ...
+    def size(self, dim: int | None = None) -> Any:
         """The shape, or the size of one dimension."""
         return self.shape if dim is None else self.shape[axis_of("size", dim, self.ndim)]
 
-    def stride(self, dim: builtins.int | None = None) -> Any:
+    def stride(self, dim: int | None = None) -> Any:
         """The steps between neighbours, in elements: of every dimension, or of one."""
         return self._strides if dim is None else self._strides[axis_of("stride", dim, self.ndim)]
 
-    def element_size(self) -> builtins.int:
+    def element_size(self) -> int:
         """The bytes in one element."""
         return self.dtype.itemsize
 
-    def data_ptr(self) -> builtins.int:
+    def data_ptr(self) -> int:
         """The address of the first element."""
         return self._address
 
-    def is_contiguous(self) -> builtins.bool:
+    def is_contiguous(self) -> bool:
         """Whether the elements lie in row-major order with no gaps."""
         return self._is_contiguous
 
-    def is_floating_point(self) -> builtins.bool:
+    def is_floating_point(self) -> bool:
         """Whether the elements are floats."""
         return self.dtype.is_floating_point
 
@@ -152,7 +132,7 @@ class Tensor(TensorBase):
             _core.rebind(self, value)
 
     @property
-    def _layout(self) -> tuple[tuple[builtins.int, ...], ...]:
+    def _layout(self) -> tuple[tuple[int, ...], ...]:
         return self.shape, self._strides
 
     @property
@@ -163,8 +143,8 @@ class Tensor(TensorBase):
     def backward(
         self,
         gradient: Tensor | None = None,
-        retain_graph: builtins.bool | None = None,
-        create_graph: builtins.bool = False,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
     ) -> None:
         """Add this tensor's gradients to the leaves' `grad`. All but a single element need a `gradient`."""
         if create_graph:
@@ -175,7 +155,7 @@ class Tensor(TensorBase):
         """A view of the same memory with no history."""
         return _core.detach(self)
 
-    def requires_grad_(self, requires_grad: builtins.bool = True) -> Self:
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Set `requires_grad`, and return this tensor."""
         self.requires_grad = requires_grad
         return self
@@ -187,8 +167,8 @@ class Tensor(TensorBase):
         *targets: object,
         dtype: DType | None = None,
         device: object = None,
-        copy: builtins.bool = False,
-        non_blocking: builtins.bool = False,
+        copy: bool = False,
+        non_blocking: bool = False,
     ) -> Tensor:
         """This tensor in a given type, or in another tensor's. A device can only be the CPU."""
         for target in targets:
@@ -204,6 +184,14 @@ class Tensor(TensorBase):
         if dtype is None or dtype is self.dtype:
             return _core.clone(self) if copy else self
         return _core.cast(self, dtypes.as_dtype(dtype, self.dtype))
+
+    def type(self, dtype: DType) -> Tensor:
+        """This tensor in another type."""
+        return self.to(dtype)
+
+    def type_as(self, other: Tensor) -> Tensor:
+        """This tensor in `other`'s type."""
+        return self.to(other.dtype)
 
     def cpu(self) -> Self:
         """This tensor, which is always on the CPU."""
@@ -221,29 +209,29 @@ class Tensor(TensorBase):
         """This tensor where the condition holds, else `other`."""
         return pointwise.where(condition, self, other)
 
-    def __array__(self, dtype: Any = None, copy: builtins.bool | None = None) -> NDArray[Any]:
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(interop.to_numpy(self), dtype=dtype, copy=copy)
 
-    def __dlpack_device__(self) -> tuple[builtins.int, builtins.int]:
+    def __dlpack_device__(self) -> tuple[int, int]:
         return interop.DLPACK_CPU
 
-    def __bool__(self) -> builtins.bool:
+    def __bool__(self) -> bool:
         if self.numel() != 1:
             raise ShapeError(f"the truth of a tensor of shape {self.shape} is ambiguous; use any() or all()")
-        return builtins.bool(_core.item(self))
+        return bool(_core.item(self))
 
-    def __float__(self) -> builtins.float:
-        return builtins.float(_core.item(self))
+    def __float__(self) -> float:
+        return float(_core.item(self))
 
-    def __int__(self) -> builtins.int:
-        return builtins.int(_core.item(self))
+    def __int__(self) -> int:
+        return int(_core.item(self))
 
-    def __index__(self) -> builtins.int:
+    def __index__(self) -> int:
         if self.dtype.is_floating_point or self.numel() != 1:
             raise DTypeError(f"only one integer can be an index, not {self.dtype.name} of shape {self.shape}")
-        return builtins.int(_core.item(self))
+        return int(_core.item(self))
 
-    def __len__(self) -> builtins.int:
+    def __len__(self) -> int:
         if not self.shape:
             raise DTypeError("a tensor of shape () has no length; use item()")
         return self.shape[0]
@@ -251,8 +239,8 @@ class Tensor(TensorBase):
     def __iter__(self) -> Iterator[Tensor]:
         return map(self.__getitem__, range(len(self)))
 
-    def __contains__(self, value: pointwise.Operand) -> builtins.bool:
-        return builtins.bool(self.eq(value).any())
+    def __contains__(self, value: pointwise.Operand) -> bool:
+        return bool(self.eq(value).any())
 
     def __reduce__(self) -> tuple[Any, ...]:
         arguments = (type(self), interop.raw_array(self), self.dtype.name, self.requires_grad)
@@ -281,224 +269,6 @@ class Tensor(TensorBase):
         return self
 
     __hash__ = object.__hash__
-    __getitem__ = indexing.getitem
-    __setitem__ = indexing.setitem
-    __dlpack__ = interop.to_dlpack
-    __add__ = operator_method(Binary.add)
-    __radd__ = operator_method(Binary.add, reflected=True)
-    __sub__ = operator_method(Binary.sub)
-    __rsub__ = operator_method(Binary.sub, reflected=True)
-    __mul__ = operator_method(Binary.mul)
-    __rmul__ = operator_method(Binary.mul, reflected=True)
-    __truediv__ = operator_method(Binary.div)
-    __rtruediv__ = operator_method(Binary.div, reflected=True)
-    __floordiv__ = operator_method(Binary.floor_divide)
-    __rfloordiv__ = operator_method(Binary.floor_divide, reflected=True)
-    __mod__ = operator_method(Binary.remainder)
-    __rmod__ = operator_method(Binary.remainder, reflected=True)
-    __pow__ = operator_method(Binary.pow)
-    __rpow__ = operator_method(Binary.pow, reflected=True)
-    __and__ = operator_method(Binary.bitwise_and)
-    __rand__ = operator_method(Binary.bitwise_and, reflected=True)
-    __or__ = operator_method(Binary.bitwise_or)
-    __ror__ = operator_method(Binary.bitwise_or, reflected=True)
-    __xor__ = operator_method(Binary.bitwise_xor)
-    __rxor__ = operator_method(Binary.bitwise_xor, reflected=True)
-    __eq__ = operator_method(Binary.eq)  # type: ignore[assignment]
-    __ne__ = operator_method(Binary.ne)  # type: ignore[assignment]
-    __lt__ = operator_method(Binary.lt)
-    __le__ = operator_method(Binary.le)
-    __gt__ = operator_method(Binary.gt)
-    __ge__ = operator_method(Binary.ge)
-
-    # Methods that are also functions
-
-    abs = __abs__ = pointwise.abs
-    add = pointwise.add
-    addcdiv = pointwise.addcdiv
-    addcmul = pointwise.addcmul
-    bitwise_and = pointwise.bitwise_and
-    bitwise_not = __invert__ = pointwise.bitwise_not
-    bitwise_or = pointwise.bitwise_or
-    bitwise_xor = pointwise.bitwise_xor
-    ceil = pointwise.ceil
-    clamp = clip = pointwise.clamp
-    cos = pointwise.cos
-    div = pointwise.div
-    eq = pointwise.eq
-    erf = pointwise.erf
-    exp = pointwise.exp
-    expm1 = pointwise.expm1
-    floor = pointwise.floor
-    floor_divide = pointwise.floor_divide
-    ge = pointwise.ge
-    gt = pointwise.gt
-    isclose = pointwise.isclose
-    isfinite = pointwise.isfinite
-    isinf = pointwise.isinf
-    isnan = pointwise.isnan
-    le = pointwise.le
-    lerp = pointwise.lerp
-    log = pointwise.log
-    log1p = pointwise.log1p
-    log2 = pointwise.log2
-    log10 = pointwise.log10
-    logical_and = pointwise.logical_and
-    logical_not = pointwise.logical_not
-    logical_or = pointwise.logical_or
-    logical_xor = pointwise.logical_xor
-    lt = pointwise.lt
-    masked_fill = pointwise.masked_fill
-    maximum = pointwise.maximum
-    minimum = pointwise.minimum
-    mul = pointwise.mul
-    nan_to_num = pointwise.nan_to_num
-    ne = pointwise.ne
-    neg = __neg__ = pointwise.neg
-    pow = pointwise.pow
-    reciprocal = pointwise.reciprocal
-    relu = pointwise.relu
-    remainder = pointwise.remainder
-    round = pointwise.round
-    rsqrt = pointwise.rsqrt
-    sigmoid = pointwise.sigmoid
-    sign = pointwise.sign
-    sin = pointwise.sin
-    sqrt = pointwise.sqrt
-    square = pointwise.square
-    sub = pointwise.sub
-    tan = pointwise.tan
-    tanh = pointwise.tanh
-    trunc = pointwise.trunc
-
-    all = reductions.all
-    allclose = reductions.allclose
-    amax = reductions.amax
-    amin = reductions.amin
-    any = reductions.any
-    argmax = reductions.argmax
-    argmin = reductions.argmin
-    argsort = reductions.argsort
-    count_nonzero = reductions.count_nonzero
-    cumsum = reductions.cumsum
-    equal = reductions.equal
-    log_softmax = reductions.log_softmax
-    logsumexp = reductions.logsumexp
-    max = reductions.max
-    mean = reductions.mean
-    min = reductions.min
-    norm = reductions.norm
-    prod = reductions.prod
-    softmax = reductions.softmax
-    sort = reductions.sort
-    std = reductions.std
-    sum = reductions.sum
-    topk = reductions.topk
-    var = reductions.var
-
-    chunk = shapes.chunk
-    clone = shapes.clone
-    contiguous = shapes.contiguous
-    expand = broadcast_to = shapes.expand
-    expand_as = shapes.expand_as
-    flatten = shapes.flatten
-    flip = shapes.flip
-    movedim = shapes.movedim
-    narrow = shapes.narrow
-    permute = shapes.permute
-    repeat = shapes.repeat
-    repeat_interleave = shapes.repeat_interleave
-    reshape = shapes.reshape
-    reshape_as = shapes.reshape_as
-    roll = shapes.roll
-    select = shapes.select
-    split = shapes.split
-    squeeze = shapes.squeeze
-    t = shapes.t
-    tile = shapes.tile
-    transpose = shapes.transpose
-    unbind = shapes.unbind
-    unflatten = shapes.unflatten
-    unsqueeze = shapes.unsqueeze
-
-    bincount = indexing.bincount
-    gather = indexing.gather
-    index_add = indexing.index_add
-    index_select = indexing.index_select
-    masked_select = indexing.masked_select
-    nonzero = indexing.nonzero
-    scatter = indexing.scatter
-    scatter_add = indexing.scatter_add
-
-    bmm = linalg.bmm
-    diag = linalg.diag
-    diagonal = linalg.diagonal
-    dot = linalg.dot
-    matmul = __matmul__ = linalg.matmul
-    mm = linalg.mm
-    mv = linalg.mv
-    outer = linalg.outer
-    trace = linalg.trace
-    tril = linalg.tril
-    triu = linalg.triu
-
-    bernoulli = random.bernoulli
-    multinomial = random.multinomial
-    new_empty = creation.new_empty
-    new_full = creation.new_full
-    new_ones = creation.new_ones
-    new_tensor = creation.new_tensor
-    new_zeros = creation.new_zeros
-
-    # In place
-
-    add_ = __iadd__ = _in_place(pointwise.add)
-    sub_ = __isub__ = _in_place(pointwise.sub)
-    mul_ = __imul__ = _in_place(pointwise.mul)
-    div_ = __itruediv__ = _in_place(pointwise.div)
-    floor_divide_ = __ifloordiv__ = _in_place(pointwise.floor_divide)
-    remainder_ = __imod__ = _in_place(pointwise.remainder)
-    pow_ = __ipow__ = _in_place(pointwise.pow)
-    bitwise_and_ = __iand__ = _in_place(pointwise.bitwise_and)
-    bitwise_or_ = __ior__ = _in_place(pointwise.bitwise_or)
-    bitwise_xor_ = __ixor__ = _in_place(pointwise.bitwise_xor)
-    abs_ = _in_place(pointwise.abs)
-    addcdiv_ = _in_place(pointwise.addcdiv)
-    addcmul_ = _in_place(pointwise.addcmul)
-    clamp_ = _in_place(pointwise.clamp)
-    exp_ = _in_place(pointwise.exp)
-    index_add_ = _in_place(indexing.index_add)
-    lerp_ = _in_place(pointwise.lerp)
-    log_ = _in_place(pointwise.log)
-    masked_fill_ = _in_place(pointwise.masked_fill)
-    neg_ = _in_place(pointwise.neg)
-    relu_ = _in_place(pointwise.relu)
-    scatter_ = _in_place(indexing.scatter)
-    scatter_add_ = _in_place(indexing.scatter_add)
-    sigmoid_ = _in_place(pointwise.sigmoid)
-    sqrt_ = _in_place(pointwise.sqrt)
-    tanh_ = _in_place(pointwise.tanh)
-    tril_ = _in_place(linalg.tril)
-    triu_ = _in_place(linalg.triu)
-    bernoulli_ = in_place.bernoulli_
-    copy_ = in_place.copy_
-    fill_ = in_place.fill_
-    normal_ = in_place.normal_
-    uniform_ = in_place.uniform_
-    zero_ = in_place.zero_
-
-    # Casts come last, since their names hide the built-in types.
-
-    numpy = interop.to_numpy
-    type_as = to
-    bfloat16 = _cast_to(dtypes.bfloat16)
-    bool = _cast_to(dtypes.bool)
-    byte = _cast_to(dtypes.uint8)
-    double = _cast_to(dtypes.float64)
-    float = _cast_to(dtypes.float32)
-    half = _cast_to(dtypes.float16)
-    int = _cast_to(dtypes.int32)
-    long = _cast_to(dtypes.int64)
 
 
 _core.set_tensor_class(Tensor)

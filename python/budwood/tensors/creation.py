@@ -73,6 +73,11 @@ def tensor(
     return finish(copied, {"device": device, "requires_grad": requires_grad}, dtype)
 
 
+def is_tensor(value: object) -> bool:
+    """Whether this is one of Budwood's tensors."""
+    return isinstance(value, TensorBase)
+
+
 def as_tensor(data: Any, dtype: DType | None = None, device: object = None) -> Tensor:
     """Like `tensor`, but shares memory where it can, and a tensor keeps its type and history."""
     options: Options = {"dtype": dtype, "device": device}

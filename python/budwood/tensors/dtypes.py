@@ -27,8 +27,6 @@ float16 = DType.float16
 bfloat16 = DType.bfloat16
 float32 = DType.float32
 float64 = DType.float64
-long = int64
-half = float16
 
 # NumPy has no such types; ml_dtypes supplies them under the same names.
 EXTENDED = frozenset(dtype for dtype in DType if dtype.name.startswith(("bfloat", "float8")))
@@ -69,6 +67,12 @@ def check_device(device: object) -> None:
     """Accept the `device=` of code written for PyTorch, as long as it names the CPU."""
     if device is not None and str(device).partition(":")[0] != "cpu":
         raise UnsupportedError(f"Budwood runs on the CPU only; use 'cpu' in place of {device!r}")
+
+
+def device(name: str) -> str:
+    """The device of that name, for code written for PyTorch. There is only "cpu"."""
+    check_device(name)
+    return "cpu"
 
 
 @dataclass(frozen=True)

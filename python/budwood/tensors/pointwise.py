@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
 
 import numpy as np
 
@@ -183,8 +183,14 @@ def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1
     return add(input, tensor1 / tensor2, alpha=value)
 
 
-def where(condition: Tensor, input: Operand, other: Operand) -> Tensor:
-    """`input` where the condition holds, else `other`."""
+@overload
+def where(condition: Tensor) -> tuple[Tensor, ...]: ...
+@overload
+def where(condition: Tensor, input: Operand, other: Operand) -> Tensor: ...
+def where(condition: Tensor, input: Any = None, other: Any = None) -> Tensor | tuple[Tensor, ...]:
+    """`input` where the condition holds, else `other`. With neither, the indices at which it holds."""
+    if input is None and other is None:
+        return condition.nonzero(as_tuple=True)
     return _core.where(condition, operand("where", input), operand("where", other))
 
 
@@ -205,6 +211,16 @@ def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None)
     if max is not None:
         input = where(input > max, max, input)
     return input
+
+
+def clamp_min(input: Tensor, min: Operand) -> Tensor:
+    """`clamp` from below."""
+    return clamp(input, min=min)
+
+
+def clamp_max(input: Tensor, max: Operand) -> Tensor:
+    """`clamp` from above."""
+    return clamp(input, max=max)
 
 
 def isnan(input: Tensor) -> Tensor:

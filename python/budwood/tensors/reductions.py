@@ -6,12 +6,15 @@ import builtins
 import math
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
 
+import numpy as np
+
 from budwood import _core
 from budwood._core import DType, Reduction, TensorBase
 from budwood.errors import DTypeError, OutOfRangeError, ShapeError
 from budwood.tensors import pointwise
-from budwood.tensors.arguments import Dims, axes_of, axis_of
-from budwood.tensors.creation import as_tensor
+from budwood.tensors.arguments import Dims, axes_of, axis_of, numpy_keywords
+from budwood.tensors.creation import as_tensor, tensor
+from budwood.tensors.interop import readable_array
 
 if TYPE_CHECKING:
     from budwood.tensors.core import Tensor
@@ -43,26 +46,31 @@ def _widened(name: str, input: Tensor) -> Tensor:
     return input.float() if input.dtype.itemsize == 2 else input
 
 
+@numpy_keywords
 def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
     """The sum. Bools and integers sum to int64."""
     return _reduce(Reduction.sum, input, dim, keepdim, dtype)
 
 
+@numpy_keywords
 def prod(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
     """The product."""
     return _reduce(Reduction.prod, input, dim, keepdim, dtype)
 
 
+@numpy_keywords
 def amax(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """The largest value. Ties share its gradient."""
     return _reduce(Reduction.amax, input, dim, keepdim)
 
 
+@numpy_keywords
 def amin(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """The smallest value. Ties share its gradient."""
     return _reduce(Reduction.amin, input, dim, keepdim)
 
 
+@numpy_keywords
 def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
     """The mean of floats."""
     input = as_tensor(input, dtype) if dtype else input
@@ -82,6 +90,7 @@ def _root(squares: Tensor, p: float = 2) -> Tensor:
     return pointwise.where(zero, 0.0, safe.sqrt() if p == 2 else safe ** (1 / p))
 
 
+@numpy_keywords
 def var(
     input: Tensor,
     dim: Dims = None,
@@ -96,6 +105,7 @@ def var(
     )
 
 
+@numpy_keywords
 def std(
     input: Tensor,
     dim: Dims = None,
@@ -123,6 +133,7 @@ def norm(input: Tensor, p: float | Literal["fro"] = 2, dim: Dims = None, keepdim
     return result.to(input.dtype)
 
 
+@numpy_keywords
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     """log(sum(exp(x))), without overflow."""
     values = input.float()
@@ -137,11 +148,13 @@ def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
     return sum(input.bool(), dim)
 
 
+@numpy_keywords
 def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Whether some element is non-zero."""
     return sum(input.bool(), dim, keepdim) > 0
 
 
+@numpy_keywords
 def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Whether every element is non-zero."""
     return sum(input.bool(), dim, keepdim) == _count("all", input, dim)
@@ -169,17 +182,20 @@ def _shaped(result: Tensor, input: Tensor) -> Tensor:
     return result if input.shape else result.reshape(())
 
 
+@numpy_keywords
 def cumsum(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
     """The running sum."""
     result = _core.cumsum(*_along("cumsum", as_tensor(input, dtype), dim))
     return _shaped(as_tensor(result, dtype), input)
 
 
+@numpy_keywords
 def softmax(input: Tensor, dim: int = -1, dtype: DType | None = None) -> Tensor:
     """exp(x), scaled to sum to 1 along a dimension."""
     return _shaped(_core.softmax(*_along("softmax", input.to(dtype) if dtype else input, dim), False), input)
 
 
+@numpy_keywords
 def log_softmax(input: Tensor, dim: int = -1, dtype: DType | None = None) -> Tensor:
     """The logarithm of `softmax`, computed stably."""
     return _shaped(
@@ -197,11 +213,13 @@ def _arg_extreme(name: str, input: Tensor, dim: int | None, keepdim: bool, large
     return _shaped(indices, input) if keepdim else indices.squeeze(axis)
 
 
+@numpy_keywords
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The first index of the largest value; with no `dim`, in the flattened tensor."""
     return _arg_extreme("argmax", input, dim, keepdim, True)
 
 
+@numpy_keywords
 def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The first index of the smallest value; with no `dim`, in the flattened tensor."""
     return _arg_extreme("argmin", input, dim, keepdim, False)
@@ -214,37 +232,41 @@ def _select(input: Tensor, dim: int, indices: Tensor, keepdim: bool = True) -> S
     return Selection(values, indices) if keepdim else Selection(values.squeeze(dim), indices.squeeze(dim))
 
 
+def _extreme(input: Tensor, dim: Any, keepdim: bool, largest: bool) -> Tensor | Selection:
+    if dim is None:
+        return (amax if largest else amin)(input)
+    if isinstance(dim, TensorBase):
+        return (pointwise.maximum if largest else pointwise.minimum)(input, as_tensor(dim))
+    return _select(input, dim, _arg_extreme("max" if largest else "min", input, dim, True, largest), keepdim)
+
+
 @overload
 def max(input: Tensor, dim: Tensor | None = None) -> Tensor: ...
 @overload
 def max(input: Tensor, dim: int, keepdim: bool = False) -> Selection: ...
+@numpy_keywords
 def max(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor | Selection:
     """The largest element; the values and indices along a dimension; or `maximum` with another tensor."""
-    if dim is None:
-        return amax(input)
-    if isinstance(dim, TensorBase):
-        return pointwise.maximum(input, as_tensor(dim))
-    return _select(input, dim, argmax(input, dim, keepdim=True), keepdim)
+    return _extreme(input, dim, keepdim, largest=True)
 
 
 @overload
 def min(input: Tensor, dim: Tensor | None = None) -> Tensor: ...
 @overload
 def min(input: Tensor, dim: int, keepdim: bool = False) -> Selection: ...
+@numpy_keywords
 def min(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor | Selection:
     """The smallest element; the values and indices along a dimension; or `minimum` with another tensor."""
-    if dim is None:
-        return amin(input)
-    if isinstance(dim, TensorBase):
-        return pointwise.minimum(input, as_tensor(dim))
-    return _select(input, dim, argmin(input, dim, keepdim=True), keepdim)
+    return _extreme(input, dim, keepdim, largest=False)
 
 
+@numpy_keywords
 def argsort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
     """The indices that sort a dimension. The sort is always stable, and NaN counts as the largest."""
     return _shaped(_core.argsort(*_along("argsort", input, dim), descending), input)
 
 
+@numpy_keywords
 def sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = True) -> Selection:
     """The sorted values and their indices, as `argsort` orders them."""
     return _select(input, dim, argsort(input, dim, descending))
@@ -258,3 +280,26 @@ def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: boo
     if k == 1:
         return _select(input, axis, _core.arg_extreme(values, axis, largest))
     return _select(input, axis, _core.argsort(values, axis, largest).narrow(axis, 0, k).contiguous())
+
+
+def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    """The lower middle element, or NaN if there is one; along a dimension, the values and indices."""
+    values, axis = (input.flatten(), 0) if dim is None else _along("median", input, dim)
+    if values.shape[axis] == 0:
+        raise ShapeError(f"median: shape {input.shape} has no element to choose")
+    middle = argsort(values, axis).narrow(axis, (values.shape[axis] - 1) // 2, 1)
+    indices = pointwise.where(any(values.isnan(), axis, True), argmax(values, axis, True), middle)
+    return (
+        _select(values, 0, indices, False).values if dim is None else _select(input, axis, indices, keepdim)
+    )
+
+
+def unique(
+    input: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False
+) -> Any:
+    """The distinct values in order; if asked, also each element's place among them, and their counts."""
+    values, inverse, counts = np.unique(readable_array(input), return_inverse=True, return_counts=True)
+    extras = [
+        tensor(extra) for extra, wanted in ((inverse, return_inverse), (counts, return_counts)) if wanted
+    ]
+    return (tensor(values, input.dtype), *extras) if extras else tensor(values, input.dtype)

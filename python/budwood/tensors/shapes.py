@@ -9,12 +9,17 @@ from typing import TYPE_CHECKING, Literal
 
 from budwood import _core
 from budwood.errors import DTypeError, InvalidArgumentError, OutOfRangeError, ShapeError
-from budwood.tensors.arguments import Dims, Size, axes_of, axis_of, broadcast_shape, integers
+from budwood.tensors.arguments import Dims, Size, axes_of, axis_of, broadcast_shape, integers, numpy_keywords
 from budwood.tensors.creation import arange, as_tensor
 from budwood.tensors.interop import from_numpy, raw_array
 
 if TYPE_CHECKING:
     from budwood.tensors.core import Tensor
+
+
+def numel(input: Tensor) -> int:
+    """The number of elements."""
+    return math.prod(input.shape)
 
 
 def reshape(input: Tensor, *shape: Size) -> Tensor:
@@ -54,6 +59,7 @@ def unsqueeze(input: Tensor, dim: int) -> Tensor:
     return _core.reshape(input, (*shape[:axis], 1, *shape[axis:]))
 
 
+@numpy_keywords
 def squeeze(input: Tensor, dim: Dims = None) -> Tensor:
     """Drop the dimensions of size 1: all of them, or those among `dim`."""
     axes = axes_of("squeeze", dim, input.ndim)
@@ -200,12 +206,14 @@ def _parts(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     return parts
 
 
+@numpy_keywords
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors along a dimension. An empty vector joins anything, so it can start an accumulation."""
     parts = _parts("cat", tensors)
     return _core.cat([part for part in parts if part.shape != (0,)] or parts, dim)
 
 
+@numpy_keywords
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors of one shape along a new dimension."""
     parts = _parts("stack", tensors)
@@ -213,6 +221,17 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
         if part.shape != parts[0].shape:
             raise ShapeError(f"stack: shapes {parts[0].shape} and {part.shape} differ")
     return _core.cat([unsqueeze(part, dim) for part in parts], dim)
+
+
+def vstack(tensors: Sequence[Tensor]) -> Tensor:
+    """Join along the first dimension, with vectors as rows."""
+    return cat([part if part.ndim > 1 else part.reshape(1, -1) for part in _parts("vstack", tensors)])
+
+
+def hstack(tensors: Sequence[Tensor]) -> Tensor:
+    """Join along the second dimension, or vectors end to end."""
+    parts = [part if part.ndim else part.reshape(1) for part in _parts("hstack", tensors)]
+    return cat(parts, 1 if parts[0].ndim > 1 else 0)
 
 
 def repeat(input: Tensor, *repeats: Size) -> Tensor:

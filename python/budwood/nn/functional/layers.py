@@ -18,9 +18,14 @@ def linear(input: Tensor, weight: Tensor | PackedWeight, bias: Tensor | None = N
 def embedding(input: Tensor, weight: Tensor | PackedWeight, padding_idx: int | None = None) -> Tensor:
     """The rows of `weight` that `input` names. The row `padding_idx` gets no gradient."""
     rows = _core.embedding(weight, input)
+    return rows if padding_idx is None else freeze_padding(rows, input, padding_idx % weight.shape[0])
+
+
+def freeze_padding(rows: Tensor, ids: Tensor, padding_idx: int | None) -> Tensor:
+    """Looked-up rows, with no gradient through those of the padding index."""
     if padding_idx is None or not rows.requires_grad:
         return rows
-    return where((input == padding_idx % weight.shape[0]).unsqueeze(-1), rows.detach(), rows)
+    return where((ids == padding_idx).unsqueeze(-1), rows.detach(), rows)
 
 
 def check_probability(p: float) -> float:
