@@ -79,6 +79,19 @@ def test_quantised_logits_stay_close(tmp_path, architecture, weights, error):
     assert np.linalg.norm(logits(tmp_path, weights=weights) - expected) < error * np.linalg.norm(expected)
 
 
+@pytest.mark.parametrize("options", [{}, {"weights": "int4"}, {"trainable": True}])
+@pytest.mark.parametrize("architecture", ["gpt2", "llama"])
+def test_small_pieces_and_a_misaligned_file_change_no_bit(tmp_path, monkeypatch, architecture, options):
+    expected = logits(make_model(tmp_path, architecture, dtype="bfloat16"), **options)
+    monkeypatch.setattr("budwood.models.weights._PIECE_BYTES", 1)
+    assert_array_equal(logits(tmp_path, **options), expected)
+    data = (tmp_path / "model.safetensors").read_bytes()
+    length = int.from_bytes(data[:8], "little")
+    shifted = (length + 1).to_bytes(8, "little") + data[8 : 8 + length] + b" " + data[8 + length :]
+    (tmp_path / "model.safetensors").write_bytes(shifted)
+    assert_array_equal(logits(tmp_path, **options), expected)
+
+
 def test_shards_load_like_one_file(tmp_path):
     assert_array_equal(logits(make_model(tmp_path / "a", shards=3)), logits(make_model(tmp_path / "b")))
 

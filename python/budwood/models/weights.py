@@ -1,7 +1,7 @@
 """Filling a model with a checkpoint's tensors, with one resident copy of each."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -9,14 +9,18 @@ import numpy as np
 from budwood import _core, nn
 from budwood.errors import FormatError, UnsupportedError
 from budwood.io.checkpoint import Checkpoint
+from budwood.io.dtypes import ELEMENTS
 from budwood.io.paths import excerpt
 from budwood.models.causal_lm import CausalLM
 from budwood.nn.parameter import PackedFormat, Weight
 from budwood.tensors import Tensor
 
 WeightFormat = Literal["auto", "f32", "int8", "int4"]
+_Pieces = Iterator[tuple[int, Tensor]]
 
 HEAD = "lm_head.weight"
+_PIECE_BYTES = 8 << 20  # of a file that are resident at once
+_ROW_MULTIPLE = 32  # where `PackedWeight.fill` may start
 _AS_STORED: dict[str, PackedFormat] = {"F64": "f32", "F32": "f32", "BF16": "bf16", "F16": "f16"}
 # Causal masks and RoPE frequencies, which older versions of transformers saved beside the weights.
 _BUFFERS = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
@@ -64,30 +68,55 @@ def load_weights(model: CausalLM, checkpoint: Checkpoint, weights: WeightFormat,
     slots = find_slots(model)
     sources = _match(model, slots, checkpoint)
     loaded: dict[str, Weight] = {}
-    # A tensor's mapped pages are resident while it is packed. The largest goes first, when little else is.
+    # What reading a tensor costs in memory is best paid early, when little else is resident.
     for name in sorted(slots, key=lambda name: -checkpoint.entries[sources[name]].nbytes):
         slot, source = slots[name], sources[name]
         if source not in loaded:
-            stored = checkpoint.tensor(source)
-            if slot.transposed:
-                stored = _core.permute(stored, (1, 0))
-            if trainable or len(stored.shape) == 1:
-                values = _core.clone(_core.cast(stored, _core.DType.float32))
-                loaded[source] = nn.Parameter(values, requires_grad=trainable)
+            pieces = _pieces(checkpoint, source, slot.transposed)
+            if trainable or len(slot.value.shape) == 1:
+                loaded[source] = nn.Parameter(_copied(pieces, slot.value.shape), requires_grad=trainable)
             else:
                 is_lookup = name == HEAD or isinstance(slot.module, nn.Embedding)
-                loaded[source] = _pack(stored, checkpoint.entries[source].dtype, weights, is_lookup)
-            checkpoint.release()
+                format = _format(weights, checkpoint.entries[source].dtype, is_lookup)
+                loaded[source] = _packed(pieces, slot.value.shape, format)
         setattr(slot.module, slot.attribute, loaded[source])
 
 
-def _pack(stored: Tensor, dtype: str, weights: WeightFormat, is_lookup: bool) -> _core.PackedWeight:
-    if dtype == "F64":
-        stored = _core.cast(stored, _core.DType.float32)
+def _pieces(checkpoint: Checkpoint, name: str, transposed: bool) -> _Pieces:
+    """Runs of a tensor's rows in the model, each with its first row. Their pages are released in turn."""
+    stored = checkpoint.raw(name)
+    step = (
+        len(stored) if transposed else _ROW_MULTIPLE * max(1, _PIECE_BYTES // stored[:_ROW_MULTIPLE].nbytes)
+    )
+    dtype = _core.DType[ELEMENTS[checkpoint.entries[name].dtype].name]
+    for start in range(0, len(stored), step):
+        if stored.flags.aligned:
+            piece = _core.slice(checkpoint.tensor(name), 0, start, min(start + step, len(stored)), 1)
+        else:  # GPT-2's header has an odd length, so the core must copy what it reads
+            piece = _core.from_buffer(stored[start : start + step], dtype)
+        yield start, piece.T if transposed else piece
+        checkpoint.release()
+
+
+def _format(weights: WeightFormat, stored_as: str, is_lookup: bool) -> PackedFormat:
     if weights == "auto":
-        return _core.PackedWeight(stored, _AS_STORED[dtype])
+        return _AS_STORED[stored_as]
     # The errors of embeddings and the head reach the logits with nothing to average them out.
-    return _core.PackedWeight(stored, "int8" if weights == "int4" and is_lookup else weights)
+    return "int8" if weights == "int4" and is_lookup else weights
+
+
+def _packed(pieces: _Pieces, shape: tuple[int, ...], format: PackedFormat) -> _core.PackedWeight:
+    packed = _core.PackedWeight.empty((shape[0], shape[1]), format)
+    for start, piece in pieces:
+        packed.fill(start, piece)
+    return packed
+
+
+def _copied(pieces: _Pieces, shape: tuple[int, ...]) -> Tensor:
+    values = _core.empty(shape, _core.DType.float32)
+    for start, piece in pieces:
+        _core.assign(_core.slice(values, 0, start, start + len(piece), 1), piece)
+    return values
 
 
 def _match(model: CausalLM, slots: dict[str, Slot], checkpoint: Checkpoint) -> dict[str, str]:
