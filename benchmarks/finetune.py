@@ -174,14 +174,16 @@ class Bench:
     def ranks(self) -> None:
         """Two MPI ranks of one thread, against one process of one thread."""
         steps = 2 if self.quick else 20
-        pairs = [
-            [self.budwood(self.train, steps, threads=1, ranks=ranks) for ranks in (1, 2)]
-            for _ in range(self.repeats)
-        ]
-        gap = max(abs(a - b) for a, b in zip(pairs[0][0].losses, pairs[0][1].losses, strict=True))
-        show(f"largest gap between {steps} losses", f"{gap:.1e}", "1e-4 or less")
-        speed_up = statistics.median(two.speed / one.speed for one, two in pairs)
-        show("speed over one rank's", f"{speed_up:.2f}x", "1.7x or more")
+        # Neighbours in a file may share long prefixes, which one process computes once and two ranks twice.
+        for order, flag in (("shuffled", "--shuffle"), ("file order", "--no-shuffle")):
+            pairs = [
+                [self.budwood(self.train, steps, flag, threads=1, ranks=ranks) for ranks in (1, 2)]
+                for _ in range(self.repeats)
+            ]
+            gap = max(abs(a - b) for a, b in zip(pairs[0][0].losses, pairs[0][1].losses, strict=True))
+            show(f"{order}: largest gap between {steps} losses", f"{gap:.1e}", "1e-4 or less")
+            speed_up = statistics.median(two.speed / one.speed for one, two in pairs)
+            show(f"{order}: speed over one rank's", f"{speed_up:.2f}x", "1.7x or more")
 
     def large(self) -> None:
         """A file that is far larger than the memory that it may take."""

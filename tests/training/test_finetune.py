@@ -7,10 +7,13 @@ import threading
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from budwood.errors import DTypeError, InvalidArgumentError, MissingExtraError
 from budwood.generation import LLM
 from budwood.training import DataConfig, FinetuneConfig, batching, corpus, evaluate, finetune
+from budwood.training.dealing import deal
 from budwood.training.inputs import open_corpora
 from budwood.training.mpi import Ranks
 from budwood.training.rendering import Renderer, TokenRow
@@ -87,6 +90,19 @@ def test_shared_prefixes_stop_before_a_token_that_predicts_a_target():
     assert batch.tokens.tolist() == [1, 2, 3, 9, 8, 4, 5, 7]  # the last row leads, which saves most
     assert batch.positions.tolist() == [0, 1, 2, 0, 1, 3, 4, 3]
     assert (batch.logit_rows.tolist(), targets.tolist()) == ([1, 2, 4, 6, 7], [3, 4, 1, 6, 8])
+
+
+@given(st.lists(st.lists(st.integers(0, 2), max_size=8), min_size=1, max_size=9), st.integers(1, 5))
+def test_every_row_goes_to_one_rank(tokens, ranks):
+    hands = deal([TokenRow(row, [len(row) - 1] * (len(row) > 1)) for row in tokens], ranks, True)
+    assert len(hands) == ranks
+    assert sorted(number for hand in hands for number in hand) == list(range(len(tokens)))
+
+
+def test_rows_that_begin_alike_go_to_the_same_rank_if_that_saves_work():
+    rows = [TokenRow([first] * 20 + [9] * length, [20]) for first, length in ((1, 4), (1, 3), (2, 2), (2, 1))]
+    assert deal(rows, 2, share_prefixes=True) == [[0, 1], [2, 3]]
+    assert deal(rows, 2, share_prefixes=False) == [[0, 3], [1, 2]]
 
 
 def test_each_epoch_has_every_row_once_in_a_new_order(model):

@@ -172,7 +172,7 @@ GOOD = '{"prompt": "a", "completion": "b"}'
         ("a.jsonl", f'{GOOD}\n{{"prompt": 5, "completion": "b"}}', "line 2: 'prompt' is a number"),
         ("a.jsonl", f"{GOOD}\n[1]", "line 2: a row must be an object"),
         ("a.jsonl", f'{GOOD}\n{{"text": "\\ud83d"}}', "line 2: .* surrogate"),
-        ("a.jsonl", f'{GOOD}\n{{"text": {"[" * 100_000}', "line 2: this row nests too deeply"),
+        ("a.jsonl", f'{GOOD}\n{{"text": {"[" * 100_000}', "line 2: this row nests deeper"),
         ("a.jsonl", '{"messages": [{"role": "user", "content": "a"}]}', "line 1: .* no assistant turn"),
         ("a.jsonl", '{"messages": [{"role": "robot", "content": "a"}]}', "message 1 .* role 'robot'"),
         ("a.jsonl", '{"messages": [{"role": "user"}]}', "message 1 .* needs `role` and `content`"),

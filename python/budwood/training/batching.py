@@ -1,7 +1,7 @@
 """Which rows make each step, which rank takes each, and how they are laid out for the model."""
 
 import threading
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,12 +13,13 @@ from budwood.data import DataLoader
 from budwood.nn import Batch
 from budwood.tensors import Tensor, from_numpy
 from budwood.training.corpus import Corpus
+from budwood.training.dealing import deal, shareable
 from budwood.training.mpi import Ranks
-from budwood.training.rendering import TokenRow, common_prefix_length
+from budwood.training.rendering import TokenRow
 
 # Activations grow with a pass's tokens, and beyond a few hundred the products run no faster. The gradient is
 # the same however rows are grouped, so a batch with more is split.
-PASS_TOKENS = 512
+PASS_TOKENS = 384
 _STEM_CANDIDATES = 8
 _WINDOW_STEPS = 1 << 16  # a loader lists its indices in advance
 
@@ -83,7 +84,7 @@ class Steps:
 
     def __getitem__(self, index: int) -> Step:
         rows = [self._corpus[row] for row in self._rows_of(index)]
-        mine = _deal([len(row.tokens) for row in rows], self._ranks.size)[self._ranks.rank]
+        mine = deal(rows, self._ranks.size, self._share_prefixes)[self._ranks.rank]
         usable = {number: rows[number] for number in mine if rows[number].targets}
         return Step(
             [lay_out(group, self._share_prefixes, self._adapter) for group in self._groups(usable)],
@@ -96,7 +97,7 @@ class Steps:
         group: dict[int, TokenRow] = {}
         computed = 0
         for number, row in rows.items():
-            shared = _shareable(row, next(iter(group.values()))) if group and self._share_prefixes else 0
+            shared = shareable(row, next(iter(group.values()))) if group and self._share_prefixes else 0
             if group and (
                 len(group) == self._batch_size or computed + len(row.tokens) - shared > PASS_TOKENS
             ):
@@ -119,17 +120,6 @@ class Steps:
                 # NumPy promises the same raw bits for ever, but not the same `permutation`.
                 self._orders[epoch] = np.random.PCG64([self._seed, epoch]).random_raw(self.rows).argsort()
             return [int(row) for row in self._orders[epoch][span.start : span.stop]]
-
-
-def _deal(lengths: Sequence[int], hands: int) -> list[list[int]]:
-    """Row numbers for each rank, longest first to whichever has least: a step waits for its slowest rank."""
-    dealt: list[list[int]] = [[] for _ in range(hands)]
-    loads = [0] * hands
-    for number in sorted(range(len(lengths)), key=lambda number: -lengths[number]):
-        hand = loads.index(min(loads))
-        dealt[hand].append(number)
-        loads[hand] += lengths[number]
-    return [sorted(numbers) for numbers in dealt]
 
 
 def lay_out(rows: dict[int, TokenRow], share_prefixes: bool, adapter: _core.Adapter | None = None) -> Pass:
@@ -158,12 +148,7 @@ def lay_out(rows: dict[int, TokenRow], share_prefixes: bool, adapter: _core.Adap
 
 
 def _starts_after(stem: int, rows: dict[int, TokenRow]) -> dict[int, int]:
-    return {stem: 0} | {number: _shareable(row, rows[stem]) for number, row in rows.items() if number != stem}
-
-
-def _shareable(row: TokenRow, stem: TokenRow) -> int:
-    """How many of a row's inputs the stem computes for it. One that predicts a target must be its own."""
-    return common_prefix_length(row.tokens[: row.targets[0] - 1], stem.tokens[:-1])
+    return {stem: 0} | {number: shareable(row, rows[stem]) for number, row in rows.items() if number != stem}
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,12 @@ import functools
 import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol, TextIO
 
 from budwood.errors import FormatError
-from budwood.io.text import describe_json_error
+from budwood.io.text import MAX_JSON_VALUES, check_structure, describe_json_error
 from budwood.training.layouts import Columns, column_key
 
 MAX_ROW_CHARACTERS = 1 << 26
@@ -83,6 +84,7 @@ class JsonLines:
         for line in cursor.lines():
             if line.lstrip("\ufeff").strip():
                 try:
+                    check_structure(line, "this row")
                     value = self.parse(line)
                 except (ValueError, RecursionError) as error:
                     raise RowError(cursor.line - 1, _json_problem(error)) from None
@@ -143,7 +145,10 @@ class _JsonWindow:
         line, start = self._cursor.line, self._cursor.offset
         while True:
             try:
+                if len(self._text) - self._at > MAX_JSON_VALUES:  # only a huge row makes the window so large
+                    check_structure(self._text[self._at :], "this row")
                 value, end = self._decoder.raw_decode(self._text, self._at)
+                check_structure(self._text[self._at : end], "this row")
             except json.JSONDecodeError as error:
                 # Within an escape's length of the window's end, the fault may lie in where it was cut.
                 cut = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
@@ -173,6 +178,8 @@ class _JsonWindow:
 
 
 def _json_problem(error: Exception, column: bool = True) -> str:
+    if isinstance(error, FormatError):
+        return str(error)
     if isinstance(error, json.JSONDecodeError):
         place = f" at column {error.colno}" if column else ""
         return f"this is not valid JSON: {describe_json_error(error)}{place}"
@@ -247,7 +254,7 @@ class Table(NamedTuple):
     def scan(self, cursor: Cursor) -> Iterator[Record]:
         """Every row, in order."""
         names = [column_key(name) for name in self.header]
-        if repeated := [name for name in names if name and names.count(name) > 1]:
+        if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
             raise RowError(self.header_line, f"two columns are called {repeated[0]!r}; rename one")
         lines = cursor.lines()
         for _ in range(self.header_line):

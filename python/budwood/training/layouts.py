@@ -1,11 +1,11 @@
 """The layouts in which people keep training rows, and the one form that they are all brought to."""
 
-import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from budwood.errors import FormatError
+from budwood.io.text import parse_json
 
 Message = dict[str, Any]
 
@@ -190,10 +190,7 @@ def _message(item: Any, number: int, column: str) -> Message:
 
 def _list(value: Any, column: str) -> list[Any]:
     if isinstance(value, str):  # as a table's cell holds one
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError) as error:
-            raise FormatError(f"{column!r} must be a list, or its JSON ({error})") from None
+        value = parse_json(value, f"the list in {column!r}")
     if not isinstance(value, list):
         raise FormatError(f"{column!r} is {_kind(value)}; it must be a list")
     return value

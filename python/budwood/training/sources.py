@@ -170,7 +170,7 @@ class DataFile(Source):
             start = cursor.text.read(_HEAD_CHARACTERS)
         if "\0" in start:
             raise FormatError(
-                f"{self.path} holds NUL characters, so is not text; rows must be JSONL, JSON, CSV, TSV or plain text"
+                f"{self.path} holds NUL characters; it must be JSONL, JSON, CSV, TSV or plain text"
             )
         if not start.strip():
             return formats.JsonLines()  # which finds no rows, or fails at the first
