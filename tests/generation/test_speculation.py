@@ -40,8 +40,9 @@ def test_a_perfect_draft_is_always_accepted_even_under_sampling_with_penalties(s
     target = Table.random()
     config = GenerateConfig(max_tokens=101, temperature=1.5, frequency_penalty=0.3, seed=5)
     result = bw.generate_speculative(target, Table.random(), [0], config, speculation)
-    assert result.speculation == bw.SpeculationStats(proposed=80, accepted=80, rounds=20)
-    assert (result.speculation.acceptance_rate, target.passes) == (1, 21)
+    assert result.speculation.accepted + target.passes == 101
+    assert result.speculation.acceptance_rate == 1
+    assert target.passes == (21 if speculation is ALWAYS else 22)  # an adaptive look-ahead starts shorter
 
 
 @pytest.mark.parametrize("max_tokens", range(1, 9))
@@ -71,7 +72,7 @@ def test_a_useless_draft_wastes_little(cost):
     speculation = SpeculativeConfig(draft_cost=cost)
     result = bw.generate_speculative(target, draft, [0], GenerateConfig(max_tokens=128), speculation)
     assert result.speculation.accepted == 0
-    assert 0 < result.speculation.proposed * (cost + 0.12) < 0.05 * 128
+    assert 0 < result.speculation.proposed * (cost + 0.15) < 0.05 * 128
 
 
 def test_lookup_copies_from_the_prompt_and_follows_a_loop():

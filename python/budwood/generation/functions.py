@@ -47,7 +47,9 @@ def single_sample(config: GenerateConfig, cure: str) -> GenerateConfig:
 
 
 def _complete(scheduler: BatchScheduler, ids: Sequence[int], config: GenerateConfig | None) -> Completion:
-    request = scheduler.submit(ids, single_sample(with_settings(config, {}), "use a BatchScheduler"))
+    request = scheduler.submit(
+        ids, single_sample(with_settings(config, {}), "use a BatchScheduler"), stream=False
+    )
     while not scheduler.idle:
         scheduler.step()
     if failures := scheduler.take_failed():

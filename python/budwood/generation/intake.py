@@ -53,7 +53,9 @@ class Intake:
         self._ids = itertools.count()
         self._compilers: dict[frozenset[int], SchemaCompiler] = {}
 
-    def request(self, prompt: Prompt, config: GenerateConfig | None, adapter: str | None) -> Request:
+    def request(
+        self, prompt: Prompt, config: GenerateConfig | None, adapter: str | None, stream: bool
+    ) -> Request:
         """Check everything, and build the request with its samples."""
         config = with_defaults(config, self._defaults)
         tokens = self._tokens(prompt)
@@ -68,6 +70,7 @@ class Intake:
             end_tokens=self._model_end_tokens(config) | self._ids_of("stop_token_ids", config.stop_token_ids),
             logprobs=self._top_count("logprobs", config.logprobs),
             prompt_logprobs=prompt_logprobs,
+            streams=stream,
             scores=self._scores(len(tokens), prompt_logprobs, bool(config.prompt_logits)),
         )
         count = 1 if config.n is None else whole_number("n", config.n, 1, _MOST_SAMPLES)

@@ -1,6 +1,7 @@
 """Keeping Ctrl-C out of the middle of a step, where it would leave other requests half updated."""
 
-import signal
+# `signal` converts each handler to an enum and back, which would be a sixth of a step's Python.
+import _signal as signal  # type: ignore[import-not-found]
 import threading
 from collections.abc import Callable
 from types import FrameType
@@ -17,7 +18,7 @@ class DeferredInterrupt:
         self._pending = False
 
     def __enter__(self) -> None:
-        if not DeferredInterrupt._active and threading.current_thread() is threading.main_thread():
+        if not DeferredInterrupt._active and threading.get_ident() == threading.main_thread().ident:
             handler = signal.getsignal(signal.SIGINT)
             if callable(handler):
                 self._handler = handler

@@ -123,7 +123,7 @@ class LLM:
                 "(or None) for each prompt"
             )
         config = with_settings(config, settings)
-        updates = self._shared.run(zip(prompts, adapters, strict=True), config, streaming=False)
+        updates = self._shared.run(zip(prompts, adapters, strict=True), config, stream=False)
         completions = [update.completion for update in updates if update.completion]
         return sorted(completions, key=lambda completion: (completion.request_id, completion.index))
 
@@ -160,7 +160,7 @@ class LLM:
             raise InvalidArgumentError("chat_template_kwargs needs a list of messages, not a plain prompt")
         given: Any = prompt
         tokens = self.encode_chat(given, chat_template_kwargs) if is_chat else given
-        return self._shared.run([(tokens, adapter)], with_settings(config, settings), streaming=True)
+        return self._shared.run([(tokens, adapter)], with_settings(config, settings), stream=True)
 
     def logits(self, token_ids: Prompt, adapter: str | None = None) -> Logits:
         """The f32 logits [tokens, vocabulary] that follow each token."""

@@ -6,17 +6,17 @@ _PRIOR_WEIGHT = 2.0  # in tokens tried
 _MEMORY_PER_ROUND = 0.85
 _MEMORY_PER_TOKEN = 0.99  # evidence also fades while nothing is tried, so that guessing is tried again
 
-# Guessing may lose this much at the start and this much a token, which bounds its harm near 3%.
-_FIRST_CREDIT = 1.5
-_CREDIT_PER_TOKEN = 0.015
+# Guessing may lose 1.5% of a short answer's time in advance, and 2% of every token's.
+_ADVANCE, _SHORT_ANSWER = 0.015, 128
+_CREDIT_PER_TOKEN = 0.02
 _MOST_CREDIT = 8.0
 
 
 class Lookahead:
     """Learns how often guesses are accepted, and keeps an account of the time that they save and waste."""
 
-    def __init__(self) -> None:
-        self._credit = _FIRST_CREDIT
+    def __init__(self, remaining_tokens: int) -> None:
+        self._credit = _ADVANCE * min(remaining_tokens, _SHORT_ANSWER)
         self._evidence: defaultdict[float, tuple[float, float, int]] = defaultdict(lambda: (0.0, 0.0, 0))
         self._clock = 0
         self._bet = (0.0, 0.0, 0.0)

@@ -37,6 +37,7 @@ class Request:
     logprobs: int | None
     prompt_logprobs: int | None
     scores: PromptScores | None
+    streams: bool  # whether each step reports, or only a sample's last
     samples: list["Sample"] = field(default_factory=list)
     followers: list["Sample"] = field(default_factory=list)  # the samples that wait for the prompt
     completions: list[Completion] = field(default_factory=list)
@@ -83,6 +84,11 @@ class Sample:
         self._first_token_time = 0.0
 
     @property
+    def remaining(self) -> int:
+        """The most tokens that may still be added."""
+        return self.request.max_length - len(self.tokens)
+
+    @property
     def first_wanted(self) -> int:
         """The first token whose logits are needed. All before it may come from the prefix cache."""
         request, last = self.request, len(self.tokens) - 1
@@ -98,11 +104,13 @@ class Sample:
         ends = token in self.request.end_tokens
         if self._constraint and not ends:
             self._constraint.accept(token)
-        self._pieces.append(self._text.push(token) if self._text and not ends else "")
         self.tokens.append(token)
+        self._first_token_time = self._first_token_time or time.perf_counter()
+        if self._text and self._text.stop:
+            self._decode()
         if ends or (self._text and self._text.stopped):
             self.finish("stop")
-        elif len(self.tokens) >= self.request.max_length:
+        elif not self.remaining:
             self.finish("length")
 
     def add_score(self, logprob: float, likeliest: dict[int, float]) -> None:
@@ -113,28 +121,38 @@ class Sample:
 
     def finish(self, reason: FinishReason) -> None:
         """Release the last of the text."""
+        self._first_token_time = self._first_token_time or time.perf_counter()
         if self._text:
+            self._decode()
             self._pieces.append(self._text.finish())
         self.finish_reason = "stop" if self._text and self._text.stopped else reason
 
     def take_update(self) -> Update | None:
         """All that is new since the last update, if anything is."""
         request, start = self.request, self._reported
+        if not request.streams and not self.finish_reason:
+            return None
         tokens = self.tokens[len(request.prompt) + start :]
         if not tokens and not self.finish_reason:
             return None
         self._reported += len(tokens)
+        self._decode()
         update = Update(request.id, self.index, "".join(self._pieces[start:]), tokens)
         if request.logprobs is not None:
             update.logprobs = self._logprobs[start:]
             update.top_logprobs = self._top_logprobs[start:] if request.logprobs else None
         if not start:
             update.prompt = request.scores
-            self._first_token_time = time.perf_counter()
         if self.finish_reason:
             update.finish_reason = self.finish_reason
             update.completion = self._completion(self.finish_reason)
         return update
+
+    def _decode(self) -> None:
+        """Bring the text up to date. It waits until needed, as each pass leaves the CPU's caches cold."""
+        if self._text:
+            for token in self.tokens[len(self.request.prompt) + len(self._pieces) :]:
+                self._pieces.append("" if token in self.request.end_tokens else self._text.push(token))
 
     def _completion(self, reason: FinishReason) -> Completion:
         request = self.request

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Literal
 
+from budwood import _core
 from budwood.errors import OutOfMemoryError, QueueFullError, StateError
 from budwood.generation.checks import refusal, whole_number
 from budwood.generation.config import GenerateConfig
@@ -20,8 +21,7 @@ from budwood.generation.runner import AutoregressiveModel, BoundAdapter, ModelRu
 from budwood.generation.sampling import choose_tokens, score_tokens
 from budwood.generation.speculation import Drafter, LookupDrafter, ModelDrafter, SpeculativeConfig
 from budwood.models.tokenizer import Tokenizer
-from budwood.tensors import Tensor, no_grad
-from budwood.tensors.threads import thread_limit
+from budwood.tensors import Tensor
 
 _PAGES_HELD = (
     "the KV cache is full although nothing is running; a model must not keep the batches it is given"
@@ -73,7 +73,7 @@ class BatchScheduler:
         self._drafter: Drafter | None = None
         speculation = speculation or SpeculativeConfig()
         if draft == "lookup":
-            self._drafter = LookupDrafter(speculation)
+            self._drafter = LookupDrafter(speculation, model)
         elif draft is not None:
             self._drafter = ModelDrafter(speculation, self._runners[1], model, limits.max_step_tokens)
 
@@ -113,10 +113,18 @@ class BatchScheduler:
         return self._limit.tokens if self._limit else None
 
     def submit(
-        self, prompt: Prompt, config: GenerateConfig | None = None, *, adapter: str | None = None
+        self,
+        prompt: Prompt,
+        config: GenerateConfig | None = None,
+        *,
+        adapter: str | None = None,
+        stream: bool = True,
     ) -> RequestId:
-        """Check a request and queue it. Raises `QueueFullError` if `max_queued` are waiting already."""
-        request = self._intake.request(prompt, config, adapter)
+        """Check a request and queue it. Raises `QueueFullError` if `max_queued` are waiting already.
+
+        Without `stream`, each sample gets a single update, at its end.
+        """
+        request = self._intake.request(prompt, config, adapter, stream)
         with self._submitting:
             if self.queued_count >= self.limits.max_queued:
                 raise QueueFullError(
@@ -144,12 +152,9 @@ class BatchScheduler:
             raise StateError("a scheduler cannot be stepped from inside one of its own steps")
         with DeferredInterrupt():
             try:
-                with self._working, no_grad(), thread_limit(self._threads):
-                    self._worker = threading.get_ident()
-                    self._drop_cancelled()
+                with self._working:
                     self._step()
             finally:
-                self._worker = None
                 self._drop_cancelled_if_free()
         updates, self._updates = self._updates, []
         return updates
@@ -160,7 +165,11 @@ class BatchScheduler:
 
     def take_failed(self) -> dict[RequestId, Exception]:
         """Hand over the errors of the requests that have failed."""
-        return dict(self._failed.popleft() for _ in range(len(self._failed)))
+        failures = {}
+        while self._failed:
+            request, error = self._failed.popleft()
+            failures[request] = error
+        return failures
 
     def stats(self) -> SchedulerStats:
         """A snapshot of the counters. A draft model's pages count too."""
@@ -178,6 +187,19 @@ class BatchScheduler:
         self._drop_cancelled_if_free()
 
     def _step(self) -> None:
+        self._worker = threading.get_ident()
+        gradients = _core.set_grad_enabled(False)
+        threads = _core.set_thread_limit(self._threads) if self._threads else None
+        try:
+            self._drop_cancelled()
+            self._advance()
+        finally:
+            self._worker = None
+            _core.set_grad_enabled(gradients)
+            if threads is not None:
+                _core.set_thread_limit(threads)
+
+    def _advance(self) -> None:
         first = self._planner.next_waiting()
         plan = self._planner.plan()
         if not plan:
@@ -220,7 +242,7 @@ class BatchScheduler:
                 followers = self._planner.start_followers(work) if request.followers else []
                 samples += followers
                 for sample in (work.sample, *followers):
-                    if len(sample.tokens) < request.max_length:
+                    if sample.remaining:
                         drawing.append((sample, row - 1, work.draft))
                     else:
                         sample.finish("length")

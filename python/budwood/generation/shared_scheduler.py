@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Generator, Iterable
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from budwood.errors import StateError
 from budwood.generation.config import GenerateConfig
@@ -13,16 +13,7 @@ from budwood.generation.results import RequestId, Update
 from budwood.generation.scheduler import BatchScheduler
 
 _Mailbox: TypeAlias = deque[Update | Exception]
-
-
-class Call:
-    """One caller's requests, and the news of them that it has yet to read."""
-
-    def __init__(self, samples_each: int, streaming: bool) -> None:
-        self.requests: list[RequestId] = []
-        self.mailbox: _Mailbox = deque()
-        self.samples_each = samples_each
-        self.streaming = streaming
+_Prompts: TypeAlias = Iterable[tuple[Prompt, str | None]]  # each with its adapter
 
 
 class SharedScheduler:
@@ -30,70 +21,79 @@ class SharedScheduler:
 
     def __init__(self, scheduler: BatchScheduler) -> None:
         self.scheduler = scheduler
-        self._calls: dict[RequestId, Call] = {}
-        self._turn = threading.Condition()  # guards the calls and `_stepper`
+        self._mailboxes: dict[RequestId, _Mailbox] = {}
         self._stepper: int | None = None  # the thread that is running a step
+        self._waiters = 0
+        self._lock = threading.RLock()  # guards the three above
+        self._step_ended = threading.Condition(self._lock)
 
-    def run(
-        self, prompts: Iterable[tuple[Prompt, str | None]], config: GenerateConfig, streaming: bool
-    ) -> Generator[Update, None, None]:
-        """Submit the (prompt, adapter) pairs now, and yield their updates: the last only, unless streaming.
+    def run(self, prompts: _Prompts, config: GenerateConfig, stream: bool) -> Generator[Update, None, None]:
+        """Submit the prompts now, and yield their updates.
 
         Closing or dropping the generator, or any exception inside it, cancels what is unfinished.
         """
-        updates = self._run(prompts, config, Call(config.n or 1, streaming))
-        next(updates)
-        return updates  # type: ignore[return-value]  # its only None is behind it
+        updates = self._run(prompts, config, stream)
+        next(updates)  # its only None; a generator that has not started would run no `finally`
+        return cast("Generator[Update, None, None]", updates)
 
     def _run(
-        self, prompts: Iterable[tuple[Prompt, str | None]], config: GenerateConfig, call: Call
+        self, prompts: _Prompts, config: GenerateConfig, stream: bool
     ) -> Generator[Update | None, None, None]:
+        requests: list[RequestId] = []
+        mailbox: _Mailbox = deque()
         try:
             for prompt, adapter in prompts:
-                with DeferredInterrupt(), self._turn:
-                    call.requests.append(self.scheduler.submit(prompt, config, adapter=adapter))
-                    self._calls[call.requests[-1]] = call
+                with DeferredInterrupt(), self._lock:
+                    requests.append(self.scheduler.submit(prompt, config, adapter=adapter, stream=stream))
+                    self._mailboxes[requests[-1]] = mailbox
             yield None
-            unfinished = len(call.requests) * call.samples_each
+            unfinished = len(requests) * (config.n or 1)
             while unfinished:
-                while not call.mailbox:
-                    self._step_or_wait(call)
-                news = call.mailbox.popleft()
+                while not mailbox:
+                    if self._stepper:
+                        self._wait(mailbox)
+                    self._step(mailbox)
+                news = mailbox.popleft()
                 if isinstance(news, Exception):
                     raise news
                 unfinished -= news.completion is not None
                 yield news
         finally:
             with DeferredInterrupt():
-                for request in call.requests:
+                for request in requests:
                     self.scheduler.cancel(request)
-                    self._calls.pop(request, None)
+                    self._mailboxes.pop(request, None)
 
-    def _step_or_wait(self, call: Call) -> None:
+    def _wait(self, mailbox: _Mailbox) -> None:
         if self._stepper == threading.get_ident():
             raise StateError("an LLM cannot be used from inside one of its own steps; make a second LLM")
-        with self._turn:
-            self._turn.wait_for(lambda: call.mailbox or self._stepper is None)
+        with self._lock:
+            self._waiters += 1
+            try:
+                self._step_ended.wait_for(lambda: mailbox or not self._stepper)
+            finally:
+                self._waiters -= 1
+
+    def _step(self, mailbox: _Mailbox) -> None:
         with DeferredInterrupt():
-            with self._turn:
-                if call.mailbox or self._stepper is not None:
+            with self._lock:
+                if mailbox or self._stepper:
                     return
                 self._stepper = threading.get_ident()
             updates: list[Update] = []
             try:
                 updates = self.scheduler.step()
             finally:
-                with self._turn:
+                with self._lock:
                     self._stepper = None
-                    self._turn.notify_all()
+                    if self._waiters:
+                        self._step_ended.notify_all()
                     self._deliver(updates)
 
     def _deliver(self, updates: list[Update]) -> None:
         for update in updates:
-            call = self._calls.get(update.request_id)
-            if call and (call.streaming or update.completion):
-                call.mailbox.append(update)
+            self._mailboxes.get(update.request_id, deque()).append(update)
         for request, error in self.scheduler.take_failed().items():
-            if call := self._calls.get(request):
-                call.mailbox.append(error)
-        self.scheduler.take_finished()  # their last updates have carried them
+            self._mailboxes.get(request, deque()).append(error)
+        if updates:
+            self.scheduler.take_finished()  # their last updates have carried them

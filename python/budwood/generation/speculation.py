@@ -8,7 +8,6 @@ sample's own noise, so the two agree under sampling about as often as their dist
 import sys
 import warnings
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,10 +21,14 @@ from budwood.generation.sampling import Draw, choose_tokens
 from budwood.models.causal_lm import CausalLM
 from budwood.tensors import Tensor
 
-_ROW_COST = 0.12  # of one more row in a pass of one row, which mostly waits for the weights
+# What one more row adds to a pass of one row, measured up to eight rows. A pass of one mostly waits for the
+# weights, so the faster the arithmetic, the cheaper a row. Timing it live would make the statistics vary.
+_ROW_COSTS = {"avx512": 0.06, "avx2": 0.17, "portable": 0.5}
+_OTHER_ROW_COST = 0.15
 _UNKNOWN_DRAFT_COST = 0.1
 _DRAFT_PRIOR = 0.8
-_BEST_DRAFT_SAVING = 0.5  # of a token's time
+_USUAL_DRAFT_SAVING = 0.25  # of a token's time
+_USUAL_ANSWER = 256  # tokens
 
 # The length of an earlier occurrence of the latest tokens, and how often the text goes on as it did there.
 _LOOKUP_PRIORS = ((2, 0.3), (3, 0.45), (5, 0.7), (8, 0.9))
@@ -55,18 +58,21 @@ class SpeculativeConfig:
 class Drafter(ABC):
     """Guesses how samples go on."""
 
-    def __init__(self, config: SpeculativeConfig) -> None:
+    def __init__(self, config: SpeculativeConfig, target: AutoregressiveModel) -> None:
         self._config = config
-        self._lookaheads: defaultdict[Sample, Lookahead] = defaultdict(Lookahead)
+        self._row_cost = _ROW_COSTS.get(_core.isa() if isinstance(target, CausalLM) else "", _OTHER_ROW_COST)
+        self._lookaheads: dict[Sample, Lookahead] = {}
 
     def propose(self, samples: list[Sample], budget: int) -> list[list[int]]:
         """Guesses for each sample: at most `budget` in all, and none beyond its last token."""
         # The fuller the batch, the less a plain token costs, and the more a wasted row weighs.
-        row_cost = _ROW_COST * len(samples) / (1 + _ROW_COST * (len(samples) - 1))
+        row_cost = self._row_cost * len(samples) / (1 + self._row_cost * (len(samples) - 1))
         counts = []
         for sample in samples:
+            if sample not in self._lookaheads:
+                self._lookaheads[sample] = Lookahead(sample.remaining)
             self._lookaheads[sample].tick()
-            most = min(self._config.k, sample.request.max_length - len(sample.tokens) - 1, budget)
+            most = min(self._config.k, sample.remaining - 1, budget)
             counts.append(self._count(sample, most, row_cost) if most > 0 else 0)
             budget -= counts[-1]
         return self._guess(samples, counts)
@@ -89,8 +95,8 @@ class Drafter(ABC):
 class LookupDrafter(Drafter):
     """Finds the latest tokens earlier in the sequence, and guesses what followed them there."""
 
-    def __init__(self, config: SpeculativeConfig) -> None:
-        super().__init__(config)
+    def __init__(self, config: SpeculativeConfig, target: AutoregressiveModel) -> None:
+        super().__init__(config, target)
         self._texts: dict[Sample, str] = {}  # a character a token, for the sake of `str.rfind`
         self._sources: dict[Sample, int] = {}
 
@@ -129,7 +135,7 @@ class ModelDrafter(Drafter):
     def __init__(
         self, config: SpeculativeConfig, runner: ModelRunner, target: AutoregressiveModel, step_tokens: int
     ) -> None:
-        super().__init__(config)
+        super().__init__(config, target)
         self._runner = runner
         self._vocab_size = target.vocab_size
         self._step_tokens = step_tokens
@@ -160,7 +166,7 @@ class ModelDrafter(Drafter):
         catching_up = (len(sample.tokens) - 1 - len(context.tokens)) * self._cost * row_cost
         if sample not in self._primed:
             # Reading the prompt is the price of having a draft, unless too few tokens remain to repay it.
-            if catching_up > _BEST_DRAFT_SAVING * (sample.request.max_length - len(sample.tokens)):
+            if catching_up > _USUAL_DRAFT_SAVING * min(sample.remaining, _USUAL_ANSWER):
                 return 0
             catching_up = 0.0
         return self._lookaheads[sample].choose(most, _DRAFT_PRIOR, row_cost + self._cost, catching_up)

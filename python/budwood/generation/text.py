@@ -11,7 +11,7 @@ class TextStream:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str]) -> None:
         self._tokenizer = tokenizer
-        self._stop = stop
+        self.stop = stop
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""  # may be the start of a stop string
         self._starts_afresh = prompt[-1] in tokenizer.special_token_ids
@@ -28,7 +28,7 @@ class TextStream:
             if data.startswith(b" ") and not self._tokenizer.decode([token]).encode().startswith(data):
                 data = data[1:]
         text = self._utf8.decode(data)
-        return self._release(self._held + text) if self._stop else text
+        return self._release(self._held + text) if self.stop else text
 
     def finish(self) -> str:
         """The text that was still held back."""
@@ -38,12 +38,12 @@ class TextStream:
         return text + self._held
 
     def _release(self, text: str) -> str:
-        found = [start for stop in self._stop if (start := text.find(stop)) >= 0]
+        found = [start for stop in self.stop if (start := text.find(stop)) >= 0]
         if found:
             self.stopped, self._held = True, ""
             return text[: min(found)]
         safe = 0
-        while safe < len(text) and not any(stop.startswith(text[safe:]) for stop in self._stop):
+        while safe < len(text) and not any(stop.startswith(text[safe:]) for stop in self.stop):
             safe += 1
         self._held = text[safe:]
         return text[:safe]
