@@ -70,6 +70,14 @@ def test_scalars_empty_tensors_and_nan_are_legal(open_bytes):
         (safetensors_bytes({"__metadata__": {"k": "\ud800"}}), "surrogate"),
         (safetensors_bytes({"__metadata__": {"k": 1}}), "'k' is not a string"),
         (safetensors_bytes({"__metadata__": []}), "not a JSON object"),
+        (
+            safetensors_bytes(b'{"w":{"dtype":"U8","dtype":"I8","shape":[0],"data_offsets":[0,0]}}'),
+            "once each",
+        ),
+        (
+            safetensors_bytes({"v": entry("U8", [1], 0, 1), "w": entry("U8", [True], 1, 2)}, b"12"),
+            "other than a size",
+        ),
         (safetensors_bytes({"w": 1}), "needs a dtype"),
         (safetensors_bytes({"w": entry("F32", [2], 0, 24)}, SIX_FLOATS), "takes 8 bytes, but has 24"),
         (safetensors_bytes({"w": entry("F32", [-2, -3], 0, 24)}, SIX_FLOATS), "other than a size"),

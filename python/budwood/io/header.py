@@ -1,5 +1,6 @@
 """The safetensors header: a little-endian u64 length, then that many bytes of JSON, then the data."""
 
+import itertools
 import json
 from collections import Counter
 from collections.abc import Mapping
@@ -32,16 +33,11 @@ def read_header(file: BinaryIO, size: int) -> Layout:
         text = file.read(length).decode()
     except UnicodeDecodeError:
         raise FormatError("the header is damaged: it is not UTF-8") from None
-    header = parse_json(text, "the header", object_pairs_hook=_without_duplicates)
-    if type(header) is not dict:
-        raise FormatError("the header is not a JSON object")
-
-    metadata = _check_metadata(header.pop(METADATA_KEY, None))
+    # Objects stay tuples of pairs, which shows duplicate keys without a Python call for each object.
+    header = _as_dict(parse_json(text, "the header", object_pairs_hook=tuple), "the header")
+    metadata = _parse_metadata(header.pop(METADATA_KEY, None))
     _check_unicode("".join((*header, *metadata, *metadata.values())))
-    entries, offsets = {}, {}
-    for name, fields in header.items():
-        entries[name], begin = _parse_entry(name, fields)
-        offsets[name] = data_start + begin
+    entries, offsets = _parse_entries(header, data_start)
     _check_tiling(entries, offsets, data_start, size)
     return Layout("safetensors", metadata, entries, offsets, strides={}, data_start=data_start)
 
@@ -76,19 +72,18 @@ def encode_header(
     return len(text).to_bytes(8, "little") + text
 
 
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _as_dict(pairs: Any, what: str) -> dict[str, Any]:
+    if type(pairs) is not tuple:
+        raise FormatError(f"{what} is not a JSON object")
     fields = dict(pairs)
     if len(fields) != len(pairs):
         [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
-        raise FormatError(f"the header lists {excerpt(name)} more than once")
+        raise FormatError(f"{what} lists {excerpt(name)} more than once")
     return fields
 
 
-def _check_metadata(metadata: Any) -> dict[str, str]:
-    if metadata is None:
-        return {}
-    if type(metadata) is not dict:
-        raise FormatError(f"{METADATA_KEY} is not a JSON object")
+def _parse_metadata(pairs: Any) -> dict[str, str]:
+    metadata = {} if pairs is None else _as_dict(pairs, METADATA_KEY)
     for key, value in metadata.items():
         if type(value) is not str:
             raise FormatError(f"the metadata value of {excerpt(key)} is not a string")
@@ -102,25 +97,48 @@ def _check_unicode(text: str) -> None:
         raise FormatError("the header is damaged: it escapes half of a surrogate pair") from None
 
 
-def _parse_entry(name: str, fields: Any) -> tuple[TensorEntry, int]:
-    try:
-        dtype, shape, (begin, end) = fields["dtype"], fields["shape"], fields["data_offsets"]
-    except (KeyError, TypeError, ValueError):
-        raise FormatError(f"tensor {excerpt(name)} needs a dtype, a shape and two data_offsets") from None
-    if type(dtype) is not str or dtype not in ELEMENTS:
+def _parse_entries(header: dict[str, Any], data_start: int) -> tuple[dict[str, TensorEntry], dict[str, int]]:
+    entries, offsets = {}, {}
+    checked: dict[tuple[Any, ...], TensorEntry] = {}  # thousands of tensors share a few shapes
+    for name, pairs in header.items():
+        try:
+            fields = dict(pairs)
+            dtype, shape, (begin, end) = fields["dtype"], fields["shape"], fields["data_offsets"]
+            key = (dtype, end - begin, *shape, *map(type, shape))  # with types, since True == 1 == 1.0
+            entry = checked.get(key)
+        except (KeyError, TypeError, ValueError, OverflowError):
+            raise _malformed(name) from None
+        if type(pairs) is not tuple or len(fields) != len(pairs) or type(shape) is not list:
+            raise _malformed(name)
+        if type(begin) is not int or type(end) is not int or not 0 <= begin <= end < 1 << 64:
+            raise FormatError(f"tensor {excerpt(name)} has the invalid data_offsets {excerpt([begin, end])}")
+        if entry is None:
+            entry = checked[key] = _check_entry(name, dtype, shape, end - begin)
+        entries[name] = entry
+        offsets[name] = data_start + begin
+    return entries, offsets
+
+
+def _malformed(name: str) -> FormatError:
+    return FormatError(f"tensor {excerpt(name)} needs a dtype, a shape and two data_offsets, once each")
+
+
+def _check_entry(name: str, dtype: Any, shape: list[Any], nbytes: int) -> TensorEntry:
+    if dtype not in ELEMENTS:
         raise UnsupportedError(f"tensor {excerpt(name)} has the unknown dtype {excerpt(dtype)}")
-    if type(begin) is not int or type(end) is not int or not 0 <= begin <= end < 1 << 64:
-        raise FormatError(f"tensor {excerpt(name)} has the invalid data_offsets {excerpt([begin, end])}")
     bits = count_elements(shape, name) * ELEMENTS[dtype].bits
-    if bits != 8 * (end - begin):
+    if bits != 8 * nbytes:
         needed = f"{bits:,} bits" if bits % 8 else f"{bits // 8:,} bytes"
         raise FormatError(
-            f"tensor {excerpt(name)} is {dtype} {shape}, which takes {needed}, but has {end - begin:,} bytes"
+            f"tensor {excerpt(name)} is {dtype} {shape}, which takes {needed}, but has {nbytes:,} bytes"
         )
-    return TensorEntry(dtype, tuple(shape), end - begin), begin
+    return TensorEntry(dtype, tuple(shape), nbytes)
 
 
 def _check_tiling(entries: dict[str, TensorEntry], offsets: dict[str, int], start: int, size: int) -> None:
+    sizes = (entry.nbytes for entry in entries.values())
+    if [*offsets.values(), size] == list(itertools.accumulate(sizes, initial=start)):
+        return  # listed in the order of their data, as most writers do
     end, previous = start, ""
     for begin, nbytes, name in sorted([(offsets[name], entry[2], name) for name, entry in entries.items()]):
         if begin < end:
