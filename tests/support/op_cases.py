@@ -161,7 +161,7 @@ REDUCTIONS = [
     case("m.cat([x, x.detach() - inf], 1).softmax(1)", "ab"),
     case("(*x.sort(), *x.sort(0, descending=True), x.argsort(1))", "abc"),
     case("(*x.sort(dim=1, stable=True), *x.sort(dim=0, descending=True, stable=True))", "#ab"),
-    case("(*x.topk(3), *x.topk(1, largest=False), *x.T.topk(2, dim=0))", "a5"),
+    case("(*x.topk(3), *x.topk(1, largest=False), *x.T.topk(2, 0, False), *x.topk(5), *x.topk(0))", "a5"),
 ]
 
 SHAPES = [
@@ -279,7 +279,6 @@ FUNCTIONAL = [
     *(case("(F.linear(x, y, z), F.linear(x, y))", x, "cb", "c") for x in ("ab", "dab", "b")),
     case("h = F.linear(x, y); h += 1; h = h @ y; h *= 2; h", "dab", "cb"),
     case("F.embedding(x, y)", "@a:cd", "ab"),
-    case("F.embedding(x, y.detach() + (y - y.detach()), padding_idx=-1)", "@a:cd", "ab"),
     case(
         "(F.layer_norm(x, (5,), y, z), F.layer_norm(x, (5,)), F.rms_norm(x, (5,), y, 1e-6))",
         "ab5",

@@ -198,7 +198,7 @@ def test_copying_and_pickling(duplicate, dtype):
 def test_a_shape_mistake_names_the_operation_and_both_shapes(code, name, shapes):
     with pytest.raises(errors.ShapeError) as caught:
         eval(code, {"bw": bw, "F": bw.nn.functional, "x": bw.zeros(2, 3), "y": bw.zeros(4, 5)})
-    message = str(caught.value).replace("[", "(").replace("]", ")")
+    message = str(caught.value)
     assert all(part in message for part in (name, *(shapes or ["(2, 3)", "(4, 5)"])))
 
 

@@ -14,6 +14,7 @@ from budwood.errors import DTypeError, InvalidArgumentError
 from budwood.tensors import dtypes
 from budwood.tensors.arguments import check_expands
 from budwood.tensors.creation import as_tensor
+from budwood.tensors.grad_mode import is_tracked
 
 if TYPE_CHECKING:
     from budwood.tensors.core import Tensor
@@ -206,10 +207,11 @@ def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None)
     """Each element held between two bounds. An element that equals a bound keeps its whole gradient."""
     if min is None and max is None:
         raise InvalidArgumentError("clamp: give min, max or both")
+    tracked = is_tracked(input, min, max)  # `maximum` is faster, but would halve the gradient at a tie
     if min is not None:
-        input = where(input < min, min, input)
+        input = where(input < min, min, input) if tracked else maximum(input, min)
     if max is not None:
-        input = where(input > max, max, input)
+        input = where(input > max, max, input) if tracked else minimum(input, max)
     return input
 
 

@@ -279,7 +279,14 @@ def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: boo
         raise OutOfRangeError(f"topk: k = {k} is out of range for dimension {dim} of shape {input.shape}")
     if k == 1:
         return _select(input, axis, _core.arg_extreme(values, axis, largest))
-    return _select(input, axis, _core.argsort(values, axis, largest).narrow(axis, 0, k).contiguous())
+    size = values.shape[axis]
+    if k == 0:
+        return _select(input, axis, argsort(values.narrow(axis, 0, 0), axis))
+    # Partitioning first leaves only k values to sort.
+    ranked = np.argpartition(readable_array(values), size - k if largest else k - 1, axis)
+    chosen = as_tensor(ranked).narrow(axis, size - k if largest else 0, k)
+    order = _core.argsort(_core.gather(values.detach(), axis, chosen), axis, largest)
+    return _select(input, axis, _core.gather(chosen, axis, order))
 
 
 def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
