@@ -46,6 +46,9 @@ def test_any_end_token_stops(tmp_path):
         (result,) = llm.generate([9], max_tokens=3, logits_processors=[force([70, end, 70], 1)])
         assert (result.token_ids, result.finish_reason) == ([70, end], "stop")
         assert result.text == llm.tokenizer.decode([70])
+    for end in (50, 61):
+        config = bw.GenerateConfig(max_tokens=3, logits_processors=[force([70, end, 70], 1)])
+        assert bw.generate(llm.model, [9], config).token_ids == [70, end]
 
 
 def test_unset_fields_come_from_the_generation_config(tmp_path, llm):
@@ -182,6 +185,11 @@ def test_mistakes_are_refused_before_any_work(llm, call, message):
 def test_bad_options(folder, option):
     with pytest.raises(bw.BudwoodError, match=next(iter(option))):
         bw.LLM(folder, **option)
+
+
+def test_a_missing_draft_is_named_as_the_draft(folder, tmp_path):
+    with pytest.raises(bw.NotFoundError, match='the draft is neither "lookup"'):
+        bw.LLM(folder, draft=tmp_path / "missing")
 
 
 def test_streams_may_be_interleaved_and_abandoned(llm):

@@ -10,7 +10,7 @@ from support.toy_models import Table, Watched, drain, random_tokens
 
 
 def short(count=4, **settings):
-    return GenerateConfig(max_tokens=count, logprobs=0, **settings)
+    return GenerateConfig(max_tokens=count, logprobs=0, ignore_eos=True, **settings)
 
 
 @pytest.mark.parametrize("name", list(vars(SchedulerLimits())))
@@ -41,6 +41,12 @@ def test_requests_queue_run_and_finish():
     assert scheduler.step() == []
     stats = scheduler.stats()
     assert (stats.steps, stats.finished, stats.prompt_tokens, stats.generated_tokens) == (3, 3, 3, 6)
+
+
+def test_an_unstreamed_request_gets_one_update():
+    scheduler = BatchScheduler(Table.counting())
+    scheduler.submit([0], short(3), stream=False)
+    assert [[update.token_ids for update in scheduler.step()] for _ in range(3)] == [[], [], [[1, 2, 3]]]
 
 
 def test_a_long_prompt_is_prefilled_in_chunks_beside_a_running_decode(model):
@@ -247,15 +253,19 @@ def test_the_prefix_cache_gives_up_the_end_of_its_oldest_prompt_first(model, pag
     assert cached_tokens(old) == 0
 
 
-def test_a_model_that_hoards_its_batches_gets_an_error_not_a_hang(model, page_bytes):
-    hoard = []
-    scheduler = BatchScheduler(Watched(model, hoard.append), SchedulerLimits(kv_bytes=page_bytes))
-    for _ in range(2):
-        scheduler.submit([5], short(1))
+def test_a_model_that_takes_the_pages_for_itself_gets_an_error_not_a_hang(model, page_bytes):
+    class Greedy(Watched):
+        def forward_step(self, batch, cache):
+            self.own = cache.sequence()
+            bw.nn.Batch([[5]], sequences=[self.own]).commit()
+            return super().forward_step(batch, cache)
+
+    scheduler = BatchScheduler(Greedy(model), SchedulerLimits(kv_bytes=2 * page_bytes))
+    request = scheduler.submit([5] * 32, short(2))
     for _ in range(3):
         scheduler.step()
     assert scheduler.idle
-    assert all("keep the batches" in str(error) for error in scheduler.take_failed().values())
+    assert "no pages for itself" in str(scheduler.take_failed()[request])
 
 
 def test_a_finished_request_is_freed_without_the_garbage_collector():

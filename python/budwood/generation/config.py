@@ -10,6 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from budwood.errors import DTypeError, InvalidArgumentError
+from budwood.models.causal_lm import CausalLM
+from budwood.models.config import generation_defaults, read_end_tokens
+from budwood.models.tokenizer import Tokenizer
 
 Logits: TypeAlias = NDArray[np.float32]
 
@@ -108,6 +111,7 @@ class GenerateConfig:
 
 
 _FIELDS = [field.name for field in dataclasses.fields(GenerateConfig)]
+_SAVED_FIELDS = ("top_k", "top_p", "min_p", "repetition_penalty")
 
 
 def with_settings(config: GenerateConfig | None, settings: Mapping[str, Any]) -> GenerateConfig:
@@ -127,13 +131,16 @@ def with_defaults(config: GenerateConfig | None, defaults: GenerateConfig | None
     return GenerateConfig(**_given(defaults) | _given(config))
 
 
-def model_defaults(generation_config: Mapping[str, Any]) -> GenerateConfig:
-    """The defaults that the contents of a `generation_config.json` stand for."""
-    names = ("top_k", "top_p", "min_p", "repetition_penalty")
-    defaults = GenerateConfig(**{name: generation_config.get(name) for name in names})
-    if generation_config.get("do_sample"):
-        temperature = generation_config.get("temperature")
-        defaults.temperature = 1.0 if temperature is None else temperature
+def model_defaults(model: object, tokenizer: Tokenizer | None) -> GenerateConfig:
+    """What a loaded model's files say; nothing for a user's own model."""
+    if not isinstance(model, CausalLM):
+        return GenerateConfig()
+    saved = generation_defaults(model.folder)
+    defaults = GenerateConfig(**{name: saved.get(name) for name in _SAVED_FIELDS})
+    if saved.get("do_sample"):
+        defaults.temperature = 1.0 if saved.get("temperature") is None else saved["temperature"]
+    if tokenizer is None:  # which would know these end tokens, and its own
+        defaults.eos_token_id = [token for token in read_end_tokens(model.folder) if token < model.vocab_size]
     return defaults
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from budwood.errors import InvalidArgumentError
+from budwood.errors import DownloadError, InvalidArgumentError, NotFoundError
 from budwood.generation.checks import refusal, whole_number
 from budwood.generation.config import GenerateConfig, Logits, model_defaults, with_settings
 from budwood.generation.functions import single_sample
@@ -21,7 +21,7 @@ from budwood.generation.runner import AutoregressiveModel, BoundAdapter, check_k
 from budwood.generation.scheduler import BatchScheduler
 from budwood.generation.shared_scheduler import SharedScheduler
 from budwood.generation.speculation import SpeculativeConfig
-from budwood.models import CausalLM, generation_defaults, load_model_and_tokenizer, load_tokenizer
+from budwood.models import CausalLM, load_model_and_tokenizer, load_tokenizer
 from budwood.models.tokenizer import Messages, Tokenizer
 from budwood.tensors.threads import thread_limit
 
@@ -77,7 +77,7 @@ class LLM:
         self._speculation = speculation
         self._prefix_cache = prefix_cache
         self._limits = limits or SchedulerLimits()
-        self._defaults = model_defaults(generation_defaults(self.model.folder))
+        self._defaults = model_defaults(self.model, self.tokenizer)
         self._adapters: dict[str, BoundAdapter] = {}
         for name, path in (adapters or {}).items():
             self.load_adapter(name, path)
@@ -218,7 +218,10 @@ def _load_draft(
     elif isinstance(draft, CausalLM):
         model, theirs = draft, load_tokenizer(draft.folder)
     elif isinstance(draft, str | os.PathLike):
-        model, theirs = load_model_and_tokenizer(draft, weights)
+        try:
+            model, theirs = load_model_and_tokenizer(draft, weights)
+        except (DownloadError, NotFoundError) as error:
+            raise type(error)(f'the draft is neither "lookup" nor a model that loads: {error}') from error
     else:
         return draft
     if theirs.fingerprint != tokenizer.fingerprint:

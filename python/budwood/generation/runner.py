@@ -1,6 +1,5 @@
 """One model with its KV cache: pages, prefixes and forward passes, but no policy."""
 
-import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
@@ -132,20 +131,6 @@ class ModelRunner:
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
         """Advance the contexts and return the chunks' logits in order. After a failure they are unchanged."""
-        try:
-            logits = self._forward(chunks)
-        except BaseException as error:
-            # The frames of a traceback hold the batch, which holds pages, for as long as the error is kept.
-            cause: BaseException | None = error
-            while cause:
-                traceback.clear_frames(cause.__traceback__)
-                cause = cause.__context__
-            raise
-        for context, tokens, _ in chunks:
-            context.tokens += tokens
-        return logits
-
-    def _forward(self, chunks: Sequence[Chunk]) -> Tensor:
         inputs = [tokens if self.cache else context.tokens + tokens for context, tokens, _ in chunks]
         rows: list[int] = []
         end = 0
@@ -162,6 +147,8 @@ class ModelRunner:
         logits = _checked_logits(self.model.forward_step(batch, self.cache), len(rows), self.model.vocab_size)
         if self.cache:
             batch.commit()
+        for context, tokens, _ in chunks:
+            context.tokens += tokens
         return logits
 
 

@@ -9,7 +9,7 @@ from typing import Literal
 from budwood import _core
 from budwood.errors import OutOfMemoryError, QueueFullError, StateError
 from budwood.generation.checks import refusal, whole_number
-from budwood.generation.config import GenerateConfig
+from budwood.generation.config import GenerateConfig, model_defaults
 from budwood.generation.intake import Intake, LengthLimit, Prompt
 from budwood.generation.interrupts import DeferredInterrupt
 from budwood.generation.limits import SchedulerLimits
@@ -23,9 +23,7 @@ from budwood.generation.speculation import Drafter, LookupDrafter, ModelDrafter,
 from budwood.models.tokenizer import Tokenizer
 from budwood.tensors import Tensor
 
-_PAGES_HELD = (
-    "the KV cache is full although nothing is running; a model must not keep the batches it is given"
-)
+_PAGES_HELD = "the KV cache is full although nothing is running; the model must take no pages for itself"
 
 
 class BatchScheduler:
@@ -43,7 +41,7 @@ class BatchScheduler:
         prefix_cache: Keep the keys and values of past requests for those that begin alike.
         threads: Most threads that a step may use.
         tokenizer: Allows text prompts, stop strings and schemas, and supplies the end tokens.
-        defaults: Values for the fields that a request's config leaves unset.
+        defaults: Values for the fields that a request's config leaves unset; by default a loaded model's.
         adapters: Filled in by `LLM.scheduler`.
     """
 
@@ -78,6 +76,7 @@ class BatchScheduler:
             self._drafter = ModelDrafter(speculation, self._runners[1], model, limits.max_step_tokens)
 
         self._limit = _length_limit(model, limits, self._runner.page_counts()[0])
+        defaults = defaults or model_defaults(model, tokenizer)
         adapters = {} if adapters is None else adapters
         self._intake = Intake(model.vocab_size, self._limit, tokenizer, defaults, adapters)
         self._stats = SchedulerStats()
