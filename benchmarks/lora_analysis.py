@@ -4,6 +4,8 @@ The adapter has the 722 modules that kohya's scripts train in SDXL's UNet, at ra
 """
 
 import argparse
+import json
+import math
 import os
 import subprocess
 import sys
@@ -15,7 +17,8 @@ from pathlib import Path
 import numpy as np
 
 from budwood import lora
-from budwood.io import stream_tensors
+from budwood.io import TensorEntry, stream_tensors
+from budwood.io.header import encode_header, plan_offsets
 
 # Each attention of the UNet: its name, its width and its count of transformer blocks.
 ATTENTIONS = [
@@ -58,13 +61,18 @@ def sdxl_layers() -> Iterator[tuple[str, int, int]]:
             yield f"{block}_ff_net_2", width, 4 * width
 
 
-def write_adapter(path: Path, layers: list[tuple[str, int, int]], rank: int) -> Path:
-    """Random factors whose components fall away, as trained ones do."""
+def tensor_shapes(layers: list[tuple[str, int, int]], rank: int) -> dict[str, tuple[int, ...]]:
     shapes: dict[str, tuple[int, ...]] = {}
     for name, rows, columns in layers:
         shapes[f"lora_unet_{name}.lora_up.weight"] = (rows, rank)
         shapes[f"lora_unet_{name}.lora_down.weight"] = (rank, columns)
         shapes[f"lora_unet_{name}.alpha"] = ()
+    return shapes
+
+
+def write_adapter(path: Path, layers: list[tuple[str, int, int]], rank: int) -> Path:
+    """Random factors whose components fall away, as trained ones do."""
+    shapes = tensor_shapes(layers, rank)
     rng = np.random.default_rng(0)
     pool = (rng.standard_normal((1 << 14, rank), np.float32) * 0.02 * 0.9 ** np.arange(rank)).astype(
         np.float16
@@ -95,15 +103,21 @@ def added_memory(path: Path) -> float:
     return int(subprocess.check_output([sys.executable, "-c", MEMORY_PROBE, path])) / 1e6
 
 
-def listing_seconds(source: Path, folder: Path, count: int) -> float:
-    """Each file has the source's header and a hole for its data, which a listing never reads."""
+def listing_seconds(folder: Path, layers: list[tuple[str, int, int]], files: int, ranks: int) -> float:
+    """Each file has its own metadata, one of several ranks, and a hole for data that is never read."""
     folder.mkdir()
-    with source.open("rb") as file:
-        length = file.read(8)
-        header = length + file.read(int.from_bytes(length, "little"))
-    for index in range(count):
-        (folder / f"{index}.safetensors").write_bytes(header)
-        os.truncate(folder / f"{index}.safetensors", source.stat().st_size)
+    for rank in range(1, ranks + 1):
+        entries = {
+            key: TensorEntry("F16", shape, 2 * math.prod(shape))
+            for key, shape in tensor_shapes(layers, rank).items()
+        }
+        offsets = plan_offsets(entries)
+        for index in range(rank - 1, files, ranks):
+            tags = {f"10_subject{index}": {f"tag {index} {i}": 1 + i % 30 for i in range(300)}}
+            header = encode_header(entries, offsets, {"ss_tag_frequency": json.dumps(tags)})
+            path = folder / f"{index}.safetensors"
+            path.write_bytes(header)
+            os.truncate(path, len(header) + sum(entry.nbytes for entry in entries.values()))
     start = time.perf_counter()
     listing = lora.list_adapters(folder)
     assert all(entry.family == "SDXL" for entry in listing.entries) and str(listing)
@@ -115,7 +129,7 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="a tenth of the modules, and 20 files")
     quick = parser.parse_args().quick
     layers = list(sdxl_layers())[: 72 if quick else None]
-    files = 20 if quick else 1000
+    files, ranks = (20, 4) if quick else (1000, 50)
 
     def show(label: str, value: str) -> None:
         print(f"{label:58}{value:>12}", flush=True)
@@ -133,10 +147,10 @@ def main() -> None:
         )
         show("A dense SVD of each module, extrapolated", f"{dense:.0f} s")
         show("  ratio", f"{dense / seconds:.0f}x")
-        show(
-            f"Listing {files:,} such files by their headers",
-            f"{listing_seconds(path, folder / 'many', files):.1f} s",
-        )
+        listed = listing_seconds(folder / "many", layers, files, ranks)
+        show(f"Listing {files:,} such files, of {ranks} different ranks", f"{listed:.1f} s")
+        unlike = listing_seconds(folder / "unlike", layers, ranks, ranks) / ranks
+        show("  each file whose tensors are unlike any before it", f"{1000 * unlike:.0f} ms")
 
         show(
             "The largest module's change, in f32",

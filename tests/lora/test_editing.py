@@ -10,6 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
+
+from budwood import lora
+from budwood.errors import FormatError, InvalidArgumentError, OverwriteError, ShapeError, UnsupportedError
 from support.adapters import (
     KINDS,
     Q,
@@ -24,9 +27,6 @@ from support.adapters import (
     random_module,
     write,
 )
-
-from budwood import lora
-from budwood.errors import FormatError, InvalidArgumentError, OverwriteError, ShapeError, UnsupportedError
 
 UP, DOWN = normal(0, 6, 2), normal(1, 2, 4)
 PATHS = (Q, V, "model.layers.1.mlp.down_proj")
@@ -190,7 +190,9 @@ def test_fused_flux_layers_split_fuse_and_bake(tmp_path):
 
 
 SDXL_NAMES = {
-    "input_blocks.4.1.transformer_blocks.1.attn2.to_k": "down_blocks.1.attentions.0.transformer_blocks.1.attn2.to_k",
+    "input_blocks.4.1.transformer_blocks.1.attn2.to_k": (
+        "down_blocks.1.attentions.0.transformer_blocks.1.attn2.to_k"
+    ),
     "input_blocks.3.0.op": "down_blocks.0.downsamplers.0.conv",
     "middle_block.2.in_layers.2": "mid_block.resnets.1.conv1",
     "output_blocks.5.2.conv": "up_blocks.1.upsamplers.0.conv",

@@ -3,10 +3,10 @@
 import gguf
 import numpy as np
 import pytest
-from support.adapters import Q, V, assert_close, model_folder, normal, peft_folder
 
 from budwood import lora
 from budwood.errors import FormatError, InvalidArgumentError, UnsupportedError
+from support.adapters import Q, V, assert_close, model_folder, normal, peft_folder
 
 K = "model.layers.0.self_attn.k_proj"
 UP, DOWN = normal(0, 16, 2), normal(1, 2, 32)

@@ -5,10 +5,10 @@ import subprocess
 import sys
 
 import pytest
-from support.adapters import Q, model_folder, normal, peft_folder
 from typer.testing import CliRunner
 
 from budwood.cli import lora as cli
+from support.adapters import Q, model_folder, normal, peft_folder
 
 
 @pytest.fixture(autouse=True)

@@ -7,9 +7,13 @@ import sys
 
 import numpy as np
 import pytest
-from support.adapters import assert_close, named, write
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Whitespace
 
 from budwood import lora
+from budwood.generation import LLM
+from support.adapters import assert_close, named, write
 
 pytestmark = [pytest.mark.compare, pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -274,3 +278,23 @@ def test_llama_cpp_changes_its_logits_as_peft_does(tmp_path):
         tmp_path / "base.gguf", None
     )
     assert_close(found, expected, 1e-4)
+
+
+def test_an_adapter_trained_here_changes_llama_cpps_logits_as_it_changes_ours(tmp_path):
+    model, base = tiny(), tmp_path / "base"
+    model.save_pretrained(base)
+    words = Tokenizer(WordLevel({f"w{index}": index for index in range(64)}, unk_token="w0"))
+    words.pre_tokenizer = Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w2").save_pretrained(base)
+    write_base_gguf(model, tmp_path / "base.gguf")
+    row = json.dumps({"text": " ".join(f"w{index}" for index in IDS)})
+    (tmp_path / "rows.jsonl").write_text(f"{row}\n" * 8)
+    line = "finetune --model base --data rows.jsonl --out a --steps 8 --lr 0.01 --threads 1"
+    subprocess.run([sys.executable, "-m", "budwood", *line.split()], cwd=tmp_path, check=True)
+
+    llm = LLM(base, kv="f32", adapters={"a": tmp_path / "a"}, threads=1)
+    expected = llm.logits(IDS, adapter="a") - llm.logits(IDS)
+    assert np.abs(expected).max() > 0.1
+    lora.convert(tmp_path / "a", tmp_path / "a.gguf", base=base)
+    changed, plain = (llama_cpp_logits(tmp_path / "base.gguf", path) for path in (tmp_path / "a.gguf", None))
+    assert_close(changed - plain, expected, 1e-4)

@@ -7,6 +7,10 @@ import sys
 import ml_dtypes
 import numpy as np
 import pytest
+
+from budwood import lora
+from budwood.errors import FormatError, InvalidArgumentError, UnsupportedError
+from budwood.lora.peft import LowRank, load_for_model, save_peft
 from support.adapters import (
     KINDS,
     Q,
@@ -20,10 +24,6 @@ from support.adapters import (
     random_module,
     write,
 )
-
-from budwood import lora
-from budwood.errors import FormatError, InvalidArgumentError, UnsupportedError
-from budwood.lora.peft import LowRank, load_for_model, save_peft
 
 UP, DOWN = normal(0, 6, 2), normal(1, 2, 4)
 ATTENTION = "mid_block.attentions.0.transformer_blocks.0.attn1"

@@ -6,9 +6,10 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
-from support.adapters import Q, V, kohya, model_folder, normal, pair, peft_folder, write
 
 from budwood import lora
+from budwood.errors import UnsupportedError
+from support.adapters import Q, V, kohya, model_folder, normal, pair, peft_folder, write
 
 UP, DOWN = normal(0, 6, 2), normal(1, 2, 4)
 HOSTILE = "</dd><script>alert(1)</script>\"'><img src=x>\x1b[2J\u202e[bold]{{7*7}}"
@@ -262,3 +263,27 @@ def test_progress_reaches_its_total(tmp_path):
         write(tmp_path / "a", pair("a", UP, DOWN) | pair("b", UP, DOWN)), progress=lambda *c: calls.append(c)
     )
     assert [call[1:] for call in calls if call[0] == "Measuring"] == [(0, 2), (1, 2), (2, 2)]
+
+
+def test_files_with_the_same_tensors_are_still_told_apart(tmp_path):
+    tensors = kohya("lora_unet_middle_block_1_proj_in", UP, DOWN)
+    for name, version in (("a", "sdxl_base_v1-0"), ("b", "sd_v2"), ("c", "sd_v2")):
+        write(
+            tmp_path / f"{name}.safetensors",
+            tensors,
+            {"ss_base_model_version": version, "modelspec.trigger_phrase": name},
+        )
+    (tmp_path / "c.safetensors").write_bytes((tmp_path / "c.safetensors").read_bytes()[:-1])
+    a, b, c = lora.list_adapters(tmp_path).entries
+    assert [(entry.family, entry.trigger_words) for entry in (a, b)] == [("SDXL", ("a",)), ("SD2", ("b",))]
+    assert b.bytes == (tmp_path / "b.safetensors").stat().st_size
+    assert "cut short" in c.problems[0].message
+
+
+def test_factors_that_stand_for_a_huge_matrix_are_not_expanded(tmp_path):
+    path = write(
+        tmp_path / "a", {"x.lokr_w1": np.ones((20_000, 1), "f4"), "x.lokr_w2": np.ones((1, 20_000), "f4")}
+    )
+    assert lora.analyze(path).norm == pytest.approx(20_000)
+    with pytest.raises(UnsupportedError, match="400,000,000 values"):
+        lora.load(path).modules["x"].delta()

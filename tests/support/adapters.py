@@ -48,7 +48,7 @@ def model_folder(folder, weights, **config):
 
 
 def random_module(kind, seed, rows=6, columns=4, rank=2):
-    """A module's tensors by LyCORIS's suffixes, and its change in f64, from the definitions. Sizes are even."""
+    """A module's tensors by LyCORIS's suffixes, and its change in f64 by definition. Sizes are even."""
     rng = np.random.default_rng(seed)
     alpha = float(rng.choice([0.5, 1, 3, rank]))
 

@@ -101,11 +101,11 @@ def _learning_rate(report: Report) -> Iterator[Recommendation]:
         )
     yield Recommendation("learning rate", message, rule_of_thumb=True)
     if (encoder := record.text_encoder_learning_rate) and encoder > rate:
-        message = f"the text encoder's rate {encoder:g} exceeds the UNet's {rate:g}; half is usual"
+        message = f"the text encoder's rate {encoder:g} is above the UNet's {rate:g}; half is usual"
         yield Recommendation("learning rate", message, rule_of_thumb=True)
     if record.alpha and record.dim and record.alpha / record.dim <= 1 / 16:
         message = (
-            f"alpha {record.alpha:g} at rank {record.dim:g} scales updates by {record.alpha / record.dim:.3g}; "
+            f"alpha {record.alpha:g} at rank {record.dim:g} is a scale of {record.alpha / record.dim:.3g}; "
             "if the effect is weak, raise alpha or the learning rate"
         )
         yield Recommendation("learning rate", message, rule_of_thumb=True)

@@ -70,8 +70,8 @@ def examine(adapter: Adapter, base: Base | None, progress: Progress | None) -> E
     tensors = {key: figures[id(adapter.tensors[key])] for key in sorted(adapter.tensors)}
 
     problems = [*adapter.problems, *_value_problems(adapter, tensors, inert)]
-    if huge := [m.module.name for m in modules if m.best_spectrum and m.best_spectrum.norm > _LARGEST_F32]:
-        problems.append(Problem("error", "non-finite", "the factors' product overflows f32", tuple(huge)))
+    if all(statistics.is_finite and statistics.nonzero_ratio is not None for statistics in tensors.values()):
+        problems += _size_problems(modules)
     if adapter.convention == "peft" and adapter.config:
         try:
             problems += contradictions(adapter.config, list(adapter.modules.values()))
@@ -134,7 +134,7 @@ def _measure(match: Match, figures: dict[int, Statistics]) -> tuple[Measured, bo
 def _spectrum(singular_values: Callable[[], Array]) -> Spectrum | None:
     try:
         values = singular_values()
-    except np.linalg.LinAlgError:  # finite factors can still overflow when multiplied
+    except (np.linalg.LinAlgError, UnsupportedError):  # the product overflows, or is too large to form
         return None
     return Spectrum(values) if np.isfinite(values).all() else None
 
@@ -161,3 +161,15 @@ def _value_problems(
     elif inert:
         message = f"the change is zero in {len(inert)} of {len(adapter.modules)} modules, which never trained"
         yield Problem("warning", "zero-modules", message, tuple(inert))
+
+
+def _size_problems(modules: list[Measured]) -> Iterator[Problem]:
+    """What can go wrong in multiplying out factors that are each sound."""
+    if huge := [m.module.name for m in modules if m.best_spectrum and m.best_spectrum.norm > _LARGEST_F32]:
+        yield Problem("error", "non-finite", "the factors' product overflows f32", tuple(huge))
+    factored = [
+        m for m in modules if m.module.is_computed and m.module.algorithm not in ("full", "replacement")
+    ]
+    if unmeasured := [m.module.name for m in factored if not m.best_spectrum]:
+        message = "the factors' product is too large, in size or in value, to be measured"
+        yield Problem("error", "unmeasured", message, tuple(unmeasured))

@@ -9,7 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from budwood.errors import UnsupportedError
+
 Array = NDArray[np.floating]
+
+# Small LoHa and LoKr factors can stand for a matrix of any size. Flux's largest layer is a quarter of this.
+_MOST_EXPANDED = 1 << 28
 
 
 class Change(ABC):
@@ -119,6 +124,7 @@ class Hadamard(Change):
 
     def dense(self) -> Array:
         """The elementwise product, multiplied out."""
+        _require_room(len(self.first.up), self.first.down.shape[1])
         return self.first.dense() * self.second.dense()
 
     def factored(self) -> Product:
@@ -126,6 +132,7 @@ class Hadamard(Change):
         if not self._is_thin():
             return Dense(self.dense()).factored()
         first, second = self.first, self.second
+        _require_room(len(first.down) * len(second.down), len(first.up) + first.down.shape[1])
         up = (first.up[:, :, None] * second.up[:, None, :]).reshape(len(first.up), -1)
         down = (first.down[:, None, :] * second.down[None, :, :]).reshape(up.shape[1], -1)
         return Product(up, down, first.scale * second.scale)
@@ -152,28 +159,40 @@ class Kronecker(Change):
 
     def dense(self) -> Array:
         """The Kronecker product, multiplied out."""
-        return np.kron(self.outer.dense(), self.block.dense())
+        return _kron(self.outer.dense(), self.block.dense())
 
     def factored(self) -> Product:
         """By the mixed-product rule: (BA) x (DC) = (B x D)(A x C)."""
         outer, block = self.outer, self.block
-        up, down = np.kron(outer.up, block.up), np.kron(outer.down, block.down)
+        up, down = _kron(outer.up, block.up), _kron(outer.down, block.down)
         return Product(up, down, outer.scale * block.scale)
 
     def singular_values(self) -> Array:
         """Every pairwise product of the two matrices' own."""
-        products = np.outer(self.outer.singular_values(), self.block.singular_values())
+        products = _kron(self.outer.singular_values(), self.block.singular_values())
         return np.sort(products, axis=None)[::-1]
 
     def svd(self) -> tuple[Array, Array, Array]:
         """The Kronecker product of the two matrices' own, reordered."""
-        u, values, vt = (np.kron(a, b) for a, b in zip(self.outer.svd(), self.block.svd(), strict=True))
+        u, values, vt = (_kron(a, b) for a, b in zip(self.outer.svd(), self.block.svd(), strict=True))
         order = np.argsort(-values, kind="stable")
         return u[:, order], values[order], vt[order]
 
     def norm(self) -> float:
         """The product of the two matrices' norms."""
         return self.outer.norm() * self.block.norm()
+
+
+def _kron(first: Array, second: Array) -> Array:
+    _require_room(first.size, second.size)
+    return np.kron(first, second)
+
+
+def _require_room(rows: int, columns: int) -> None:
+    if rows * columns > _MOST_EXPANDED:
+        raise UnsupportedError(
+            f"a module's factors expand to {rows * columns:,} values, and the limit is {_MOST_EXPANDED:,}"
+        )
 
 
 def _gram_root(rows: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from budwood.lora.adapter import Adapter
@@ -73,14 +73,22 @@ class _Layers:
 
 def identify(adapter: Adapter) -> Family:
     """The family that the layers' names and shapes point to, with metadata only to break a tie."""
+    return with_claims(by_shapes(adapter), adapter.metadata, adapter.base_model)
+
+
+def by_shapes(adapter: Adapter) -> Family:
+    """What the layers' names and shapes say by themselves."""
     main, encoders = _Layers(adapter, encoders=False), _Layers(adapter, encoders=True)
     rules: Iterable[Callable[[_Layers], Family | None]] = (_unet, _sd3, _flux, _wan, _gpt2, _llama)
     found = next(filter(None, (rule(main) for rule in rules)), None)
     if (hint := _text_encoder(encoders)) and found and found.candidates:
         found = _narrowed(found, hint.candidates or (hint.name,), hint.evidence)
-    found = found or hint or _positional(adapter, main) or Family("unknown")
+    return found or hint or _positional(adapter, main) or Family("unknown")
 
-    for field, claim, name in _claims(adapter):
+
+def with_claims(found: Family, metadata: Mapping[str, str], base_model: str | None) -> Family:
+    """Add what the metadata and the config say, which decides only what the shapes left open."""
+    for field, claim, name in _claims(metadata, base_model):
         said = f"{field} says {claim[:80]}"
         if name in found.candidates or (found.name == "unknown" and name):
             found = Family(name, (*found.evidence, f"{said}, which the shapes neither confirm nor rule out"))
@@ -91,10 +99,10 @@ def identify(adapter: Adapter) -> Family:
     return found._replace(evidence=found.evidence + caveat)
 
 
-def _claims(adapter: Adapter) -> list[tuple[str, str, str]]:
+def _claims(metadata: Mapping[str, str], base_model: str | None) -> list[tuple[str, str, str]]:
     """What the metadata says of the base: the field, its value, and the family that it names, if any."""
     fields = ("ss_base_model_version", "modelspec.architecture", "general.architecture")
-    said = {field: adapter.metadata.get(field) for field in fields} | {"the config": adapter.base_model}
+    said = {field: metadata.get(field) for field in fields} | {"the config": base_model}
     return [
         (field, claim, next((name for name, sign in _CLAIMS.items() if re.search(sign, claim.lower())), ""))
         for field, claim in said.items()

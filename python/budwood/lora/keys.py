@@ -1,6 +1,7 @@
 """How each convention spells a tensor's key: which module it belongs to, and the role it plays there."""
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 PEFT_PREFIX = "base_model.model."
@@ -75,6 +76,7 @@ class Key(NamedTuple):
     spelling: str
 
 
+@lru_cache(maxsize=1 << 13)  # a folder's adapters mostly share their keys
 def parse_key(key: str) -> Key | None:
     """Split a tensor's key, or return None if no convention spells it so."""
     for spelling, suffix, role in _SUFFIXES:

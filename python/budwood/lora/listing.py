@@ -1,24 +1,28 @@
 """A table of all the adapters under a folder, from their headers alone."""
 
+import hashlib
+import json
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from budwood.errors import BudwoodError, NotFoundError
-from budwood.io.header import is_safetensors
+from budwood.io.header import MAX_HEADER_BYTES, is_safetensors
 from budwood.io.paths import StrPath, as_path
-from budwood.lora.adapter import Problem, counted
+from budwood.lora.adapter import Adapter, Problem, counted
 from budwood.lora.checking import unreadable
 from budwood.lora.containers import FILE_SUFFIXES, is_adapter_folder
-from budwood.lora.family import identify
+from budwood.lora.family import Family, by_shapes, with_claims
 from budwood.lora.names import natural_order
 from budwood.lora.progress import Progress, tracked
-from budwood.lora.reading import load_header
+from budwood.lora.reading import EMBEDDED_CONFIG_KEY, PATHS_KEY, load_header
 from budwood.lora.text import file_size, shorten, table, wrapped
 from budwood.lora.training_record import trigger_words
 
+_METADATA_FIRST = re.compile(r'\{\s*"__metadata__"\s*:\s*')
 _MAGICS = (b"GGUF", b"\x80\x02\x8a\x0a\x6c\xfc")
 
 
@@ -113,7 +117,8 @@ def list_adapters(folder: StrPath, *, progress: Progress | None = None) -> Listi
     """Describe every adapter in a folder and below it. A bad file gets its line, and stops nothing."""
     root = as_path(folder)
     paths = find_adapters(root)
-    return Listing(root, [_describe(path, root) for path in tracked(paths, "Listing", progress)])
+    describe = _Describer().describe
+    return Listing(root, [describe(p, str(p.relative_to(root))) for p in tracked(paths, "Listing", progress)])
 
 
 def is_collection(path: StrPath) -> bool:
@@ -163,22 +168,63 @@ def _is_candidate(path: Path) -> bool:
     )
 
 
-def _describe(path: Path, root: Path) -> Entry:
-    name = str(path.relative_to(root))
+class _Describer:
+    """Describes files, working through each distinct table of tensors only once.
+
+    Adapters made by one trainer at one rank have headers that differ only in their metadata, and the table
+    of thousands of tensors is nearly all of the work.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, tuple[Entry, Family]] = {}
+
+    def describe(self, path: Path, name: str) -> Entry:
+        try:
+            table, metadata = _split_header(path)
+            base_model = None
+            if table is None or table not in self._known:
+                adapter = load_header(path)
+                metadata, base_model = adapter.metadata, adapter.base_model
+                self._known[table] = _structure(adapter), by_shapes(adapter)
+            entry, family = self._known[table]
+            size = path.stat().st_size if table else entry.bytes
+        except (BudwoodError, OSError) as error:
+            return Entry(name, [unreadable(error, str(path))])
+        words = tuple(trigger.word for trigger in trigger_words(metadata))
+        family = with_claims(family, metadata, base_model)
+        return replace(entry, name=name, bytes=size, family=family.name, trigger_words=words)
+
+
+def _split_header(path: Path) -> tuple[Hashable | None, Mapping[str, str]]:
+    """A fingerprint of all that shapes a safetensors file's modules, and its metadata; None for any other."""
+    if not path.is_file():
+        return None, {}
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = file.read(length) if length <= MAX_HEADER_BYTES else b""
     try:
-        adapter = load_header(path)
-    except (BudwoodError, OSError) as error:
-        return Entry(name, [unreadable(error, str(path))])
+        text = header.decode()
+        start = _METADATA_FIRST.match(text)
+        metadata, end = json.JSONDecoder().raw_decode(text, start.end()) if start else ({}, 0)
+        "".join(metadata.values()).encode()
+    except (ValueError, TypeError, AttributeError, RecursionError):  # the real reader will say what is wrong
+        return None, {}
+    if not text or '"__metadata__"' in text[end:]:
+        return None, {}
+    digest = hashlib.sha256(text[end:].rstrip().encode()).digest()
+    structural = tuple(metadata.get(key) for key in (PATHS_KEY, EMBEDDED_CONFIG_KEY))
+    return (digest, path.stat().st_size - length, structural), metadata
+
+
+def _structure(adapter: Adapter) -> Entry:
     modules = adapter.modules.values()
     return Entry(
-        name,
+        "",
         adapter.problems,
         adapter.path.stat().st_size,
         adapter.convention,
-        identify(adapter).name,
-        tuple(sorted({module.kind for module in modules})),
-        tuple(sorted({module.rank for module in modules if module.rank})),
-        len(modules),
-        adapter.parameters,
-        tuple(trigger.word for trigger in trigger_words(adapter.metadata)),
+        kinds=tuple(sorted({module.kind for module in modules})),
+        ranks=tuple(sorted({module.rank for module in modules if module.rank})),
+        module_count=len(modules),
+        parameters=adapter.parameters,
     )

@@ -118,6 +118,7 @@ def _segment_length(words: tuple[str, ...]) -> int:
     return 1 if words[0].isdecimal() else next(known, 0)
 
 
+@lru_cache(maxsize=1 << 13)
 def natural_order(name: str) -> str:
     """A sort key under which `layers.2` comes before `layers.10`."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)

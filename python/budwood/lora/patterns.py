@@ -15,10 +15,13 @@ from re import error as PatternError
 from budwood.errors import FormatError
 
 _CPU_SECONDS = 2
+_MEMORY_BYTES = 1 << 29
 _MOST_STEPS_HERE = 10**9  # a worst case; real paths take a thousandth of it
 
 _CHILD = f"""
-import json, re, signal, sys
+import contextlib, json, re, resource, signal, sys
+with contextlib.suppress(ValueError, OSError):  # macOS has no such limit
+    resource.setrlimit(resource.RLIMIT_AS, ({_MEMORY_BYTES}, {_MEMORY_BYTES}))
 signal.signal(signal.SIGVTALRM, signal.SIG_DFL)
 signal.setitimer(signal.ITIMER_VIRTUAL, {_CPU_SECONDS})
 patterns, paths = json.load(sys.stdin)
@@ -55,10 +58,10 @@ def _is_cheap(pattern: str) -> bool:
 def _match_in_child(patterns: Sequence[str], paths: Sequence[str], field: str) -> list[int | None]:
     command = [sys.executable, "-I", "-S", "-W", "ignore", "-c", _CHILD]
     child = subprocess.run(command, input=json.dumps([patterns, paths]), capture_output=True, text=True)
-    if child.returncode < 0:
+    if child.returncode < 0 or "MemoryError" in child.stderr:
         raise FormatError(
-            f"the config's `{field}` has a regular expression that takes over {_CPU_SECONDS} s to match; "
-            "replace it with the modules' names"
+            f"the config's `{field}` has a regular expression that takes over {_CPU_SECONDS} s or "
+            f"{_MEMORY_BYTES >> 20} MiB to match; replace it with the modules' names"
         )
     if child.returncode:
         reason = child.stderr.strip().rpartition("\n")[2].partition(": ")[2]
