@@ -102,6 +102,8 @@ class BackwardPass {
     auto function = retain_ ? node.backward : std::move(node.backward);
     const std::vector<Node::Edge> edges = retain_ ? node.inputs : std::exchange(node.inputs, {});
 
+    if (!retain_) node.recompute = nullptr;
+
     Gradients grads = {std::move(pending.grads), Tensors(edges.size()), {}};
     for (const Node::Edge& edge : edges) grads.wanted.push_back(edge.producer != nullptr || edge.leaf);
     (*function)(grads);
@@ -164,6 +166,12 @@ const Tensor& SavedTensor::get() const {
         " that the gradient needs was changed in place after the forward pass; change a clone of it instead");
   }
   return tensor_;
+}
+
+std::function<Tensor()> save_or_recompute(const Tensor& x, const Tensor& values) {
+  const Node* producer = x.history().producer.get();
+  if (producer != nullptr && producer->recompute && x.storage().version == 0) return producer->recompute;
+  return [saved = SavedTensor(values)] { return saved.get(); };
 }
 
 bool is_grad_enabled() { return grad_enabled; }

@@ -38,6 +38,7 @@ struct Node {
   int outputs = 1;
   std::vector<Edge> inputs;
   std::shared_ptr<const Backward> backward;  // null once it has run
+  std::function<Tensor()> recompute;  // its output again, if that is cheap to make from what backward saved
 
   Node() = default;
   Node(const Node&) = delete;
@@ -56,6 +57,10 @@ class SavedTensor {
   Tensor tensor_;
   int64_t version_ = 0;
 };
+
+// A function that gives `values`, x as dense f32, to a backward pass: by computing them again if x's producer
+// can, and otherwise by saving them.
+std::function<Tensor()> save_or_recompute(const Tensor& x, const Tensor& values);
 
 bool is_grad_enabled();
 bool set_grad_enabled(bool enabled);  // for this thread; returns the previous mode

@@ -48,8 +48,12 @@ template <>
 struct type_caster<budwood::Tensor> {
   PYBIND11_TYPE_CASTER(budwood::Tensor, const_name("Tensor"));
 
-  bool load(handle source, bool) {
-    if (!budwood::bindings::is_tensor(source)) return false;
+  bool load(handle source, bool last_try) {
+    if (!budwood::bindings::is_tensor(source)) {
+      budwood::require(!last_try, budwood::Fault::kDType, "expected a Tensor, not ",
+                       Py_TYPE(source.ptr())->tp_name, "; make one with budwood.tensor(...)");
+      return false;
+    }
     value = reinterpret_cast<budwood::bindings::TensorObject*>(source.ptr())->tensor;
     return true;
   }

@@ -68,6 +68,13 @@ void bind_layers(py::module_& m) {
              return PackedWeight(weight, parse_format(format));
            }),
            "weight"_a, "format"_a)
+      .def_static(
+          "empty",
+          [](const Dims& shape, std::string_view format) {
+            return PackedWeight(shape, parse_format(format));
+          },
+          "shape"_a, "format"_a)
+      .def("fill", &PackedWeight::fill, "first_row"_a, "rows"_a)
       .def_property_readonly("shape", [](const PackedWeight& w) { return shape_of(w); })
       .def_property_readonly("format", [](const PackedWeight& w) { return format_name(w.format()); })
       .def_property_readonly("nbytes", &PackedWeight::bytes)

@@ -94,7 +94,8 @@ void Batch::check_current() const {
   for (const Sequence& sequence : sequences_) {
     const auto kv = sequence.kv.lock();
     require(kv != nullptr && kv->epoch() == sequence.epoch, Fault::kState,
-            "this batch is out of date: one of its KV sequences has since been changed or dropped");
+            "this batch is out of date: one of its KV sequences has since been changed, or is no longer "
+            "referred to");
   }
 }
 

@@ -57,7 +57,9 @@ float float_remainder(float a, float b) {
 }
 
 float float_floor_divide(float a, float b) {
-  return b == 0 || std::isinf(b) ? std::floor(a / b) : std::nearbyint((a - float_remainder(a, b)) / b);
+  if (b == 0) return a / b;
+  const float r = std::fmod(a, b);
+  return std::nearbyint((a - r) / b) - (r != 0 && (r < 0) != (b < 0) ? 1.0F : 0.0F);
 }
 
 void compute_floats(Binary op, const Tensor& out, const Tensor& x, const Tensor& y) {
@@ -154,11 +156,18 @@ void record_binary(Binary op, const Tensor& out, const Tensors& inputs, const Te
 }
 
 template <class T>
-void select_run(const Run& run) {
-  for (int64_t i = 0; i < run.count; ++i) {
-    const int chosen = run.data<uint8_t>(1)[i * run.steps[1]] != 0 ? 2 : 3;
-    run.data<T>(0)[i * run.steps[0]] = run.data<T>(chosen)[i * run.steps[chosen]];
-  }
+void select_run(const Run run) {
+  const auto loop = [&](int64_t mask_step, int64_t true_step, int64_t false_step) {
+    for (int64_t i = 0; i < run.count; ++i) {
+      // By bits, since a branch on a mask cannot be predicted.
+      const auto keep = static_cast<T>(-static_cast<T>(run.data<uint8_t>(1)[i * mask_step] != 0));
+      run.data<T>(0)[i] = (run.data<T>(2)[i * true_step] & keep) | (run.data<T>(3)[i * false_step] & ~keep);
+    }
+  };
+  const auto [out_step, mask_step, true_step, false_step] = run.steps;
+  if (mask_step == 1 && true_step == 1 && false_step == 1) return loop(1, 1, 1);
+  if (mask_step == 1 && true_step == 0 && false_step == 1) return loop(1, 0, 1);
+  loop(mask_step, true_step, false_step);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "ops/create.h"
 
+#include <algorithm>
 #include <cmath>
 #include <numbers>
 
@@ -28,11 +29,14 @@ float standard_normal(uint64_t word) {
 }  // namespace
 
 Tensor full(const Dims& shape, Number value, DType dtype) {
-  const Tensor wide = std::holds_alternative<double>(value)
-                          ? scalar(std::get<double>(value))
-                          : scalar(std::visit([](auto v) { return static_cast<int64_t>(v); }, value));
-  Tensor element = dense(wide, dtype);
-  return shape.empty() ? element : copy_as(broadcast_to("full", element, shape), dtype);
+  Tensor x = Tensor::empty(shape, dtype);
+  visit_dtype(dtype, [&]<class T>(T) {
+    const T pattern = std::visit([](auto number) { return narrowed<T>(number); }, value);
+    parallel_ranges(x.numel(), 0.1, [&](int64_t begin, int64_t end) {
+      std::fill(x.data<T>() + begin, x.data<T>() + end, pattern);
+    });
+  });
+  return x;
 }
 
 Tensor random(const Dims& shape, uint64_t key, std::string_view distribution) {

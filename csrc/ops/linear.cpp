@@ -249,7 +249,8 @@ Tensors project(const Tensor& x, const std::vector<Projection>& projections,
   return outputs;
 }
 
-// Saves x, both factors, and hidden = x down^T [rows, rank].
+// Saves both factors and hidden = x down^T [rows, rank]. Saving x too would add half to what a frozen layer
+// keeps.
 Tensor add_low_rank(const Tensor& y, const Tensor& x, const Tensor& down, const Tensor& up, float scale) {
   require(x.ndim() >= 1 && down.ndim() == 2 && up.ndim() == 2 && down.size(1) == x.size(-1) &&
               up.size(1) == down.size(0) && y.shape() == with_last(x.shape(), up.size(0)),
@@ -266,7 +267,7 @@ Tensor add_low_rank(const Tensor& y, const Tensor& x, const Tensor& down, const 
            {.out = out.data(), .stride = out.size(-1), .alpha = scale, .residual = base.data()});
   if (any_tracked(y, x, down, up)) {
     record("lora", {out}, {y, x, down, up},
-           [hidden, scale, saved_x = SavedTensor(input), saved_a = SavedTensor(a),
+           [hidden, scale, shape = x.shape(), x_again = save_or_recompute(x, input), saved_a = SavedTensor(a),
             saved_b = SavedTensor(b)](Gradients& g) {
              const Tensor dy = dense(g.incoming());
              const Tensor dhidden = Tensor::empty(hidden.shape());
@@ -274,10 +275,10 @@ Tensor add_low_rank(const Tensor& y, const Tensor& x, const Tensor& down, const 
                       {.out = dhidden.data(), .stride = hidden.size(-1), .alpha = scale});
              g.of_inputs[0] = dy;
              if (g.wanted[1]) {
-               g.of_inputs[1] = Tensor::empty(saved_x.get().shape());
+               g.of_inputs[1] = Tensor::empty(shape);
                multiply(rows_of(dhidden), matrix_of(saved_a.get()), into(g.of_inputs[1]));
              }
-             if (g.wanted[2]) g.of_inputs[2] = outer_products(dhidden, saved_x.get());
+             if (g.wanted[2]) g.of_inputs[2] = outer_products(dhidden, x_again());
              // As its transpose, so that the long axis lies across the lanes.
              if (g.wanted[3]) g.of_inputs[3] = swap_axes(outer_products(hidden, dy, scale), 0, 1);
            });

@@ -1,6 +1,7 @@
 #include "ops/recording.h"
 
 #include "runtime/host_lock.h"
+#include "runtime/thread_pool.h"
 
 namespace budwood {
 namespace {
@@ -23,8 +24,10 @@ Recording::Recording(const std::function<Tensor()>& forward) {
 
   output_ = source(result_);
   complete_ &= !result_.requires_grad();
-  dead_after_.resize(calls_.size() + 1);
-  for (size_t slot = 0; slot < last_use_.size(); ++slot) dead_after_[last_use_[slot]].push_back(slot);
+  for (size_t slot = 0; slot < last_use_.size(); ++slot) calls_[last_use_[slot]].dead_slots.push_back(slot);
+  for (size_t call = calls_.size() - 1, next = call; call-- > 0;) {
+    if (!calls_[call].weights.empty()) calls_[call].next_product = std::exchange(next, call);
+  }
   slot_by_serial_.clear();
 }
 
@@ -39,9 +42,10 @@ Tensor Recording::replay(const Batch& batch, const KVCache* cache) const {
   const NoGrad no_grad;
   const HostUnlocked unlocked;
   Frame frame = {batch, cache, Tensors(last_use_.size())};
-  for (size_t call = 0; call < calls_.size(); ++call) {
-    calls_[call](frame);
-    for (const size_t slot : dead_after_[call]) frame.slots[slot] = {};
+  for (const Call& call : std::span(calls_).first(calls_.size() - 1)) {
+    call.run(frame);
+    if (!call.weights.empty()) expect_stream(calls_[call.next_product].weights);
+    for (const size_t slot : call.dead_slots) frame.slots[slot] = {};
   }
   return output_(frame);
 }
@@ -53,7 +57,7 @@ Recording::TensorSource Recording::source(const Tensor& x) {
     return {x};
   }
   complete_ &= x.storage().version == 0;  // a change in place is not among the calls
-  last_use_[found->second] = calls_.size();
+  last_use_[found->second] = calls_.size() - 1;
   return {{}, found->second};
 }
 
@@ -63,6 +67,8 @@ void Recording::expect_constant(const std::vector<Projection>& projections) {
   for (const auto& [weight, bias, site] : projections) {
     expect_constant(weight);
     expect_constant(bias.value_or(Tensor()));
+    if (const auto* frozen = std::get_if<PackedWeight>(&weight))
+      calls_.back().weights.push_back(frozen->memory());
   }
 }
 
@@ -74,7 +80,7 @@ void Recording::expect_same(const void*& seen, const void* argument) {
 // Every replayable operation returns a new tensor, so a serial number names one call's result.
 void Recording::assign_slots(const Tensor& result) {
   slot_by_serial_[result.serial()] = last_use_.size();
-  last_use_.push_back(calls_.size());
+  last_use_.push_back(calls_.size() - 1);
 }
 
 void Recording::assign_slots(const Tensors& results) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <span>
 #include <tuple>
 #include <unordered_map>
 #include <utility>
@@ -37,10 +38,11 @@ class Recording {
     auto sources = std::tuple(source(args)...);
     const size_t first_slot = last_use_.size();
     assign_slots(result);
-    calls_.emplace_back([function, sources, first_slot](Frame& frame) {
+    calls_.back().run = [function, sources, first_slot](Frame& frame) {
       frame.put(first_slot,
                 std::apply([&](const auto&... each) { return function(each(frame)...); }, sources));
-    });
+    };
+    calls_.emplace_back();
   }
 
  private:
@@ -51,6 +53,13 @@ class Recording {
 
     void put(size_t slot, Tensor result) { slots[slot] = std::move(result); }
     void put(size_t slot, Tensors results) { std::ranges::move(results, &slots[slot]); }
+  };
+
+  struct Call {
+    std::function<void(Frame&)> run;
+    std::vector<std::span<const std::byte>> weights;  // the frozen ones that it streams
+    size_t next_product = 0;                          // the next call that has any
+    std::vector<size_t> dead_slots;                   // those that nothing later reads
   };
 
   // A tensor argument: an earlier call's result, or a constant such as a weight.
@@ -109,8 +118,7 @@ class Recording {
   void assign_slots(const Tensor& result);
   void assign_slots(const Tensors& results);
 
-  std::vector<std::function<void(Frame&)>> calls_;
-  std::vector<std::vector<size_t>> dead_after_;  // by call: the slots that nothing later reads
+  std::vector<Call> calls_{1};  // the last is the one being noted, and in the end stands for the result
   TensorSource output_;
   Tensor result_;
   bool complete_ = true;

@@ -129,7 +129,13 @@ Tensor gated(Unary activation, const Tensor& gate, const Tensor& up) {
           " differ");
   check_arithmetic("gated", gate.dtype());
   check_arithmetic("gated", up.dtype());
-  return activate(activation, gate, up, DType::kFloat32);
+  Tensor y = activate(activation, gate, up, DType::kFloat32);
+  if (y.requires_grad()) {
+    y.history().producer->recompute = [activation, a = SavedTensor(gate), b = SavedTensor(up)] {
+      return gated(activation, a.get(), b.get());
+    };
+  }
+  return y;
 }
 
 }  // namespace budwood

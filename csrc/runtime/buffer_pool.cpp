@@ -26,7 +26,7 @@ namespace {
 constexpr int64_t kAlignment = 64;
 constexpr int64_t kLargestBuffer = int64_t{1} << 48;
 constexpr int64_t kMappedFrom = int64_t{4} << 20;  // smaller buffers would waste too much of a huge page
-constexpr int64_t kSlackBytes = int64_t{1} << 20;  // small programs may cache this much beyond their peak
+constexpr int64_t kSlackBytes = int64_t{2} << 20;  // small programs may cache this much beyond their peak
 constexpr int kClassesAbove = 2;                   // a ragged batch may borrow a slightly larger buffer
 
 // Sizes are 64, 128, 192 and 256, then four to each doubling: at most a fifth of a buffer is unused.
@@ -114,11 +114,11 @@ struct Pool {
     return nullptr;
   }
 
-  // Evicts until live plus cached bytes stay within a quarter above the live peak.
+  // Evicts until live plus cached bytes stay within a sixteenth above the live peak.
   void* allocate(int64_t bytes) {
     const int64_t live = stats.live_bytes + bytes;
     const int64_t peak = std::max(stats.peak_bytes, live);
-    evict_while([&] { return live + stats.cached_bytes > peak + peak / 4 + kSlackBytes; });
+    evict_while([&] { return live + stats.cached_bytes > peak + peak / 16 + kSlackBytes; });
     if (void* data = system_allocate(bytes)) return data;
     evict_while([] { return true; });
     return system_allocate(bytes);

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <ostream>
+#include <type_traits>
 
 #include "runtime/error.h"
 #include "runtime/minifloat.h"
@@ -70,6 +71,32 @@ inline std::ostream& operator<<(std::ostream& out, DType dtype) {
 struct Bool {
   uint8_t byte;
 };
+
+// An element to and from double or int64. Floats beyond an integer's range wrap, and are never undefined.
+template <class Wide, class T>
+Wide widened(T value) {
+  if constexpr (std::is_same_v<T, Bool>) {
+    return value.byte != 0;
+  } else if constexpr (std::is_class_v<T>) {
+    return static_cast<Wide>(value.value());
+  } else {
+    return static_cast<Wide>(value);  // NOLINT(bugprone-signed-char-misuse): int8 is a number
+  }
+}
+
+template <class T, class Wide>
+T narrowed(Wide value) {
+  if constexpr (std::is_same_v<T, Bool>) {
+    return {value != 0};
+  } else if constexpr (std::is_class_v<T>) {
+    return T::from(static_cast<float>(value));
+  } else if constexpr (std::is_integral_v<T> && std::is_floating_point_v<Wide>) {
+    if (value >= 0x1p63 && value < 0x1p64) return static_cast<T>(static_cast<uint64_t>(value));
+    return static_cast<T>(value >= -0x1p63 && value < 0x1p63 ? static_cast<int64_t>(value) : INT64_MIN);
+  } else {
+    return static_cast<T>(value);
+  }
+}
 
 // Calls visitor(T{}) with the type that stores `dtype`.
 template <class Visitor>

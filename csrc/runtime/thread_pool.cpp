@@ -33,16 +33,18 @@ constexpr double kUnlockNanoseconds = 20'000;  // shorter jobs keep the GIL, whi
 constexpr auto kSpinTime = 50us;               // covers the gap between two launches of a step
 constexpr auto kYieldTime = 500us;             // covers the Python between two steps
 
+constexpr int64_t kFetchAheadBytes = 384 << 10;  // fits L2
+
 thread_local int thread_limit = 0;
 
 // Spins, then yields. Returns false if `ready` still does not hold when it would be better to sleep.
-template <class Ready>
-bool wait_briefly(const Ready& ready) {
+template <class Ready, class Idle>
+bool wait_briefly(const Ready& ready, const Idle& idle) {
   const auto start = std::chrono::steady_clock::now();
   while (true) {
     for (int spin = 0; spin < 32; ++spin) {
       if (ready()) return true;
-      cpu_relax();
+      idle();
     }
     const auto waited = std::chrono::steady_clock::now() - start;
     if (waited > kYieldTime) return false;
@@ -71,7 +73,7 @@ class ThreadPool {
       }
     }
     work(0, drain(lanes_[0]));
-    while (!wait_briefly([&] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
+    while (!wait_briefly([&] { return unfinished_.load(std::memory_order_acquire) == 0; }, cpu_relax)) {
       std::this_thread::sleep_for(50us);  // frees this core for the descheduled worker that holds a task
     }
     const std::exception_ptr error = std::exchange(error_, nullptr);
@@ -80,10 +82,15 @@ class ThreadPool {
     return true;
   }
 
+  void expect(int lane, const std::byte* address) {
+    lanes_[lane].expected.store(reinterpret_cast<uintptr_t>(address), std::memory_order_relaxed);
+  }
+
  private:
   struct alignas(128) Lane {
     std::atomic<int64_t> unclaimed{0};
     int64_t end = 0;
+    std::atomic<uintptr_t> expected{0};  // only ever prefetched, so it may dangle
     std::atomic<bool> asleep{false};
     std::mutex mutex;
     std::condition_variable wake;
@@ -103,8 +110,19 @@ class ThreadPool {
     thread_limit = 1;
     Lane& lane = lanes_[index];
     const auto has_work = [&] { return lane.unclaimed.load() > 0; };
+    uintptr_t expected = 0;
+    int64_t fetched = 0;
+    const auto fetch_ahead = [&] {
+      const uintptr_t latest = lane.expected.load(std::memory_order_relaxed);
+      if (std::exchange(expected, latest) != latest) fetched = 0;
+      if (expected == 0 || fetched >= kFetchAheadBytes) return cpu_relax();
+      for (int line = 0; line < 8; ++line, fetched += 64) {
+        __builtin_prefetch(reinterpret_cast<const void*>(expected + fetched), 0, 3);
+      }
+      cpu_relax();
+    };
     while (true) {
-      if (!wait_briefly(has_work)) {
+      if (!wait_briefly(has_work, fetch_ahead)) {
         std::unique_lock lock(lane.mutex);
         lane.asleep.store(true);
         // One wait, not a loop: even if the run has been taken, more launches are likely to follow.
@@ -195,6 +213,20 @@ void parallel_ranges(int64_t count, double nanoseconds_each, FunctionRef<void(in
   const auto length = static_cast<int64_t>(kRangeNanoseconds / std::max(nanoseconds_each, 0.01)) + 1;
   parallel_for(ceil_div(count, length), static_cast<double>(count) * nanoseconds_each,
                [&](int64_t task) { body(task * length, std::min(count, (task + 1) * length)); });
+}
+
+void expect_stream(std::span<const std::span<const std::byte>> regions) {
+  size_t total = 0;
+  for (const auto& region : regions) total += region.size();
+  const int width = launch_width();
+  size_t passed = 0;
+  int lane = 1;
+  for (const auto& region : regions) {
+    for (; lane < width && total * lane / width < passed + region.size(); ++lane) {
+      pool().expect(lane, region.data() + (total * lane / width - passed));
+    }
+    passed += region.size();
+  }
 }
 
 int num_threads() { return thread_count().load(std::memory_order_relaxed); }

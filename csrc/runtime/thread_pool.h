@@ -1,7 +1,9 @@
 // The one pool of compute threads. A result must never depend on which thread ran which task.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "runtime/function_ref.h"
 
@@ -13,6 +15,11 @@ void parallel_for(int64_t tasks, double nanoseconds, FunctionRef<void(int64_t)> 
 
 // Runs body(begin, end) over [0, count) in ranges whose bounds depend only on the arguments.
 void parallel_ranges(int64_t count, double nanoseconds_each, FunctionRef<void(int64_t, int64_t)> body);
+
+// Says that a coming launch will stream these regions, in order. Workers spend their waiting time fetching
+// the start of their shares, which keeps the memory bus busy while the caller does the small steps in
+// between.
+void expect_stream(std::span<const std::span<const std::byte>> regions);
 
 int num_threads();
 void set_num_threads(int count);

@@ -56,10 +56,11 @@ class Dims {
 
   friend bool operator==(const Dims& a, const Dims& b) { return std::ranges::equal(a, b); }
 
+  // As Python shows a tuple.
   friend std::ostream& operator<<(std::ostream& out, const Dims& dims) {
-    out << '[';
+    out << '(';
     for (int i = 0; i < dims.size(); ++i) out << (i > 0 ? ", " : "") << dims[i];
-    return out << ']';
+    return out << (dims.size() == 1 ? ",)" : ")");
   }
 
  private:

@@ -73,43 +73,55 @@ Format parse_format(std::string_view name) {
 
 const char* format_name(Format format) { return kFormatNames.at(static_cast<size_t>(format)); }
 
-PackedWeight::PackedWeight(const Tensor& weight, Format format) : format_(format) {
-  require(weight.ndim() == 2 && weight.numel() > 0, Fault::kShape,
-          "pack: a weight must be a matrix that is not empty, but its shape is ", weight.shape());
-  require(is_floating(weight.dtype()), Fault::kDType, "pack: a weight must hold floats, not ",
-          weight.dtype());
+PackedWeight::PackedWeight(const Tensor& weight, Format format) : PackedWeight(weight.shape(), format) {
+  fill(0, weight);
+}
+
+PackedWeight::PackedWeight(const Dims& shape, Format format) : format_(format) {
+  check_shape(shape);
+  require(shape.size() == 2 && shape.product() > 0, Fault::kShape,
+          "pack: a weight must be a matrix that is not empty, but its shape is ", shape);
+  require(shape[0] < INT32_MAX && shape[1] < 1 << 24, Fault::kMemory, "pack: a weight of shape ", shape,
+          " is too large");
+  outputs_ = shape[0];
+  inputs_ = shape[1];
+  panels_ = ceil_div(outputs_, kernels().panel_width);
+  blocks_ = ceil_div(inputs_, block_depth(format));
+  panel_bytes_ =
+      round_up((blocks_ * block_bytes(format) + (is_quantized(format) ? 4 : 0)) * kernels().panel_width, 64);
+  memory_ = allocate_weight(bytes());
+}
+
+void PackedWeight::fill(int64_t first_row, const Tensor& rows) const {
   const Kernels& k = kernels();
   const int64_t width = k.panel_width;
-  outputs_ = weight.size(0);
-  inputs_ = weight.size(1);
-  require(outputs_ < INT32_MAX && inputs_ < INT32_MAX / 2, Fault::kMemory, "pack: a weight of shape ",
-          weight.shape(), " is too large");
-  panels_ = ceil_div(outputs_, width);
-  blocks_ = ceil_div(inputs_, block_depth(format));
-  panel_bytes_ = blocks_ * block_bytes(format) * width;
-  memory_ = allocate_weight(bytes());
-  scales_ = is_quantized(format) ? reinterpret_cast<float*>(memory_.get() + panels_ * panel_bytes_) : nullptr;
-
-  const Tensor source = readable(weight);
-  const int64_t depth = blocks_ * block_depth(format);
-  parallel_for(panels_, static_cast<double>(source.numel()), [&](int64_t index) {
+  require(is_floating(rows.dtype()), Fault::kDType, "pack: a weight must hold floats, not ", rows.dtype());
+  require(rows.ndim() == 2 && rows.size(1) == inputs_ && first_row >= 0 && first_row % width == 0 &&
+              rows.size(0) <= outputs_ - first_row &&
+              (rows.size(0) % width == 0 || first_row + rows.size(0) == outputs_),
+          Fault::kShape, "pack: rows of shape ", rows.shape(), " from row ", first_row,
+          " are not whole panels of ", width, " in a weight of shape ", Dims{outputs_, inputs_});
+  const Tensor source = readable(rows);
+  const int64_t depth = blocks_ * block_depth(format_);
+  parallel_for(ceil_div(source.size(0), width), static_cast<double>(source.numel()), [&](int64_t index) {
     const Buffer scratch = Buffer::of<float>(2 * depth * width);
     auto* plain = scratch.data<float>();
     const int64_t first = index * width;
-    k.pack_panel(widen_outputs(source, first, std::min(width, outputs_ - first), plain + depth * width),
+    k.pack_panel(widen_outputs(source, first, std::min(width, source.size(0) - first), plain + depth * width),
                  depth, plain);
-    k.encode_panel(plain, format, blocks_, memory_.get() + index * panel_bytes_,
-                   scales_ != nullptr ? scales_ + first : nullptr);
+    std::byte* out = memory_.get() + (first_row + first) / width * panel_bytes_;
+    k.encode_panel(plain, format_, blocks_, out, scales_of(out));
   });
 }
 
-int64_t PackedWeight::bytes() const {
-  return panels_ * (panel_bytes_ + (is_quantized(format_) ? kernels().panel_width * 4 : 0));
+float* PackedWeight::scales_of(std::byte* panel) const {
+  return is_quantized(format_) ? reinterpret_cast<float*>(panel + panel_bytes_) - kernels().panel_width
+                               : nullptr;
 }
 
 Panel PackedWeight::panel(int64_t index) const {
-  return {memory_.get() + index * panel_bytes_, format_, blocks_,
-          scales_ != nullptr ? scales_ + index * kernels().panel_width : nullptr};
+  std::byte* data = memory_.get() + index * panel_bytes_;
+  return {data, format_, blocks_, scales_of(data)};
 }
 
 Tensor PackedWeight::gather(std::span<const int64_t> rows) const {

@@ -18,11 +18,16 @@ class PackedWeight {
  public:
   PackedWeight(const Tensor& weight, Format format);
 
+  // All zeros, to be filled in piece by piece, so that the whole source need never be in memory.
+  PackedWeight(const Dims& shape, Format format);
+  void fill(int64_t first_row, const Tensor& rows) const;  // whole panels, but for the last rows
+
   int64_t outputs() const { return outputs_; }
   int64_t inputs() const { return inputs_; }
   Format format() const { return format_; }
   int64_t panels() const { return panels_; }
-  int64_t bytes() const;
+  int64_t bytes() const { return panels_ * panel_bytes_; }
+  std::span<const std::byte> memory() const { return {memory_.get(), static_cast<size_t>(bytes())}; }
   Panel panel(int64_t index) const;
 
   // The chosen rows as f32 [rows, inputs]. The indices must be in range.
@@ -34,14 +39,15 @@ class PackedWeight {
   void transposed_panel(int64_t output, int64_t count, int64_t input, float* panel) const;
 
  private:
+  float* scales_of(std::byte* panel) const;
+
   int64_t outputs_;
   int64_t inputs_;
   Format format_;
   int64_t panels_;
   int64_t blocks_;
-  int64_t panel_bytes_;
-  std::shared_ptr<std::byte> memory_;  // the panels, then the integer formats' scales
-  float* scales_;
+  int64_t panel_bytes_;  // its blocks, then an integer format's scales, which stream in with them
+  std::shared_ptr<std::byte> memory_;
 };
 
 }  // namespace budwood

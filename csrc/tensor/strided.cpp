@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <type_traits>
 
 #include "runtime/thread_pool.h"
 
@@ -12,31 +11,6 @@ namespace {
 // Conversions between unlike types pass through double or int64, a batch at a time, so that there is one
 // loop per type and not one per pair.
 constexpr int64_t kBatch = 256;
-
-template <class Wide, class T>
-Wide widened(T value) {
-  if constexpr (std::is_same_v<T, Bool>) {
-    return value.byte != 0;
-  } else if constexpr (std::is_class_v<T>) {
-    return static_cast<Wide>(value.value());
-  } else {
-    return static_cast<Wide>(value);  // NOLINT(bugprone-signed-char-misuse): int8 is a number
-  }
-}
-
-template <class T, class Wide>
-T narrowed(Wide value) {
-  if constexpr (std::is_same_v<T, Bool>) {
-    return {value != 0};
-  } else if constexpr (std::is_class_v<T>) {
-    return T::from(static_cast<float>(value));
-  } else if constexpr (std::is_integral_v<T> && std::is_floating_point_v<Wide>) {
-    if (value >= 0x1p63 && value < 0x1p64) return static_cast<T>(static_cast<uint64_t>(value));
-    return static_cast<T>(value >= -0x1p63 && value < 0x1p63 ? static_cast<int64_t>(value) : INT64_MIN);
-  } else {
-    return static_cast<T>(value);
-  }
-}
 
 template <class Wide>
 void convert_run(const Run& run, DType to, DType from) {
@@ -65,13 +39,6 @@ void move_run(const Run run) {
   } else {
     for (int64_t i = 0; i < run.count; ++i) target[i * run.steps[0]] = source[i * run.steps[1]];
   }
-}
-
-template <class T>
-Tensor scalar_of(T value, DType dtype) {
-  Tensor x = Tensor::empty({}, dtype);
-  *x.data<T>() = value;
-  return x;
 }
 
 }  // namespace
@@ -173,8 +140,5 @@ Tensor dense(const Tensor& x, DType dtype) {
 }
 
 Tensor as_f32(const Tensor& x) { return x.dtype() == DType::kFloat32 ? x : copy_as(x, DType::kFloat32); }
-
-Tensor scalar(double value) { return scalar_of(value, DType::kFloat64); }
-Tensor scalar(int64_t value) { return scalar_of(value, DType::kInt64); }
 
 }  // namespace budwood

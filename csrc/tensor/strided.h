@@ -62,8 +62,4 @@ Tensor dense(const Tensor& x, DType dtype = DType::kFloat32);
 // x as f32 with any strides.
 Tensor as_f32(const Tensor& x);
 
-// A tensor of no axes.
-Tensor scalar(double value);
-Tensor scalar(int64_t value);
-
 }  // namespace budwood

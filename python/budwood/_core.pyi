@@ -291,6 +291,11 @@ class PackedWeight:
     """A frozen [out, in] matrix in the kernels' layout. It keeps no reference to its source."""
 
     def __init__(self, weight: TensorBase, format: Literal["f32", "bf16", "f16", "int8", "int4"]) -> None: ...
+    @staticmethod
+    def empty(shape: tuple[int, int], format: Literal["f32", "bf16", "f16", "int8", "int4"]) -> PackedWeight: ...
+    def fill(self, first_row: int, rows: TensorBase) -> None:
+        """Pack some rows. They must start at a multiple of 32, and end at one or at the last row."""
+
     @property
     def shape(self) -> tuple[int, int]: ...
     @property
