@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from budwood import io
 from budwood.errors import DTypeError, InvalidArgumentError, MissingExtraError
 from budwood.generation import LLM
 from budwood.training import DataConfig, FinetuneConfig, batching, corpus, evaluate, finetune
@@ -144,7 +145,7 @@ def test_rows_are_tokenised_on_workers_and_may_prove_empty_there(model, tmp_path
     rows = [UNEQUAL[0], {"prompt": "x" * 100, "completion": "y"}, UNEQUAL[0]]
     finetune(model, rows, tmp_path, epochs=1, batch_size=1, shuffle=False, max_length=32, **QUIET)
     assert [loss is None for loss in losses(tmp_path)] == [False, True, False]
-    assert threading.get_ident() not in threads[-3:]
+    assert sum(thread != threading.get_ident() for thread in threads) == len(rows)
     assert all(np.isfinite(x).all() for x in adapter_tensors(tmp_path).values())
 
 
@@ -183,6 +184,8 @@ def test_targets_and_layer_ranges(tmp_path):
     assert paths == {f"{i}.{name}.lora_{half}.weight" for i in (0, 2, 3) for name in names for half in "AB"}
     config = json.loads((out / "adapter_config.json").read_text())
     assert (config["r"], config["lora_alpha"]) == (2, 4)
+    metadata = io.open_tensors(out / "adapter_model.safetensors").metadata
+    assert (metadata["learning_rate"], metadata["steps"], metadata["examples"]) == ("0.0005", "1", "2")
 
 
 @pytest.mark.parametrize(

@@ -73,8 +73,16 @@ def continue_adapter(
     return {"adapter": digest.hexdigest()}
 
 
-def save_adapter(model: CausalLM, folder: Path, *, base: str, dropout: float) -> None:
-    """Write the model's adapter as a PEFT folder."""
+def save_adapter(
+    model: CausalLM, folder: Path, step: int, *, base: str, config: FinetuneConfig, rows: int
+) -> None:
+    """Write the model's adapter as a PEFT folder, with the facts of its training that `inspect` shows."""
+    facts = {
+        "learning_rate": config.peak_lr,
+        "steps": step,
+        "batch_size": config.rows_per_step,
+        "examples": rows,
+    }
     layers = model.adaptable()
     attached = {path: layer.lora for path, layer in layers.items() if layer.lora is not None}
     branches = {
@@ -95,7 +103,8 @@ def save_adapter(model: CausalLM, folder: Path, *, base: str, dropout: float) ->
         base_model=base,
         target_modules=names if _ending_in(names, layers) == list(attached) else None,
         use_rslora=any(lora.use_rslora for lora in attached.values()),
-        dropout=dropout,
+        dropout=config.dropout,
+        metadata={name: str(value) for name, value in facts.items()},
         fan_in_fan_out=any(map(model.stores_transposed, attached)),
     )
 

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -167,12 +166,16 @@ def _prepare(
     model.checkpointing = config.checkpointing
     identity = _identity(config, train, validation, planned_steps(config, steps.per_epoch))
     identity["model"] = model_fingerprint(source, train.renderer.tokenizer)
-    export: Callable[[Path], None] = model.save_pretrained
     if not config.full:
         identity |= continue_adapter(model, config, changes) if changes else add_adapter(model, config)
-        export = functools.partial(save_adapter, model, base=os.fspath(name), dropout=config.dropout)
     if any(theirs != identity for theirs in ranks.all_gather(identity)):
         raise StateError("the ranks have different data, models or settings; give each the same")
+
+    def export(target: Path, step: int) -> None:
+        if config.full:
+            model.save_pretrained(target)
+        else:
+            save_adapter(model, target, step, base=os.fspath(name), config=config, rows=len(train))
 
     run = Run(model, steps, validation, config, identity, export, folder, ranks, progress, StopRequests())
     checkpoint = None

@@ -30,7 +30,7 @@ class Run:
 
     Attributes:
         identity: What decides the result, which a resumed run must share.
-        export: Writes the adapter or the model, as it is now, into an empty folder.
+        export: Writes the adapter or the model, as it is at that step, into an empty folder.
         total: The step at which the run ends.
     """
 
@@ -39,7 +39,7 @@ class Run:
     valid: Corpus | None
     config: FinetuneConfig
     identity: Mapping[str, Any]
-    export: Callable[[Path], None]
+    export: Callable[[Path, int], None]
     folder: RunFolder
     ranks: Ranks
     progress: Progress
@@ -95,7 +95,7 @@ class Run:
             signal = self._loop(min(self.total, self.config.stop_after or self.total))
             self._save()
             if self.ranks.is_first and self.state.step == self.total and not signal:
-                self.folder.publish_result(self.export)
+                self.folder.publish_result(self._write_weights)
         except WriteError as error:
             raise WriteError(f"{error}. {self._what_is_left()}; go on with --resume") from error
         return signal
@@ -183,8 +183,11 @@ class Run:
         if state.best_loss is None or loss < state.best_loss:
             state.best_step, state.best_loss = state.step, loss
             if config.keep_best and self.ranks.is_first:
-                self.folder.publish_best(self.export)
+                self.folder.publish_best(self._write_weights)
         return 0
+
+    def _write_weights(self, folder: Path) -> None:
+        self.export(folder, self.state.step)
 
     def _save(self) -> None:
         if not self.trainer.is_finite():
