@@ -1,6 +1,7 @@
 """`budwood generate` and `budwood chat`."""
 
 import json
+import os
 import re
 import signal
 import subprocess
@@ -49,7 +50,8 @@ def test_generate_reads_the_prompt_from_a_pipe_and_a_schema_in_utf16(folder, tmp
     schema = tmp_path / "schema.json"
     schema.write_text('{"enum":\r\n["Äpfel"]}', encoding="utf-16")
     command = [sys.executable, "-m", "budwood", "generate", "-", "-m", folder, "--json-schema", schema]
-    done = subprocess.run(command, input=b"Which fruit?\n", capture_output=True, check=True)
+    environment = os.environ | {"PYTHONIOENCODING": "ascii"}  # a pipe gets UTF-8 all the same
+    done = subprocess.run(command, input=b"Which fruit?\n", capture_output=True, check=True, env=environment)
     assert json.loads(done.stdout) == "Äpfel"
 
 

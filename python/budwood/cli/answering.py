@@ -47,10 +47,10 @@ def load(
 
 
 def print_answer(updates: Iterable["Update"], shown: list[str]) -> "Completion":
-    """Print each piece at once, and add it to `shown`, which thus survives Ctrl-C. A pipe gets exact text."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    """Print each piece at once, and add it to `shown`, which survives Ctrl-C. A pipe gets exact UTF-8."""
     terminal = sys.stdout.isatty()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding=None if terminal else "utf-8", errors="backslashreplace")
     try:
         for update in updates:
             shown.append(update.text)
