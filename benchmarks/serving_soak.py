@@ -39,7 +39,7 @@ BAD_BODIES: list[Any] = [
     {"prompt": ["a", "word " * 2000]},
 ]
 MAX_LENGTH = 256
-KV_SEQUENCES = 4  # of the greatest length: too few for a full batch, so that sequences are preempted
+KV_SEQUENCES = 6  # of the greatest length: too few for a full batch, so that sequences are preempted
 MOST_GROWTH = 0.03  # of resident memory, over the second half
 
 

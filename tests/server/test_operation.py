@@ -136,6 +136,14 @@ def test_the_engine_survives_a_step_that_raises(llm):
         assert server.request(COMPLETIONS, {"prompt": "a"}).status == 200
 
 
+def test_an_unforeseen_error_in_a_route_has_the_usual_shape_and_is_counted(llm, monkeypatch):
+    with serving(llm) as server:
+        monkeypatch.setattr(llm.tokenizer, "encode", lambda *_, **__: 1 / 0)
+        response = server.request("/tokenize", {"prompt": "a"})
+        assert (response.status, response.json["error"]["type"]) == (500, "server_error")
+        assert server.metrics()["budwood_http_responses_total500"] == 1
+
+
 def test_metrics_count_what_happened(folder):
     fields = {"prompt": [70] * 70, "max_tokens": 20, "logit_bias": {70: 100}}
     with serving(LLM(folder, draft="lookup")) as server:

@@ -62,6 +62,7 @@ def user(content):
         (CHAT, {"stop": "a" * 1025}, "stop", "1,024"),
         (CHAT, {"stop": [""]}, "stop", "empty"),
         (CHAT, {"logit_bias": {"267": 1}}, "logit_bias", "0 to 266"),
+        (CHAT, {"logit_bias": dict.fromkeys(range(300), 1)}, "logit_bias", "300 tokens"),
         (CHAT, {"logit_bias": {"the": 1}}, "logit_bias", "the"),
         (CHAT, {"logit_bias": {"5": 101}}, "logit_bias", "-100 to 100"),
         (CHAT, {"stream_options": {"include_usage": True}}, "stream_options", "needs stream"),

@@ -1,5 +1,6 @@
 """`budwood serve`."""
 
+import gc
 from typing import Annotated
 
 from typer import Option
@@ -59,4 +60,5 @@ def command(
             threads=threads,
             limits=limits,
         )
+        gc.freeze()  # or each full collection would walk the libraries' objects while every stream waits
         serve_on(listener, llm, name or model, api_key)

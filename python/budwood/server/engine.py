@@ -18,6 +18,8 @@ from budwood.server.protocol import Order
 
 _log = logging.getLogger("budwood.server")
 
+_UPDATES_PER_TURN = 64  # a reader that has fallen behind catches up in turns with the others
+
 _News = tuple[RequestId, Update | Exception]
 
 
@@ -56,11 +58,13 @@ class Ticket:
         self._changed.set()
 
     async def updates(self) -> list[tuple[int, Update]]:
-        """Wait for all the updates since the last call, by choice. There are none once it is closed."""
-        if not self._updates and not self.closed:
+        """Wait for the next updates, each with its choice. An empty list means that it is closed."""
+        if self._updates:
+            await asyncio.sleep(0)
+        elif not self.closed:
             self._changed.clear()
             await self._changed.wait()
-        updates, self._updates = self._updates, []
+        updates, self._updates = self._updates[:_UPDATES_PER_TURN], self._updates[_UPDATES_PER_TURN:]
         return updates
 
 

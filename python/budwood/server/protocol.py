@@ -7,7 +7,6 @@ from typing import Any
 from budwood.errors import InvalidArgumentError
 from budwood.generation import LLM, BatchScheduler, GenerateConfig, RequestId
 from budwood.generation.config import model_defaults, with_defaults
-from budwood.models import generation_defaults
 from budwood.server import limits
 from budwood.server.errors import ApiError
 from budwood.server.fields import Fields, shown, too_many, wrong
@@ -81,7 +80,7 @@ class ServedModel:
         self.max_length = scheduler.max_sequence_length
         self._llm = llm
         self._max_prompts = min(scheduler.limits.max_queued, limits.MAX_CHOICES)
-        own = model_defaults(generation_defaults(llm.model.folder))
+        own = model_defaults(llm.model, llm.tokenizer)
         self._defaults = with_defaults(defaults, with_defaults(own, GenerateConfig(temperature=_TEMPERATURE)))
 
     @property

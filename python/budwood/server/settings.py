@@ -76,6 +76,8 @@ def _max_tokens(fields: Fields) -> int | None:
 def _logit_bias(bias: dict[str, Any] | None, vocab_size: int) -> dict[int, float] | None:
     if bias is None:
         return None
+    if len(bias) > vocab_size:
+        raise too_many("logit_bias", len(bias), "tokens", vocab_size)
     keys = [int(key) if key.isdecimal() and len(key) < 20 else key for key in bias]
     values = [number("logit_bias", value, -100, 100) for value in bias.values()]
     return dict(zip(token_ids("logit_bias", keys, vocab_size), values, strict=True))

@@ -87,7 +87,11 @@ class Gate:
         if not self._admits(scope):
             problem = "the API key is missing or wrong; send it in the header `Authorization: Bearer KEY`"
             app = error_response(ApiError(problem, code="invalid_api_key", status=401))
-        return await app(scope, receive, counting_send)
+        try:
+            return await app(scope, receive, counting_send)
+        except Exception:
+            self._metrics.responses.labels(500).inc()  # which is sent from outside all middleware
+            raise
 
     def _admits(self, scope: Scope) -> bool:
         if self._key is None or scope["path"] == "/health":
