@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import numpy as np
 import safetensors
-from budwood.lora.peft import load_for_model
 
 from budwood import lora
 from budwood.errors import BudwoodError, FormatError
@@ -22,6 +21,7 @@ from budwood.io.checkpoint import open_checkpoint
 from budwood.io.metadata import HEADER_KEY, parse_header_value
 from budwood.io.reader import read_layout
 from budwood.io.text import MAX_JSON_DEPTH, parse_json, read_lines, read_text
+from budwood.lora.peft import load_for_model
 from budwood.training.config import DataConfig
 from budwood.training.sources import open_source
 from support.containers import (
