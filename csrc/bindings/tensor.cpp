@@ -75,7 +75,7 @@ Tensors attach_python(const std::string& name, const Tensors& inputs, const Tens
 }
 
 void bind_dtype(py::module_& m) {
-  py::native_enum<DType> members(m, "DType", "enum.Enum");
+  py::native_enum<DType> members(m, "DType", "enum.Enum", "The type of a tensor's elements.");
   for (size_t i = 0; i < kDTypes.size(); ++i) members.value(kDTypes[i].name, static_cast<DType>(i));
   members.finalize();
   add_property(m.attr("DType"), "itemsize", [](DType dtype) { return size_of(dtype); });

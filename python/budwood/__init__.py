@@ -1,21 +1,71 @@
-"""Fine-tune, inspect and serve small language models on an ordinary CPU, without PyTorch."""
+"""Fine-tune, inspect and serve small language models on an ordinary CPU, without PyTorch.
+
+Each name is imported when it is first used, so `import budwood` and `budwood --help` cost next to nothing.
+`__init__.pyi` shows the same names to type checkers.
+"""
 
 import importlib
 from typing import Any
 
-_SUBPACKAGES = ("autograd", "data", "errors", "generation", "inference", "io", "lora", "memory", "models", "nn", "optim", "training")
-_SOURCES = ("errors", "tensors", "io", "nn", "generation", "training")
+__version__ = "0.1.0"
+
+_SUBPACKAGES = (
+    "autograd",
+    "data",
+    "errors",
+    "generation",
+    "inference",
+    "io",
+    "lora",
+    "memory",
+    "models",
+    "nn",
+    "optim",
+    "server",
+    "training",
+)
+
+# Every other name comes from `budwood.tensors.__all__`.
+_EXPORTS = {
+    "errors": ("BudwoodError",),
+    "nn": ("Batch", "KVCache", "KVSpec"),
+    "io": ("ModelMetadata", "load", "save"),
+    "generation": (
+        "LLM",
+        "AutoregressiveModel",
+        "BatchScheduler",
+        "Completion",
+        "GenerateConfig",
+        "RequestId",
+        "SamplingStrategy",
+        "SchedulerLimits",
+        "SpeculativeConfig",
+        "generate",
+        "generate_speculative",
+    ),
+    "training": ("FinetuneConfig", "evaluate", "finetune"),
+}
+_HOMES = {name: home for home, names in _EXPORTS.items() for name in names}
+
+
+def _part(name: str) -> Any:
+    return importlib.import_module(f"{__name__}.{name}")
 
 
 def __getattr__(name: str) -> Any:
     if name in _SUBPACKAGES:
-        return importlib.import_module(f"budwood.{name}")
-    if not name.startswith("_"):
-        for source in _SOURCES:
-            try:
-                module = importlib.import_module(f"budwood.{source}")
-            except ImportError:
-                continue
-            if name in getattr(module, "__all__", ()):
-                return getattr(module, name)
-    raise AttributeError(f"module 'budwood' has no attribute {name!r}")
+        value = _part(name)
+    elif name in _HOMES:
+        value = getattr(_part(_HOMES[name]), name)
+    elif name == "__all__":
+        value = [*_SUBPACKAGES, *_HOMES, *_part("tensors").__all__]
+    elif not name.startswith("_") and name in _part("tensors").__all__:
+        value = getattr(_part("tensors"), name)
+    else:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__getattr__("__all__"), "__version__"]

@@ -292,7 +292,9 @@ class PackedWeight:
 
     def __init__(self, weight: TensorBase, format: Literal["f32", "bf16", "f16", "int8", "int4"]) -> None: ...
     @staticmethod
-    def empty(shape: tuple[int, int], format: Literal["f32", "bf16", "f16", "int8", "int4"]) -> PackedWeight: ...
+    def empty(
+        shape: tuple[int, int], format: Literal["f32", "bf16", "f16", "int8", "int4"]
+    ) -> PackedWeight: ...
     def fill(self, first_row: int, rows: TensorBase) -> None:
         """Pack some rows. They must start at a multiple of 32, and end at one or at the last row."""
 
@@ -433,7 +435,7 @@ class Batch:
     ) -> None:
         """With `sequences`, tokens continue them, and pages are reserved now (OutOfMemoryError if full).
 
-        Without, positions count from `starts` (default 0), and in cacheless attention a sequence that starts
+        Without, positions count from `starts` (default 0); in cacheless attention a sequence that starts
         at n > 0 continues the first n tokens of the first: a shared prefix is computed once.
         `logit_rows` are ascending indices into the flat tokens (default: all).
         """
@@ -499,7 +501,9 @@ class Recording:
 
 @final
 class Sampler:
-    def __init__(self, temperature: float, top_k: int, top_p: float, min_p: float, seed: int, stream: int) -> None:
+    def __init__(
+        self, temperature: float, top_k: int, top_p: float, min_p: float, seed: int, stream: int
+    ) -> None:
         """Temperature 0 is greedy; top_k 0, top_p 1 and min_p 0 keep everything. Seeds are 64-bit unsigned."""
 
 def choose_tokens(logits: TensorBase, draws: Sequence[tuple[int, Sampler, int]]) -> list[int]:
@@ -528,11 +532,13 @@ class TensorBatches:
 class Prefetcher:
     """Yields fetch(0) to fetch(count - 1) in order, computed at most `depth` ahead on C++ threads.
 
-    `TensorBatches` run without the GIL. An exception is raised at its own position (wrap a StopIteration).
+    `TensorBatches` run without the GIL. An exception is raised in its turn (wrap a StopIteration).
     Ctrl-C interrupts a wait. Workers' kernels run inline. Close it before the interpreter exits.
     """
 
-    def __init__(self, fetch: TensorBatches | Callable[[int], Any], count: int, workers: int, depth: int) -> None: ...
+    def __init__(
+        self, fetch: TensorBatches | Callable[[int], Any], count: int, workers: int, depth: int
+    ) -> None: ...
     def __iter__(self) -> Self: ...
     def __next__(self) -> Any: ...
     def close(self) -> None: ...

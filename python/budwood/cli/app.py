@@ -1,11 +1,11 @@
 """The command table, and the one place where errors become messages."""
 
-import importlib.util
 import os
 import sys
 
 import typer
 
+from budwood.cli import batch, bench, chat, eval, finetune, generate, info, lora, serve
 from budwood.errors import BudwoodError
 from budwood.terminal import printable
 
@@ -19,18 +19,15 @@ app = typer.Typer(
 )
 
 
-@app.callback()
-def _group() -> None:
-    pass
-
-
-for _name in ("generate", "chat", "finetune", "eval", "serve", "batch", "bench", "info", "lora"):
-    if importlib.util.find_spec(f"budwood.cli.{_name}"):
-        _command = importlib.import_module(f"budwood.cli.{_name}").command
-        if isinstance(_command, typer.Typer):
-            app.add_typer(_command, name=_name)
-        else:
-            app.command(_name)(_command)
+app.command("generate")(generate.command)
+app.command("chat")(chat.command)
+app.command("finetune")(finetune.command)
+app.command("eval")(eval.command)
+app.command("serve")(serve.command)
+app.command("batch")(batch.command)
+app.command("bench")(bench.command)
+app.command("info")(info.command)
+app.add_typer(lora.command, name="lora")
 
 
 def main() -> None:
