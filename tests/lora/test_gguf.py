@@ -85,9 +85,10 @@ def test_a_file_cut_anywhere_is_named_as_damaged(foreign):
             lora.load(path)
 
 
-def test_gguf_refuses_what_llama_cpp_has_no_place_for(tmp_path, base):
+def test_gguf_refuses_what_llama_cpp_has_no_place_for(tmp_path):
     with pytest.raises(InvalidArgumentError, match="--base"):
         lora.convert(peft_folder(tmp_path / "a", {Q: (UP, DOWN)}), tmp_path / "a.gguf")
-    for name in ("score", "lm_head"):
+    tied = model_folder(tmp_path / "tied", {}, tie_word_embeddings=True)
+    for name in ("score", "lm_head", "model.embed_tokens"):
         with pytest.raises(UnsupportedError, match=name):
-            lora.convert(peft_folder(tmp_path / name, {name: (UP, DOWN)}), tmp_path / "a.gguf", base=base)
+            lora.convert(peft_folder(tmp_path / name, {name: (UP, DOWN)}), tmp_path / "a.gguf", base=tied)

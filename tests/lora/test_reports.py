@@ -287,3 +287,11 @@ def test_factors_that_stand_for_a_huge_matrix_are_not_expanded(tmp_path):
     assert lora.analyze(path).norm == pytest.approx(20_000)
     with pytest.raises(UnsupportedError, match="400,000,000 values"):
         lora.load(path).modules["x"].delta()
+
+
+def test_advice_for_a_language_model(tmp_path):
+    metadata = {"examples": "40", "steps": "200", "batch_size": "4", "learning_rate": "2e-4"}
+    advice = " ".join(
+        map(str, lora.analyze(write(tmp_path / "a", pair(Q, UP, DOWN), metadata)).recommendations)
+    )
+    assert all(figure in advice for figure in ("40 examples is few", "20 times", "0.0002 is within"))

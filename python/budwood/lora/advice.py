@@ -10,7 +10,9 @@ from budwood.lora.text import number, percent
 _WORTH_RESIZING = 0.25  # of the parameters
 _FLAT_SPECTRUM = 0.75  # of the rank, needed for 90% of the energy
 _FEW_IMAGES, _MANY_VIEWS, _FEW_STEPS = 15, 200, 200
+_FEW_EXAMPLES, _MANY_PASSES = 100, 10
 _USUAL_RATES = (1e-5, 1e-3)  # for Adam and its relatives
+_SMALL_SCALE = 1 / 16
 _SELF_TUNING = ("prodigy", "dadapt")
 _FAINT, _OVERPOWERING = 1e-4, 0.5  # a change's norm over its weight's
 
@@ -18,7 +20,8 @@ _FAINT, _OVERPOWERING = 1e-4, 0.5  # a change's norm over its weight's
 def recommend(report: Report) -> Iterator[Recommendation]:
     """Whatever advice the report's figures support."""
     yield from _rank(report)
-    yield from _data(report)
+    yield from _images(report)
+    yield from _examples(report)
     yield from _learning_rate(report)
     yield from _strength(report)
 
@@ -53,7 +56,7 @@ def _rank(report: Report) -> Iterator[Recommendation]:
         yield Recommendation("rank", message, rule_of_thumb=True)
 
 
-def _data(report: Report) -> Iterator[Recommendation]:
+def _images(report: Report) -> Iterator[Recommendation]:
     record = report.training
     images = record.images or record.images_with_repeats
     if not images:
@@ -81,6 +84,20 @@ def _data(report: Report) -> Iterator[Recommendation]:
         yield Recommendation("data", message, rule_of_thumb=True)
 
 
+def _examples(report: Report) -> Iterator[Recommendation]:
+    record = report.training
+    if not record.examples:
+        return
+    verdict = "few" if record.examples < _FEW_EXAMPLES else "enough"
+    message = (
+        f"{number(record.examples)} examples is {verdict}; one task usually takes {_FEW_EXAMPLES} or more"
+    )
+    yield Recommendation("data", message, rule_of_thumb=True)
+    if (passes := (record.steps or 0) * (record.batch_size or 1) / record.examples) > _MANY_PASSES:
+        message = f"each example was seen about {passes:,.0f} times; above {_MANY_PASSES}, text is memorised"
+        yield Recommendation("data", message, rule_of_thumb=True)
+
+
 def _learning_rate(report: Report) -> Iterator[Recommendation]:
     record = report.training
     rate = record.unet_learning_rate or record.learning_rate
@@ -103,11 +120,9 @@ def _learning_rate(report: Report) -> Iterator[Recommendation]:
     if (encoder := record.text_encoder_learning_rate) and encoder > rate:
         message = f"the text encoder's rate {encoder:g} is above the UNet's {rate:g}; half is usual"
         yield Recommendation("learning rate", message, rule_of_thumb=True)
-    if record.alpha and record.dim and record.alpha / record.dim <= 1 / 16:
-        message = (
-            f"alpha {record.alpha:g} at rank {record.dim:g} is a scale of {record.alpha / record.dim:.3g}; "
-            "if the effect is weak, raise alpha or the learning rate"
-        )
+    if record.alpha and record.dim and (scale := record.alpha / record.dim) <= _SMALL_SCALE:
+        finding = f"alpha {record.alpha:g} at rank {record.dim:g} is a scale of only {scale:.3g}"
+        message = f"{finding}; if the effect is weak, raise alpha or the learning rate"
         yield Recommendation("learning rate", message, rule_of_thumb=True)
 
 

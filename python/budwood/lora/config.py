@@ -54,7 +54,7 @@ def mlx_setting(config: Config) -> tuple[float | None, float]:
 
 def foreign_kind(config: Config) -> str | None:
     """The name of a PEFT method whose arithmetic Budwood does not have."""
-    method = str(config.get("peft_type") or "LORA").upper()
+    method = str(config.get("peft_type") or "LORA").strip().upper()
     if method not in _COMPUTED_TYPES:
         return method.lower()
     return "stacked-experts" if config.get("target_parameters") else None

@@ -21,6 +21,8 @@ from budwood.lora.gguf_reading import (
 )
 from budwood.lora.progress import Progress, tracked
 
+_TIED_BY_DEFAULT = ("gemma", "gemma2", "gemma3", "gpt2", "smollm3")
+
 
 def write_gguf(
     path: Path, modules: Sequence[Module], base: StrPath | None, dtype: str, progress: Progress | None
@@ -43,10 +45,12 @@ def write_gguf(
     names = {path: own for own, path in architecture.paths.items()}
     if strangers := [module.name for module in modules if not translate(module.target.name, names)]:
         raise UnsupportedError(f"GGUF cannot express {some(strangers)}: {name} has no such layer to adapt")
-    if config.get("tie_word_embeddings", True) and any(module.target.name == "lm_head" for module in modules):
+    # llama.cpp has one tensor for both, and aborts when it applies the embedding's factors to the head.
+    ends = [module.name for module in modules if module.embedding or module.target.name == "lm_head"]
+    if ends and config.get("tie_word_embeddings", name in _TIED_BY_DEFAULT):
         raise UnsupportedError(
-            "GGUF cannot express lm_head: it is tied to the embedding, so llama.cpp's model has no head to "
-            "adapt; use `budwood lora bake`"
+            f"GGUF cannot express {some(ends)}: this model's head is tied to its embedding, and llama.cpp "
+            "cannot adapt either; use `budwood lora bake`"
         )
 
     alpha = float(np.float32(abs((modules[0].scale or 1) * (modules[0].rank or 1))))

@@ -100,6 +100,7 @@ def training_facts(report: Report) -> Pairs:
         "Epochs": record.epochs,
         "Steps": record.steps,
         "Data": images,
+        "Examples": record.examples,
         "Batch size": record.batch_size,
         "Resolution": record.resolution,
         "Comment": record.comment,

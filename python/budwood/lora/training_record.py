@@ -40,6 +40,7 @@ class TrainingRecord:
     steps: float | None = None
     images: float | None = None
     images_with_repeats: float | None = None
+    examples: float | None = None
     batch_size: float | None = None
     resolution: str | None = None
     comment: str | None = None
@@ -71,6 +72,7 @@ def read_record(adapter: Adapter) -> TrainingRecord:
         ),
         images=sum(counts) if counts else None,
         images_with_repeats=_number(get("ss_num_train_images")),
+        examples=_number(get("examples")),
         batch_size=_number(
             get("ss_batch_size_per_device"),
             dataset.get("batch_size_per_device"),
