@@ -42,14 +42,14 @@ void bind_general(py::module_& m) {
   m.def("reshape", reshape, "x"_a, "shape"_a);
   m.def("permute", permute, "x"_a, "axes"_a);
   m.def("expand", expand, "x"_a, "shape"_a);
-  m.def("slice", replayable<slice>, "x"_a, "axis"_a, "start"_a, "stop"_a, "step"_a);
+  m.def("slice", kReplayable<slice>, "x"_a, "axis"_a, "start"_a, "stop"_a, "step"_a);
   m.def("cat", cat, "parts"_a, "axis"_a);
   m.def("clone", clone, "x"_a);
   m.def("cast", cast, "x"_a, "dtype"_a);
   m.def("assign", assign, "target"_a, "value"_a);
   m.def("rebind", rebind, "target"_a, "value"_a);
-  m.def("unary", replayable<unary>, "op"_a, "x"_a);
-  m.def("binary", replayable<binary>, "op"_a, "a"_a, "b"_a);
+  m.def("unary", kReplayable<unary>, "op"_a, "x"_a);
+  m.def("binary", kReplayable<binary>, "op"_a, "a"_a, "b"_a);
   m.def("where", where, "condition"_a, "a"_a, "b"_a);
   m.def("reduce", reduce, "op"_a, "x"_a, "axes"_a, "keepdim"_a);
   m.def("arg_extreme", arg_extreme, "x"_a, "axis"_a, "largest"_a);
@@ -80,14 +80,14 @@ void bind_layers(py::module_& m) {
       .def_property_readonly("nbytes", &PackedWeight::bytes)
       .def("unpack", &PackedWeight::unpack);
 
-  m.def("linear", replayable<linear>, "x"_a, "weight"_a, "bias"_a);
-  m.def("project", replayable<project>, "x"_a, "projections"_a, "residual"_a = py::none(),
+  m.def("linear", kReplayable<linear>, "x"_a, "weight"_a, "bias"_a);
+  m.def("project", kReplayable<project>, "x"_a, "projections"_a, "residual"_a = py::none(),
         "batch"_a = py::none());
   m.def("add_low_rank", add_low_rank, "y"_a, "x"_a, "down"_a, "up"_a, "scale"_a);
   m.def("embedding", embedding, "weight"_a, "ids"_a);
-  m.def("rms_norm", replayable<rms_norm>, "x"_a, "weight"_a, "eps"_a, "offset"_a = 0.0);
-  m.def("layer_norm", replayable<layer_norm>, "x"_a, "weight"_a, "bias"_a, "eps"_a);
-  m.def("gated", replayable<gated>, "activation"_a, "gate"_a, "up"_a);
+  m.def("rms_norm", kReplayable<rms_norm>, "x"_a, "weight"_a, "eps"_a, "offset"_a = 0.0);
+  m.def("layer_norm", kReplayable<layer_norm>, "x"_a, "weight"_a, "bias"_a, "eps"_a);
+  m.def("gated", kReplayable<gated>, "activation"_a, "gate"_a, "up"_a);
   m.def("dropout", dropout, "x"_a, "p"_a, "key"_a, "row_keys"_a = py::none());
   m.def("cross_entropy", cross_entropy, "logits"_a, "targets"_a, "ignore_index"_a, "mean"_a);
   m.def("mse_loss", mse_loss, "prediction"_a, "target"_a);

@@ -59,12 +59,12 @@ void bind_batch(py::module_& m) {
       .def("adapts", &Batch::adapts, "site"_a)
       .def("commit", &Batch::commit);
 
-  m.def("embed_tokens", replayable<embed_tokens>, "weight"_a, "batch"_a, "site"_a);
-  m.def("embed_positions", replayable<embed_positions>, "weight"_a, "batch"_a, "site"_a);
-  m.def("select_logit_rows", replayable<select_logit_rows>, "x"_a, "batch"_a);
-  m.def("rotary_table", replayable<rotary_table>, "frequencies"_a, "batch"_a, "scale"_a);
-  m.def("rope", replayable<rope>, "x"_a, "table"_a);
-  m.def("attention", replayable<attention>, "q"_a, "k"_a, "v"_a, "batch"_a, "cache"_a, "layer"_a,
+  m.def("embed_tokens", kReplayable<embed_tokens>, "weight"_a, "batch"_a, "site"_a);
+  m.def("embed_positions", kReplayable<embed_positions>, "weight"_a, "batch"_a, "site"_a);
+  m.def("select_logit_rows", kReplayable<select_logit_rows>, "x"_a, "batch"_a);
+  m.def("rotary_table", kReplayable<rotary_table>, "frequencies"_a, "batch"_a, "scale"_a);
+  m.def("rope", kReplayable<rope>, "x"_a, "table"_a);
+  m.def("attention", kReplayable<attention>, "q"_a, "k"_a, "v"_a, "batch"_a, "cache"_a, "layer"_a,
         "head_dim"_a, "scale"_a, "window"_a = 0);
 
   py::class_<Recording>(m, "Recording")

@@ -62,7 +62,7 @@ void set_tensor_class(const py::type& type) {
 }
 
 template <class... Accessors>
-void add_property(const py::object& type, const char* name, Accessors... accessors) {
+void add_property(const py::object& type, const char* name, const Accessors&... accessors) {
   type.attr(name) = py::handle(reinterpret_cast<PyObject*>(&PyProperty_Type))(py::cpp_function(accessors)...);
 }
 

@@ -20,7 +20,7 @@ namespace budwood {
 
 class Recording {
  public:
-  // Runs `forward`, and notes the calls that it makes through `replayable`.
+  // Runs `forward`, and notes the calls that it makes through kReplayable.
   explicit Recording(const std::function<Tensor()>& forward);
 
   Tensor take_result();
@@ -146,6 +146,6 @@ struct Replayable<kFunction> {
 };
 
 template <auto kFunction>
-inline constexpr auto replayable = &Replayable<kFunction>::call;
+inline constexpr auto kReplayable = &Replayable<kFunction>::call;
 
 }  // namespace budwood

@@ -1,7 +1,9 @@
 #include "ops/reduce.h"
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
+#include <limits>
 #include <numeric>
 #include <vector>
 
@@ -55,8 +57,10 @@ void fold_as(Reduction op, const T* x, const AxisSplit& split, T* out) {
   const T bottom = Limits::has_infinity ? -top : Limits::lowest();
   if (op == Reduction::kSum) fold<Total>(x, split, 0, std::plus(), out);
   if (op == Reduction::kProd) fold<Total>(x, split, 1, std::multiplies(), out);
-  if (op == Reduction::kMax) fold<T>(x, split, bottom, [](T a, T b) { return a > b || a != a ? a : b; }, out);
-  if (op == Reduction::kMin) fold<T>(x, split, top, [](T a, T b) { return a < b || a != a ? a : b; }, out);
+  if (op == Reduction::kMax)
+    fold<T>(x, split, bottom, [](T a, T b) { return a > b || std::isnan(a) ? a : b; }, out);
+  if (op == Reduction::kMin)
+    fold<T>(x, split, top, [](T a, T b) { return a < b || std::isnan(a) ? a : b; }, out);
 }
 
 // The result, in the wide type, with each reduced axis kept at size 1.
@@ -122,7 +126,7 @@ void for_each_line(const char* operation, const Tensor& x, int axis, double nano
 // NaN sorts last.
 template <class T>
 bool sorts_before(T a, T b) {
-  return a < b || (a == a && b != b);
+  return a < b || (!std::isnan(a) && std::isnan(b));
 }
 
 Tensor running_sums(const Tensor& x, int axis, bool backwards) {
@@ -193,7 +197,7 @@ Tensor arg_extreme(const Tensor& x, int64_t axis, bool largest) {
     for (int64_t i = 1; i < split.length; ++i) {
       const auto champion = values[best * split.inner];
       const auto value = values[i * split.inner];
-      if (champion == champion && !(largest ? value <= champion : value >= champion)) best = i;
+      if (!std::isnan(champion) && !(largest ? value <= champion : value >= champion)) best = i;
     }
     out.data<int64_t>()[line] = best;
   });

@@ -17,7 +17,7 @@ class HostUnlocked {
       : token_(worthwhile && host_lock.release != nullptr ? host_lock.release() : nullptr) {}
 
   // Python ends a daemon thread at exit by unwinding it from here.
-  ~HostUnlocked() noexcept(false) {
+  ~HostUnlocked() noexcept(false) {  // NOLINT(bugprone-unsafe-to-allow-exceptions)
     if (token_ != nullptr) host_lock.reacquire(token_);
   }
 

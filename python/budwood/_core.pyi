@@ -504,7 +504,7 @@ class Sampler:
     def __init__(
         self, temperature: float, top_k: int, top_p: float, min_p: float, seed: int, stream: int
     ) -> None:
-        """Temperature 0 is greedy; top_k 0, top_p 1 and min_p 0 keep everything. Seeds are 64-bit unsigned."""
+        """Temperature 0 is greedy; top_k 0, top_p 1 and min_p 0 keep everything. Seeds are uint64."""
 
 def choose_tokens(logits: TensorBase, draws: Sequence[tuple[int, Sampler, int]]) -> list[int]:
     """A token for each (row, sampler, position); -1 if the row has a NaN, +inf or nothing finite.

@@ -1,5 +1,6 @@
 // These check results, and give ThreadSanitizer every hand-off between threads to look at.
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <thread>
@@ -19,8 +20,8 @@ namespace {
 template <class Body>
 bool on_four_threads(const Body& body) {
   std::atomic<int> good = 0;
-  std::vector<std::thread> threads;
-  for (int i = 0; i < 4; ++i) threads.emplace_back([&, i] { good += body(i) ? 1 : 0; });
+  std::array<std::thread, 4> threads;
+  for (int i = 0; i < 4; ++i) threads[i] = std::thread([&, i] { good += body(i) ? 1 : 0; });
   for (std::thread& thread : threads) thread.join();
   return good == 4;
 }

@@ -95,6 +95,7 @@ TEST(draws_follow_the_filtered_distribution) {
   logits.data()[36] = std::log(0.3F);
   constexpr int kDraws = 4000;
   std::vector<std::tuple<int64_t, Sampler, int64_t>> draws;
+  draws.reserve(kDraws);
   for (int position = 0; position < kDraws; ++position)
     draws.emplace_back(0, Sampler(1, 3, 0.7, 0, 42, 0), position);
   const std::vector<int64_t> tokens = choose_tokens(logits, draws);

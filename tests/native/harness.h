@@ -14,9 +14,14 @@ namespace budwood::testing {
 
 inline std::vector<std::pair<const char*, void (*)()>> all_tests;
 
-#define TEST(name)                                                                         \
-  void name();                                                                             \
-  [[maybe_unused]] const bool name##_listed = (all_tests.emplace_back(#name, name), true); \
+inline bool list_test(const char* name, void (*test)()) noexcept {
+  all_tests.emplace_back(name, test);
+  return true;
+}
+
+#define TEST(name)                                                    \
+  void name();                                                        \
+  [[maybe_unused]] const bool name##_listed = list_test(#name, name); \
   void name()
 
 #define EXPECT(condition, ...)                                              \

@@ -94,8 +94,8 @@ BUDWOOD_INLINE void softmax_span(float* scores, int64_t count, int64_t from, int
     Floats score = load(scores + i);
     if (i < from || i + kLanes > to) {
       const Ints key = lanes_from(i);
-      score =
-          (key >= static_cast<int32_t>(from)) & (key < static_cast<int32_t>(to)) ? score : splat(-kInfinity);
+      const Ints visible = (key >= static_cast<int32_t>(from)) & (key < static_cast<int32_t>(to));
+      score = visible ? score : splat(-kInfinity);
       store(scores + i, score);
     }
     peaks = max(peaks, score);
