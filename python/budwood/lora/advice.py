@@ -127,7 +127,7 @@ def _learning_rate(report: Report) -> Iterator[Recommendation]:
 
 
 def _strength(report: Report) -> Iterator[Recommendation]:
-    """With the base at hand, the size of the change speaks of the learning rate even where none is recorded."""
+    """Given the base, the size of the change speaks of the learning rate even where none is recorded."""
     if not (ratios := [measured.relative_norm for measured in report.modules if measured.relative_norm]):
         return
     ratio = statistics.median(ratios)
