@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from budwood.io.checkpoint import open_checkpoint
+from budwood.io.paths import as_path
 from budwood.models.architectures import build
 from budwood.models.config import read_config
 from budwood.models.tokenizer import Tokenizer
@@ -49,4 +50,4 @@ def model_fingerprint(model: Path, tokenizer: Tokenizer) -> str:
 
 def paths_among(*inputs: object) -> list[Path]:
     """Those of the inputs that are files or folders."""
-    return [Path(item) for item in inputs if isinstance(item, str | os.PathLike)]
+    return [as_path(item) for item in inputs if isinstance(item, str | os.PathLike)]

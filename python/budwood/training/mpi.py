@@ -127,8 +127,9 @@ def _abort(world: Any, error: BaseException) -> NoReturn:
         sys.stderr.flush()
         time.sleep(0.1)  # the launcher drops output that it has not yet forwarded
     finally:
-        world.Abort(130 if isinstance(error, KeyboardInterrupt) else 1)
-    raise error
+        status = 130 if isinstance(error, KeyboardInterrupt) else 1
+        world.Abort(status)
+        os._exit(status)  # MPICH's Abort may return before the launcher acts, and finalising would wait
 
 
 def _messages(array: NDArray[Any]) -> Iterator[NDArray[Any]]:

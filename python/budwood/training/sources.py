@@ -6,6 +6,7 @@ import json
 import os
 import re
 import weakref
+from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -41,7 +42,7 @@ _HEAD_CHARACTERS = 1 << 16
 _MAX_SHAPES = 256
 
 
-class Source:
+class Source(ABC):
     """Examples by index. Making one checks every row.
 
     Attributes:
@@ -55,15 +56,15 @@ class Source:
         self.name = name
         self._parse = ExampleParser(config.columns)
 
-    def __len__(self) -> int:
-        raise NotImplementedError
+    @abstractmethod
+    def __len__(self) -> int: ...
 
-    def __getitem__(self, index: int) -> Example:
-        raise NotImplementedError
+    @abstractmethod
+    def __getitem__(self, index: int) -> Example: ...
 
+    @abstractmethod
     def place(self, index: int) -> str:
         """Where a row stands, for a message."""
-        raise NotImplementedError
 
     def _check(self, values: Iterator[Any]) -> None:
         digest = hashlib.sha256()
