@@ -20,7 +20,9 @@ from budwood.generation import GenerateConfig as GenerateConfig
 from budwood.generation import RequestId as RequestId
 from budwood.generation import SamplingStrategy as SamplingStrategy
 from budwood.generation import SchedulerLimits as SchedulerLimits
+from budwood.generation import SpeculationStats as SpeculationStats
 from budwood.generation import SpeculativeConfig as SpeculativeConfig
+from budwood.generation import Update as Update
 from budwood.generation import generate as generate
 from budwood.generation import generate_speculative as generate_speculative
 from budwood.io import ModelMetadata as ModelMetadata

@@ -374,7 +374,7 @@ def scale_grads(parameters: Sequence[TensorBase], factor: float) -> None: ...
 
 @final
 class KVPage:
-    """A counted reference to a page, which is free again when no handle, sequence or batch holds it."""
+    """A counted reference to a page, which is free again when no handle or sequence holds it."""
 
     @property
     def holders(self) -> int: ...  # this handle included
