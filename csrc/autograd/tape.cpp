@@ -5,6 +5,7 @@
 #include <map>
 #include <utility>
 
+#include "runtime/host_lock.h"
 #include "tensor/strided.h"
 
 namespace budwood {
@@ -18,6 +19,11 @@ Node::Edge edge_to(const Tensor& x) {
   const History& history = x.history();
   return history.producer != nullptr ? Node::Edge{history.producer, history.output, {}}
                                      : Node::Edge{{}, 0, x};
+}
+
+bool same(const Node::Edge& a, const Node::Edge& b) {
+  return a.leaf ? b.leaf && a.leaf.serial() == b.leaf.serial()
+                : a.producer != nullptr && a.producer == b.producer && a.output == b.output;
 }
 
 void add(const Tensor& out, const Tensor& a, const Tensor& b) {
@@ -40,6 +46,7 @@ void accumulate_into_leaf(const Tensor& leaf, const Tensor& term) {
   require(term.shape() == leaf.shape(), Fault::kAutograd, "backward: a tensor's shape changed from ",
           term.shape(), " to ", leaf.shape(), " after the forward pass");
   if (!leaf.requires_grad()) return;
+  const HostKept atomic;  // threads may share a leaf
   const Tensor grad = leaf.history().grad;
   if (!grad) {
     const bool adoptable = term.is_exclusive() && term.is_contiguous() && leaf.dtype() == DType::kFloat32;
@@ -105,7 +112,7 @@ class BackwardPass {
     if (!retain_) node.recompute = nullptr;
 
     Gradients grads = {std::move(pending.grads), Tensors(edges.size()), {}};
-    for (const Node::Edge& edge : edges) grads.wanted.push_back(edge.producer != nullptr || edge.leaf);
+    for (const Node::Edge& edge : edges) grads.wanted.push_back(leads_on(edge) || is_target(edge));
     (*function)(grads);
     function.reset();
     grads.of_outputs.clear();
@@ -114,18 +121,28 @@ class BackwardPass {
     }
   }
 
+  bool is_target(const Node::Edge& edge) const {
+    return std::ranges::any_of(targets_, [&](const Node::Edge& target) { return same(edge, target); });
+  }
+
+  // When capturing, only a node newer than a target can lead to it. The rest of the graph is left intact.
+  bool leads_on(const Node::Edge& edge) const {
+    if (!capturing_) return edge.producer != nullptr || edge.leaf;
+    return edge.producer != nullptr && std::ranges::any_of(targets_, [&](const Node::Edge& target) {
+             return target.leaf || target.producer->order < edge.producer->order;
+           });
+  }
+
   void send(const Node::Edge& edge, Tensor grad) {
     for (size_t i = 0; i < targets_.size(); ++i) {
-      const Node::Edge& target = targets_[i];
-      const bool same = edge.leaf ? target.leaf && target.leaf.serial() == edge.leaf.serial()
-                                  : target.producer == edge.producer && target.output == edge.output;
-      if (same) accumulate(captured_[i], copy_as(grad, DType::kFloat32));
+      if (same(edge, targets_[i])) accumulate(captured_[i], copy_as(grad, DType::kFloat32));
     }
+    if (!leads_on(edge)) return;
     if (edge.producer != nullptr) {
       Pending& pending = pending_[edge.producer->order];
       if (pending.node == nullptr) pending = {edge.producer, Tensors(edge.producer->outputs)};
       accumulate(pending.grads[edge.output], std::move(grad));
-    } else if (!capturing_) {
+    } else {
       accumulate_into_leaf(edge.leaf, grad);
     }
   }

@@ -25,6 +25,12 @@ void translate_error(std::exception_ptr thrown) {  // NOLINT(performance-unneces
   }
 }
 
+// PyGILState_Check would say yes on every thread once a subinterpreter has existed.
+void* release_gil_if_held() {
+  const PyThreadState* current = py::detail::get_thread_state_unchecked();
+  return current != nullptr && current == PyGILState_GetThisThreadState() ? PyEval_SaveThread() : nullptr;
+}
+
 py::dict stats_as_dict() {
   const PoolStats s = pool_stats();
   py::list classes;
@@ -55,7 +61,7 @@ std::shared_ptr<py::object> share(py::object object) {
 
 void bind_runtime(py::module_& m) {
   py::register_local_exception_translator(translate_error);
-  host_lock = {[]() -> void* { return PyGILState_Check() != 0 ? PyEval_SaveThread() : nullptr; },
+  host_lock = {release_gil_if_held,
                [](void* state) { PyEval_RestoreThread(static_cast<PyThreadState*>(state)); }};
 
   m.def("isa", [] { return kernels().name; });

@@ -187,7 +187,7 @@ Tensor binary(Binary op, const Operand& a, const Operand& b) {
   DType dtype = result_type(a, b);
   if (op == Binary::kDiv && !is_floating(dtype)) dtype = DType::kFloat32;
   const bool compares = op >= Binary::kEq;
-  if (!compares) check_arithmetic(name, dtype);
+  if (!compares || (op > Binary::kNe && !is_floating(dtype))) check_arithmetic(name, dtype);
   require(op != Binary::kSub || dtype != DType::kBool, Fault::kDType, "sub: use ^ or ~ on bool tensors");
 
   const DType wide = !is_floating(dtype) ? DType::kInt64 : std::max(dtype, DType::kFloat32);

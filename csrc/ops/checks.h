@@ -8,12 +8,13 @@
 namespace budwood {
 
 constexpr bool has_arithmetic(DType dtype) {
-  return !is_floating(dtype) || (dtype >= DType::kFloat16 && dtype <= DType::kFloat32);
+  return is_floating(dtype) ? dtype >= DType::kFloat16 && dtype <= DType::kFloat32 : dtype != DType::kUInt64;
 }
 
 inline void check_arithmetic(const char* operation, DType dtype) {
   require(has_arithmetic(dtype), Fault::kDType, operation, ": ", dtype,
-          " can be stored but not computed with; convert it with .float()");
+          " can be stored but not computed with; convert it with ",
+          is_floating(dtype) ? ".float()" : ".long()");
 }
 
 // x as contiguous f32, for an operation on floats. Undefined stays undefined.

@@ -14,7 +14,7 @@ Tensor look_up(const char* what, const Weight& weight, const Tensor& ids) {
   check_indices(what, indices_of(ids), shape[0]);
   if (const Tensor plain = tensor_of(weight)) return cast(index_select(plain, 0, ids), DType::kFloat32);
   const Dims out = ids.shape() + shape.from(1);
-  return std::get<PackedWeight>(weight).gather(indices_of(ids)).restrided(out, contiguous_strides(out));
+  return std::get<PackedWeight>(weight).gather(indices_of(ids)).with_shape(out);
 }
 
 // An embedding is a linear layer on a one-hot input, so its adapter's hidden values are a column of `down`.

@@ -1,5 +1,7 @@
 #include "ops/linear.h"
 
+#include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "ops/checks.h"
@@ -54,7 +56,10 @@ Tensor batched_product(const Tensor& a, const Tensor& b) {
 class AdaptedRows {
  public:
   AdaptedRows(const Batch& batch, int64_t site, const Dims& weight_shape, const MatrixView& x)
-      : changes_(batch.changes_by_row(site, x.rows)), rows_(changes_.size()) {
+      : changes_(batch.changes_by_row(site, x.rows)), order_(changes_.size()), rows_(changes_.size()) {
+    std::iota(order_.begin(), order_.end(), 0);
+    std::ranges::sort(
+        order_, {}, [&](int64_t row) { return std::pair(reinterpret_cast<uintptr_t>(changes_[row]), row); });
     int64_t total_rank = 0;
     for (const LowRank* change : changes_) {
       if (change == nullptr) continue;
@@ -73,18 +78,25 @@ class AdaptedRows {
 
   const RowAdapter* rows() const { return rows_.data(); }
   double nanoseconds(int64_t inputs) const {
-    return 0.06 * static_cast<double>(std::ssize(hidden_) * inputs);
+    return 0.12 * static_cast<double>(std::ssize(hidden_) * inputs);
   }
 
-  void project_down(const MatrixView& x, int64_t row) {
-    if (const LowRank* change = changes_[row]) {
-      kernels().dot_rows(x.data + row * x.row_stride, change->down.data(), change->rank(), x.columns,
-                         hidden_.data() + (rows_[row].hidden - hidden_.data()));
+  // Rows are taken adapter by adapter, so that a factor is read by one thread, and is fetched in one sweep.
+  void project_down(const MatrixView& x, int64_t turn) {
+    const int64_t row = order_[turn];
+    const LowRank* change = changes_[row];
+    if (change == nullptr) return;
+    const float* down = change->down.data();
+    if (turn == 0 || changes_[order_[turn - 1]] != change) {
+      for (int64_t i = 0, count = change->down.numel(); i < count; i += 16) __builtin_prefetch(down + i);
     }
+    kernels().dot_rows(x.data + row * x.row_stride, down, change->rank(), x.columns,
+                       hidden_.data() + (rows_[row].hidden - hidden_.data()));
   }
 
  private:
   std::vector<const LowRank*> changes_;
+  std::vector<int64_t> order_;
   std::vector<RowAdapter> rows_;
   std::vector<float> hidden_;
 };
@@ -163,8 +175,7 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
   const Tensor left = operand(a, left_shape, a_core);
   const Tensor right = operand(b, b_matrices, b_core);
   const Tensor product = batched_product(left, right);
-  Tensor y = dense(product, a.dtype() == b.dtype() ? a.dtype() : DType::kFloat32)
-                 .restrided(shape, contiguous_strides(shape));
+  Tensor y = dense(product, a.dtype() == b.dtype() ? a.dtype() : DType::kFloat32).with_shape(shape);
   if (any_tracked(a, b)) {
     record("matmul", {y}, {a, b},
            [left_shape, b_matrices, a_shape = a.shape(), b_shape = b.shape(), product_shape = product.shape(),
@@ -235,8 +246,8 @@ Tensors project(const Tensor& x, const std::vector<Projection>& projections,
   const MatrixView rows = rows_of(input);
   double nanoseconds = 0;
   for (const AdaptedRows& each : adapted) nanoseconds += each.nanoseconds(rows.columns);
-  parallel_for(adapted.empty() ? 0 : rows.rows, nanoseconds, [&](int64_t row) {
-    for (AdaptedRows& each : adapted) each.project_down(rows, row);
+  parallel_for(adapted.empty() ? 0 : rows.rows, nanoseconds, [&](int64_t turn) {
+    for (AdaptedRows& each : adapted) each.project_down(rows, turn);
   });
   multiply_by_weights(rows, products);
 

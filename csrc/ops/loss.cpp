@@ -47,7 +47,7 @@ void cross_entropy_rows(const MatrixView& logits, const int64_t* targets, float*
             continue;
           }
           const float chosen = x[targets[row]];
-          losses[row] = static_cast<float>(softmax_row(x, logits.columns, weight(row), grad) - chosen);
+          losses[row] = 0 - softmax_row(x, logits.columns, weight(row), grad).log_probability(chosen);
           if (grad != nullptr) grad[targets[row]] -= weight(row);
         }
       });

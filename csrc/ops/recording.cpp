@@ -25,7 +25,10 @@ Recording::Recording(const std::function<Tensor()>& forward) {
   output_ = source(result_);
   complete_ &= !result_.requires_grad();
   for (size_t slot = 0; slot < last_use_.size(); ++slot) calls_[last_use_[slot]].dead_slots.push_back(slot);
-  for (size_t call = calls_.size() - 1, next = call; call-- > 0;) {
+  // After the last product comes the next step's first.
+  size_t next =
+      std::ranges::find_if(calls_, [](const Call& call) { return !call.weights.empty(); }) - calls_.begin();
+  for (size_t call = calls_.size(); call-- > 0;) {
     if (!calls_[call].weights.empty()) calls_[call].next_product = std::exchange(next, call);
   }
   slot_by_serial_.clear();

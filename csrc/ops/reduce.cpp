@@ -163,7 +163,7 @@ Tensor reduce(Reduction op, const Tensor& x, const Dims& axes, bool keepdim) {
     if (keepdim || !reduced) shape.push_back(kept.back());
   }
   const DType dtype = is_floating(x.dtype()) || op >= Reduction::kMax ? x.dtype() : DType::kInt64;
-  Tensor y = dense(reduce_values(op, x, sorted, kept), dtype).restrided(shape, contiguous_strides(shape));
+  Tensor y = dense(reduce_values(op, x, sorted, kept), dtype).with_shape(shape);
   if (is_tracked(x)) {
     record(name, {y}, {x},
            [=, from = x.shape(),

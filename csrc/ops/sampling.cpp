@@ -132,7 +132,8 @@ std::vector<double> log_normalizers(const Tensor& logits, const std::vector<int6
   const Logits input(logits);
   std::vector<double> normalizers(rows.size());
   parallel_for(std::ssize(rows), 0.4 * input.nanoseconds(rows.size()), [&](int64_t i) {
-    normalizers[i] = softmax_row(input.row(rows[i]).data(), input.values.size(1), 1, nullptr);
+    const auto [peak, rest] = softmax_row(input.row(rows[i]).data(), input.values.size(1), 1, nullptr);
+    normalizers[i] = double{peak} + rest;
   });
   return normalizers;
 }

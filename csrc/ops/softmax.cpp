@@ -42,12 +42,12 @@ Tensor softmax_backward(const Tensor& y, const Tensor& dy, bool log) {
 
 }  // namespace
 
-double softmax_row(const float* x, int64_t count, float factor, float* out) {
+LogSumExp softmax_row(const float* x, int64_t count, float factor, float* out) {
   const Kernels& k = kernels();
   const float peak = k.maximum(x, count);
   const float sum = k.exponentiate(x, peak, 1, count, out);
   if (out != nullptr) k.scale(out, factor / sum, count, out);
-  return peak + std::log(double{sum});
+  return {peak, std::log(sum)};
 }
 
 // Saves its result.
@@ -62,8 +62,8 @@ Tensor softmax(const Tensor& x, int64_t axis, bool log) {
   for_each_row(input, [&](int64_t start, int64_t length) {
     const float* in = input.data() + start;
     float* out = wide.data() + start;
-    const double normalizer = softmax_row(in, length, 1, log ? nullptr : out);
-    for (int64_t i = 0; log && i < length; ++i) out[i] = static_cast<float>(in[i] - normalizer);
+    const LogSumExp normalizer = softmax_row(in, length, 1, log ? nullptr : out);
+    for (int64_t i = 0; log && i < length; ++i) out[i] = normalizer.log_probability(in[i]);
   });
   Tensor y = dense(wide, x.dtype());
   if (is_tracked(x)) {

@@ -8,7 +8,15 @@ namespace budwood {
 
 Tensor softmax(const Tensor& x, int64_t axis, bool log);
 
-// Writes softmax(x) * factor, unless `out` is null, and returns log(sum(exp(x))). `out` may be x.
-double softmax_row(const float* x, int64_t count, float factor, float* out);
+// log(sum(exp(x))) in two parts, since a huge peak, as in a masked row, would swallow the other.
+struct LogSumExp {
+  float peak;
+  float rest;
+
+  float log_probability(float logit) const { return (logit - peak) - rest; }
+};
+
+// Writes softmax(x) * factor, unless `out` is null. `out` may be x.
+LogSumExp softmax_row(const float* x, int64_t count, float factor, float* out);
 
 }  // namespace budwood

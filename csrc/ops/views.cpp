@@ -72,8 +72,8 @@ bool overlaps(const Tensor& a, const Tensor& b) {
 Tensor reshape(const Tensor& x, const Dims& shape) {
   const Dims resolved = resolved_shape(x, shape);
   const std::optional<Dims> strides = strides_for(x, resolved);
-  Tensor y = strides ? view_of(x, x.restrided(resolved, *strides))
-                     : copy_as(x, x.dtype()).restrided(resolved, contiguous_strides(resolved));
+  Tensor y =
+      strides ? view_of(x, x.restrided(resolved, *strides)) : copy_as(x, x.dtype()).with_shape(resolved);
   if (is_tracked(x)) {
     record("reshape", {y}, {x},
            [from = x.shape()](Gradients& g) { g.of_inputs[0] = reshape(g.incoming(), from); });

@@ -11,10 +11,22 @@ struct HostLock {
 
 inline HostLock host_lock;  // set once, by the bindings
 
+// While it lives, this thread keeps the lock even through long loops, which makes them atomic.
+class HostKept {
+ public:
+  HostKept() { ++depth; }
+  ~HostKept() { --depth; }
+  HostKept(const HostKept&) = delete;
+  HostKept& operator=(const HostKept&) = delete;
+
+  static inline thread_local int depth = 0;
+};
+
 class HostUnlocked {
  public:
   explicit HostUnlocked(bool worthwhile = true)
-      : token_(worthwhile && host_lock.release != nullptr ? host_lock.release() : nullptr) {}
+      : token_(worthwhile && HostKept::depth == 0 && host_lock.release != nullptr ? host_lock.release()
+                                                                                  : nullptr) {}
 
   // Python ends a daemon thread at exit by unwinding it from here.
   ~HostUnlocked() noexcept(false) {  // NOLINT(bugprone-unsafe-to-allow-exceptions)

@@ -53,6 +53,12 @@ Tensor Tensor::restrided(const Dims& shape, const Dims& strides, int64_t offset)
   return {impl_->storage, data<std::byte>() + offset * size_of(dtype()), shape, strides, dtype()};
 }
 
+Tensor Tensor::with_shape(const Dims& shape) const {
+  Tensor x = restrided(shape, contiguous_strides(shape));
+  x.history().rewrites = storage().rewrites;
+  return x;
+}
+
 Tensor Tensor::reinterpreted(DType dtype) const {
   require(size_of(dtype) == size_of(this->dtype()), Fault::kDType, "cannot view ", this->dtype(), " as ",
           dtype, ": their sizes differ");

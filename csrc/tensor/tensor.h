@@ -38,6 +38,9 @@ class Tensor {
   Tensor detached() const { return restrided(shape(), strides()); }
   Tensor reinterpreted(DType dtype) const;
 
+  // A new contiguous result under its final shape. Unlike a detached view, it notices changes in place.
+  Tensor with_shape(const Dims& shape) const;
+
   // Makes every handle to this tensor see `source`'s memory.
   void rebind(const Tensor& source) const;
 

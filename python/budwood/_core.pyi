@@ -2,7 +2,7 @@
 
 Functions on tensors are differentiable unless they say otherwise, accept any strides, count negative
 axes from the end, and raise `budwood.errors`. Arithmetic is f32 (16-bit floats are widened and the
-result rounded back) or, for integers, int64; float64 and float8 can be stored, moved and cast only.
+result rounded back) or, for integers, int64; uint64, float64 and float8 can be stored, moved and cast only.
 Large kernels release the GIL. Functions marked *replayable* may appear in a `Recording`.
 """
 

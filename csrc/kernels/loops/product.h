@@ -114,24 +114,50 @@ inline TileKernel tile_kernel(Format format, int64_t rows, int64_t columns = kWi
   return visit_format(format, [&](auto tag) { return tile_kernel<tag.kFormat, 2>(rows, kEachHeight); });
 }
 
-inline void finish_tile(const float* sums, int64_t first_row, int64_t rows, const float* row_scales,
-                        const float* column_scales, const Epilogue epilogue) {
-  const int64_t column = epilogue.first_column;
+// Asks for the adapters' up factors, so that they arrive while the tile is multiplied.
+inline void prefetch_adapters(const RowAdapter* adapters, int64_t rows, int64_t column) {
+  for (int64_t row = 0; row < rows; ++row) {
+    const RowAdapter& adapter = adapters[row];
+    if (row > 0 && adapter.up == adapters[row - 1].up) continue;
+    for (int64_t i = 0; i < adapter.rank * kWidth; i += kCacheLine / 4) {
+      __builtin_prefetch(adapter.up + column * adapter.rank + i);
+    }
+  }
+}
+
+inline void scale_sums(float* sums, int64_t rows, const float* row_scales, const float* column_scales) {
+  const Floats scales[2] = {load(column_scales), load(column_scales + kLanes)};
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t vector = 0; vector < 2; ++vector) {
+      float* sum = sums + row * kWidth + vector * kLanes;
+      store(sum, load(sum) * (scales[vector] * row_scales[row]));
+    }
+  }
+}
+
+inline void adapt_sums(float* sums, int64_t rows, const RowAdapter* adapters, int64_t column,
+                       int64_t columns) {
+  for (int64_t row = 0; row < rows; ++row, sums += kWidth) {
+    const RowAdapter adapter = adapters[row];
+    if (adapter.hidden == nullptr) continue;
+    for_each_span(columns, [&](auto span) {
+      const float* up = adapter.up + column * adapter.rank + span.start;
+      Floats y = span.read(sums);
+      for (int64_t r = 0; r < adapter.rank; ++r) y = fma(load(up + r * kWidth), splat(adapter.hidden[r]), y);
+      span.write(sums, adapter.gain != nullptr ? y * span.read(adapter.gain + column) : y);
+    });
+  }
+}
+
+inline void write_sums(const float* sums, int64_t first_row, int64_t rows, const Epilogue epilogue) {
+  const int64_t start = first_row * epilogue.stride + epilogue.first_column;
   for_each_span(epilogue.columns, [&](auto span) {
-    for (int64_t row = first_row; row < first_row + rows; ++row) {
-      Floats y = load(sums + (row - first_row) * kWidth + span.start);
-      if (column_scales != nullptr) y *= load(column_scales + span.start) * row_scales[row];
-      if (epilogue.adapters != nullptr && epilogue.adapters[row].hidden != nullptr) {
-        const RowAdapter& adapter = epilogue.adapters[row];
-        const float* up = adapter.up + column * adapter.rank + span.start;
-        for (int64_t r = 0; r < adapter.rank; ++r)
-          y = fma(load(up + r * kWidth), splat(adapter.hidden[r]), y);
-        if (adapter.gain != nullptr) y *= span.read(adapter.gain + column);
-      }
-      y *= epilogue.alpha;
-      if (epilogue.bias != nullptr) y += span.read(epilogue.bias + column);
-      if (epilogue.residual != nullptr) y += span.read(epilogue.residual + row * epilogue.stride + column);
-      span.write(epilogue.out + row * epilogue.stride + column, y);
+    const Floats bias =
+        epilogue.bias != nullptr ? span.read(epilogue.bias + epilogue.first_column) : Floats{};
+    for (int64_t row = 0; row < rows; ++row) {
+      const int64_t at = start + row * epilogue.stride;
+      const Floats y = fma(span.read(sums + row * kWidth), splat(epilogue.alpha), bias);
+      span.write(epilogue.out + at, epilogue.residual != nullptr ? y + span.read(epilogue.residual + at) : y);
     }
   });
 }
@@ -152,6 +178,7 @@ inline void multiply_panel(const Tiles& tiles, const Panel& panel, const Panel& 
   for (int64_t row = 0; row < tiles.rows; row += tiles.height) {
     const int64_t rows = min(tiles.height, tiles.rows - row);
     const float* tile = tiles.words + row * panel.blocks * kBlockSteps;
+    if (epilogue.adapters != nullptr) prefetch_adapters(epilogue.adapters + row, rows, epilogue.first_column);
 #if defined(BUDWOOD_BYTE_PRODUCTS)
     if (panel.format == Format::kInt8) multiply_bytes<Format::kInt8>(tile, rows, panel, sums);
     if (panel.format == Format::kInt4) multiply_bytes<Format::kInt4>(tile, rows, panel, sums);
@@ -159,7 +186,10 @@ inline void multiply_panel(const Tiles& tiles, const Panel& panel, const Panel& 
     if (!kByteProducts || !is_quantized(panel.format)) {
       tile_kernel(panel.format, rows, epilogue.columns)({tile, &segment, 1, prefetch_stride, sums, kWidth});
     }
-    finish_tile(sums, row, rows, tiles.scales, panel.scales, epilogue);
+    if (panel.scales != nullptr) scale_sums(sums, rows, tiles.scales + row, panel.scales);
+    if (epilogue.adapters != nullptr)
+      adapt_sums(sums, rows, epilogue.adapters + row, epilogue.first_column, epilogue.columns);
+    write_sums(sums, row, rows, epilogue);
     segment.ahead += share;
   }
 }
