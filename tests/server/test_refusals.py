@@ -78,6 +78,19 @@ def user(content):
         (COMPLETIONS, {"prompt": [1, "a"]}, "prompt", "token ids"),
         (COMPLETIONS, {"prompt": ["a"] * 1025}, "prompt", "1,024"),
         (COMPLETIONS, {"prompt": ["a"] * 9, "n": 128}, "prompt", "1,152"),
+        (COMPLETIONS, {"n": 128, "max_tokens": 400, "logprobs": 20}, "max_tokens", "1,075,200"),
+        (
+            COMPLETIONS,
+            {"prompt": [5] * 398, "echo": True, "n": 128, "logprobs": 20},
+            "max_tokens",
+            "1,075,200",
+        ),
+        (
+            CHAT,
+            {"n": 128, "max_tokens": 400, "logprobs": True, "top_logprobs": 20},
+            "max_tokens",
+            "1,048,576",
+        ),
         (COMPLETIONS, {"logprobs": 21}, "logprobs", "0 to 20"),
         (COMPLETIONS, {"suffix": "end"}, "suffix", "cannot be honoured"),
         (COMPLETIONS, {"best_of": 3}, "best_of", "cannot be honoured"),
@@ -137,6 +150,17 @@ def test_a_large_body_of_unstated_length_is_refused_before_it_ends(server, monke
 def test_a_body_that_never_ends_is_given_up(server, monkeypatch):
     monkeypatch.setattr(limits, "MAX_BODY_SECONDS", 0.01)
     refusal(server.request(CHAT, b"{", headers={"Content-Length": 2}), 408)
+
+
+def test_a_response_may_just_fill_its_limit(server, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_RESPONSE_TOKENS", 30)
+    body = {"messages": HELLO, "n": 2, "logprobs": True, "top_logprobs": 2, "ignore_eos": True}
+    for max_tokens in (None, 5):
+        choices = server.request(CHAT, body | {"max_tokens": max_tokens}).json["choices"]
+        assert [(len(c["logprobs"]["content"]), c["finish_reason"]) for c in choices] == [(5, "length")] * 2
+    assert refusal(server.request(CHAT, body | {"max_tokens": 6})).code == "limit_exceeded"
+    near_the_end = {"prompt": [5] * 1022, "max_tokens": 10**9, "ignore_eos": True}
+    assert server.request(COMPLETIONS, near_the_end).json["usage"]["completion_tokens"] == 2
 
 
 def test_no_request_can_name_a_file(server, adapters, folder, tmp_path):

@@ -4,6 +4,7 @@ MAX_BODY_BYTES = 8 << 20  # ten times a 128k-token prompt, as text or as ids
 MAX_BODY_SECONDS = 60
 MAX_SAMPLES = 128  # `n`
 MAX_CHOICES = 1024  # prompts times `n`
+MAX_RESPONSE_TOKENS = 1 << 20  # in all choices, with echoed ones and the likeliest ones of `logprobs`
 MAX_MESSAGES = 4096
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024

@@ -1,7 +1,7 @@
 """From a request's JSON to checked work for the scheduler. No web library is involved."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from budwood.errors import InvalidArgumentError
@@ -108,7 +108,7 @@ class ServedModel:
         config.logprobs = (top or 0) if wanted else None
         text = self.render_chat(fields)
         fields.finish()
-        return Order(prompts=[self.prompt(text, config, "messages")], config=config, chat=True, **common)
+        return self.order([self.prompt(text, config, "messages")], config, chat=True, **common)
 
     def read_completion(self, body: Any) -> Order:
         """The body of POST /v1/completions."""
@@ -127,8 +127,25 @@ class ServedModel:
             raise too_many("prompt", len(prompts), "prompts", self._max_prompts)
         if (choices := len(prompts) * (config.n or 1)) > limits.MAX_CHOICES:
             raise too_many("prompt", choices, "choices (prompts times n)", limits.MAX_CHOICES)
-        checked = [self.prompt(each, config) for each in prompts]
-        return Order(prompts=checked, config=config, echo=echo, **common)
+        return self.order([self.prompt(each, config) for each in prompts], config, echo=echo, **common)
+
+    def order(
+        self, prompts: list[Prompt], config: GenerateConfig, *, echo: bool = False, **options: Any
+    ) -> Order:
+        """An order whose response cannot outgrow the limit. An unset `max_tokens` becomes what fits it."""
+        copies = (config.n or 1) * (1 + (config.logprobs or 0))
+        echoed = sum(len(prompt.tokens) for prompt in prompts) if echo else 0
+        max_tokens = config.max_tokens
+        if max_tokens is None:
+            max_tokens = max(1, (limits.MAX_RESPONSE_TOKENS // copies - echoed) // len(prompts))
+        new = sum(min(max_tokens, self.max_length - len(prompt.tokens)) for prompt in prompts)
+        if (size := copies * (echoed + new)) > limits.MAX_RESPONSE_TOKENS:
+            message = (
+                f"the response could hold {size:,} tokens, counting the likeliest ones of logprobs, and the "
+                f"limit is {limits.MAX_RESPONSE_TOKENS:,}; ask for fewer tokens, choices or logprobs at once"
+            )
+            raise ApiError(message, "max_tokens", "limit_exceeded")
+        return Order(prompts=prompts, config=replace(config, max_tokens=max_tokens), echo=echo, **options)
 
     def render_chat(self, fields: Fields, **variables: Any) -> str:
         """The text of `messages` under `chat_template_kwargs`."""

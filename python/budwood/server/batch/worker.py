@@ -127,7 +127,7 @@ class Worker:
             raise ApiError("a row needs either a prompt or messages", "prompt", "missing_required_parameter")
         source = fields.take("prompt") if given == ["prompt"] else model.render_chat(fields)
         fields.finish("leave it out, or copy it to the output with --keep")
-        return Order(prompts=[model.prompt(source, config, given[0])], config=config, adapter=adapter)
+        return model.order([model.prompt(source, config, given[0])], config, adapter=adapter)
 
     def _read_envelope(self, value: dict[str, Any]) -> Order:
         """A row of an OpenAI batch file."""
