@@ -75,6 +75,30 @@ def test_a_useless_draft_wastes_little(cost):
     assert 0 < result.speculation.proposed * (cost + 0.15) < 0.05 * 128
 
 
+@pytest.mark.parametrize("cost", [0.03, 0.1, 0.4])
+@pytest.mark.parametrize("prompt", [10, 60, 100, 300])
+def test_reading_the_prompt_is_part_of_what_a_useless_draft_may_waste(model, cost, prompt):
+    class Contrary(Watched):
+        def forward_step(self, batch, cache):
+            return -super().forward_step(batch, cache)
+
+    def time(watched):
+        return sum(1 + 0.15 * (rows - 1) for rows in watched.sizes)
+
+    plain, target, draft = Watched(model), Watched(model), Contrary(model)
+    tokens, config = random_tokens(prompt), GenerateConfig(max_tokens=128)
+    bw.generate(plain, tokens, config)
+    bw.generate_speculative(target, draft, tokens, config, SpeculativeConfig(draft_cost=cost))
+    assert time(plain) / (time(target) + cost * time(draft)) >= 0.95
+
+
+def test_a_small_draft_reads_a_long_prompt_over_several_steps_and_then_helps(model):
+    limits, speculation = bw.SchedulerLimits(max_step_tokens=64), SpeculativeConfig(draft_cost=0.11)
+    scheduler = bw.BatchScheduler(Watched(model), limits, draft=model, speculation=speculation)
+    request = scheduler.submit(random_tokens(300), GenerateConfig(max_tokens=128))
+    assert drain(scheduler)[request][0].speculation.accepted > 100
+
+
 def test_lookup_copies_from_the_prompt_and_follows_a_loop():
     target = Table.counting(50)
     result = bw.generate_speculative(target, "lookup", [*range(50), *range(8)], GenerateConfig(max_tokens=41))
@@ -130,7 +154,7 @@ def test_a_draft_may_have_a_differently_padded_vocabulary_and_a_shorter_context(
 def test_a_draft_with_another_tokenizer_is_refused(tmp_path, folder):
     other = make_model(tmp_path, tokenizer="sentencepiece")
     for draft in (other, bw.LLM(other), bw.models.load_model(other)):
-        with pytest.raises(bw.InvalidArgumentError, match="another tokenizer"):
+        with pytest.raises(bw.errors.InvalidArgumentError, match="another tokenizer"):
             bw.LLM(folder, draft=draft)
 
 
@@ -148,5 +172,5 @@ def test_speculation_under_a_schema(folder):
 
 @pytest.mark.parametrize("settings", [{"k": 0}, {"k": 1.5}, {"draft_cost": -1}])
 def test_bad_settings(settings):
-    with pytest.raises(bw.InvalidArgumentError, match=next(iter(settings))):
+    with pytest.raises(bw.errors.InvalidArgumentError, match=next(iter(settings))):
         SpeculativeConfig(**settings)

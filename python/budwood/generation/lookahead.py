@@ -16,18 +16,22 @@ class Lookahead:
     """Learns how often guesses are accepted, and keeps an account of the time that they save and waste."""
 
     def __init__(self, remaining_tokens: int) -> None:
-        self._credit = _ADVANCE * min(remaining_tokens, _SHORT_ANSWER)
+        self._horizon = min(remaining_tokens, _SHORT_ANSWER)
+        self._credit = _ADVANCE * self._horizon
+        self._entry_costs = 0.0
         self._evidence: defaultdict[float, tuple[float, float, int]] = defaultdict(lambda: (0.0, 0.0, 0))
         self._clock = 0
-        self._bet = (0.0, 0.0, 0.0)
+        self._bet = (0.0, 0.0)
 
     def choose(self, most: int, prior: float, cost: float, entry_cost: float = 0.0) -> int:
         """The number of guesses, from 0 to `most`, that should yield the most tokens for the time.
 
         `prior` is the chance of such a guess being accepted; each kind of guess is learnt separately.
-        `cost` is that of one guessed token, and `entry_cost` that of guessing at all.
+        `cost` is that of one guessed token, and `entry_cost` that of guessing at all, which is paid at once.
         """
-        if self._credit <= entry_cost:
+        # Entry costs alone may be borrowed from what the rest of a short answer will earn.
+        loan = min(self._entry_costs + entry_cost, _CREDIT_PER_TOKEN * max(0, self._horizon - self._clock))
+        if self._credit + loan <= entry_cost:
             return 0
         accepted, tried = self._recall(prior)
         chance = (accepted + prior * _PRIOR_WEIGHT) / (tried + _PRIOR_WEIGHT)
@@ -35,7 +39,10 @@ class Lookahead:
         while count < most and chance ** (count + 1) * (1 + count * cost) > tokens * cost:
             count += 1
             tokens += chance**count
-        self._bet = prior, cost, entry_cost
+        self._bet = prior, cost
+        if count:
+            self._credit -= entry_cost
+            self._entry_costs += entry_cost
         return count
 
     def tick(self) -> None:
@@ -45,10 +52,10 @@ class Lookahead:
 
     def record(self, proposed: int, accepted: int) -> None:
         """Learn from the outcome of the latest choice."""
-        prior, cost, entry_cost = self._bet
+        prior, cost = self._bet
         hits, tried = (_MEMORY_PER_ROUND * value for value in self._recall(prior))
         self._evidence[prior] = hits + accepted, tried + min(accepted + 1, proposed), self._clock
-        self._credit += accepted - proposed * cost - entry_cost
+        self._credit += accepted - proposed * cost
 
     def _recall(self, prior: float) -> tuple[float, float]:
         accepted, tried, time = self._evidence[prior]

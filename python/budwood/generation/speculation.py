@@ -27,8 +27,7 @@ _ROW_COSTS = {"avx512": 0.06, "avx2": 0.17, "portable": 0.5}
 _OTHER_ROW_COST = 0.15
 _UNKNOWN_DRAFT_COST = 0.1
 _DRAFT_PRIOR = 0.8
-_USUAL_DRAFT_SAVING = 0.25  # of a token's time
-_USUAL_ANSWER = 256  # tokens
+_PREFILL_SHARE = 0.04  # of the time that the target took over the prompt, which the draft may add to it
 
 # The length of an earlier occurrence of the latest tokens, and how often the text goes on as it did there.
 _LOOKUP_PRIORS = ((2, 0.3), (3, 0.45), (5, 0.7), (8, 0.9))
@@ -142,13 +141,13 @@ class ModelDrafter(Drafter):
         self._cost = _relative_cost(runner.model, target) if config.draft_cost is None else config.draft_cost
         self._max_length = getattr(runner.model, "context_length", None) or sys.maxsize
         self._contexts: dict[Sample, Context] = {}
-        self._primed: set[Sample] = set()  # those whose prompt the draft has read
+        self._paid: dict[Sample, int] = {}  # tokens whose reading is paid for; it may take several steps
         self._failed: set[Sample] = set()
 
     def release(self, sample: Sample) -> None:
         """Forget a sample, and free the draft's pages of it."""
         super().release(sample)
-        self._primed.discard(sample)
+        self._paid.pop(sample, None)
         self._failed.discard(sample)
         if context := self._contexts.pop(sample, None):
             self._runner.close(context)
@@ -163,13 +162,19 @@ class ModelDrafter(Drafter):
         self._forget_wrong_guesses(context, sample)
         if not self._config.adaptive:
             return most
-        catching_up = (len(sample.tokens) - 1 - len(context.tokens)) * self._cost * row_cost
-        if sample not in self._primed:
-            # Reading the prompt is the price of having a draft, unless too few tokens remain to repay it.
-            if catching_up > _USUAL_DRAFT_SAVING * min(sample.remaining, _USUAL_ANSWER):
-                return 0
-            catching_up = 0.0
-        return self._lookaheads[sample].choose(most, _DRAFT_PRIOR, row_cost + self._cost, catching_up)
+        catching_up = self._unpaid_rows(sample, context) * row_cost
+        count = self._lookaheads[sample].choose(most, _DRAFT_PRIOR, row_cost + self._cost, catching_up)
+        if count:
+            self._paid[sample] = len(sample.tokens) - 1
+        return count
+
+    def _unpaid_rows(self, sample: Sample, context: Context) -> float:
+        """What the draft must read before it can guess, in rows of the target."""
+        rows = (len(sample.tokens) - 1 - max(len(context.tokens), self._paid.get(sample, 0))) * self._cost
+        if sample not in self._paid:
+            request = sample.request
+            rows -= _PREFILL_SHARE * (len(request.prompt) - request.cached_tokens) / len(request.samples)
+        return max(rows, 0.0)
 
     def _guess(self, samples: list[Sample], counts: list[int]) -> list[list[int]]:
         ends = {s: len(s.tokens) + count for s, count in zip(samples, counts, strict=True) if count}
@@ -201,7 +206,6 @@ class ModelDrafter(Drafter):
         if not chunks:
             return []
         logits = self._fitted(self._runner.forward(chunks))
-        self._primed.update(ready)
         # A user's processors and a schema keep state, so they see only real tokens.
         draws = [Draw(row, guessed[s], s.request.policy, s.sampler) for row, s in enumerate(ready)]
         advanced = []
