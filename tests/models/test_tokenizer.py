@@ -82,7 +82,7 @@ def test_end_tokens_come_from_every_file(tmp_path):
 def test_special_and_padding_ids_have_no_text(byte_level):
     ids = [*byte_level.encode("a"), END_ID, VOCAB_SIZE + 5]
     assert (byte_level.decode(ids), byte_level.decode(ids, skip_special=False)) == ("a", f"a{END}")
-    assert [byte_level.is_special(token) for token in ids] == [False, True, False]
+    assert [token in byte_level.special_token_ids for token in ids] == [False, True, False]
     assert byte_level.token_bytes(VOCAB_SIZE + 5) == b""
 
 
@@ -145,7 +145,7 @@ def test_tokens_that_only_the_settings_declare(tmp_path):
     declared = {str(VOCAB_SIZE): {"content": "<tool é>", "special": True}}
     tokenizer = Tokenizer(make_tokenizer(tmp_path, added_tokens_decoder=declared))
     assert tokenizer.encode("<tool é>") == [VOCAB_SIZE]
-    assert tokenizer.is_special(VOCAB_SIZE)
+    assert VOCAB_SIZE in tokenizer.special_token_ids
     assert tokenizer.token_bytes(VOCAB_SIZE).decode() == "<tool é>"
 
 
@@ -257,4 +257,23 @@ def test_generation_tags_give_spans(byte_level):
 )
 def test_a_template_that_fails(byte_level, template, error, message):
     with pytest.raises(error, match=message):
+        byte_level.render_chat(HELLO, chat_template=template)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}",
+    ],
+)
+def test_a_template_that_would_run_for_hours_is_stopped(byte_level, monkeypatch, template):
+    monkeypatch.setattr("budwood.models.chat_template.MAX_SECONDS", 0.01)
+    with pytest.raises(InvalidArgumentError, match="ran for more than"):
+        byte_level.render_chat(HELLO, chat_template=template)
+
+
+def test_a_template_that_would_write_gigabytes_is_stopped(byte_level):
+    template = "{% set line = 'x' * 1000000 %}{% for a in range(99999) %}{{ line }}{% endfor %}"
+    with pytest.raises(InvalidArgumentError, match="wrote more than 67,108,864"):
         byte_level.render_chat(HELLO, chat_template=template)

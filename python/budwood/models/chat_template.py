@@ -5,6 +5,7 @@ Importing this module imports jinja2, so the tokenizer puts that off until the f
 
 import functools
 import json
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -21,6 +22,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from budwood.errors import FormatError, InvalidArgumentError
 from budwood.terminal import printable
 
+MAX_SECONDS = 10  # of this thread's CPU time, so a busy machine refuses nothing more
+MAX_CHARACTERS = 64 << 20
+
 _OUTPUT = "rendered output"  # not an identifier, so no template can name it
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
@@ -29,8 +33,13 @@ class _RefusalError(Exception):
     """A template called `raise_exception`."""
 
 
+class _LimitError(Exception):
+    """A template went beyond `MAX_SECONDS` or `MAX_CHARACTERS`."""
+
+
 @dataclass
 class _Output:
+    started: float = field(default_factory=time.thread_time)
     length: int = 0
     spans: list[tuple[int, int]] = field(default_factory=list)
 
@@ -69,16 +78,30 @@ def _tojson(
     )
 
 
+def _check_time(context: Context) -> None:
+    if time.thread_time() - context[_OUTPUT].started > MAX_SECONDS:
+        raise _LimitError(f"ran for more than {MAX_SECONDS} seconds")
+
+
+def _with_time_checks(tree: nodes.Template) -> nodes.Template:
+    """Begin every body that can run repeatedly with a look at the clock."""
+    for node in list(tree.find_all((nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block))):
+        check = nodes.Filter(nodes.ContextReference(), "_check_time", [], [], None, None)
+        node.body.insert(0, nodes.ExprStmt(check).set_lineno(node.lineno))  # type: ignore[attr-defined]
+    return tree
+
+
 @functools.lru_cache(maxsize=32)
 def _compile(source: str) -> jinja2.Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
     environment.filters["tojson"] = _tojson
+    environment.filters["_check_time"] = _check_time
     environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     try:
-        return environment.from_string(source)
+        return environment.from_string(_with_time_checks(environment.parse(source)))
     except jinja2.TemplateSyntaxError as error:
         problem = printable(str(error.message))
         raise FormatError(f"the chat template is not valid Jinja: line {error.lineno}: {problem}") from error
@@ -112,6 +135,12 @@ def render(
         for piece in template.generate(context):
             pieces.append(piece)
             output.length += len(piece)
+            if output.length > MAX_CHARACTERS:
+                raise _LimitError(f"wrote more than {MAX_CHARACTERS:,} characters")
+    except _LimitError as error:
+        raise InvalidArgumentError(
+            f"the chat template {error}; shorten the conversation, or mend the template"
+        ) from None
     except _RefusalError as error:
         raise InvalidArgumentError(
             f"the chat template refuses these messages: {printable(str(error))}"

@@ -177,10 +177,6 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         return frozenset(index for index, token in added.items() if token.special)
 
-    def is_special(self, token_id: int) -> bool:
-        """Whether `decode` skips this token."""
-        return token_id in self.special_token_ids
-
     def token_id(self, token: str) -> int | None:
         """The id of a token, spelled as in the vocabulary."""
         index: int | None = self._backend.token_to_id(token)
