@@ -16,14 +16,14 @@ def short(count=4, **settings):
 @pytest.mark.parametrize("name", list(vars(SchedulerLimits())))
 @pytest.mark.parametrize("value", [0, -1, 1.5, "4", True])
 def test_a_limit_must_be_a_positive_whole_number(name, value):
-    with pytest.raises(bw.InvalidArgumentError, match=name):
+    with pytest.raises(bw.errors.InvalidArgumentError, match=name):
         SchedulerLimits(**{name: value})
 
 
 def test_requests_queue_run_and_finish():
     scheduler = BatchScheduler(Table.counting(), SchedulerLimits(max_running=2, max_queued=3))
     ids = [scheduler.submit([start], short(count)) for start, count in [(0, 1), (3, 3), (6, 2)]]
-    with pytest.raises(bw.QueueFullError, match="max_queued is 3"):
+    with pytest.raises(bw.errors.QueueFullError, match="max_queued is 3"):
         scheduler.submit([0], short())
     assert (scheduler.queued_count, scheduler.active_count) == (3, 0)
 
@@ -126,9 +126,9 @@ def test_a_failure_inside_a_batched_pass_strikes_only_its_request(model):
     ("processor", "error"),
     [
         (lambda tokens, logits: 1 / (len(tokens) - 3) * logits, ZeroDivisionError),
-        (lambda _, logits: logits * np.nan, bw.StateError),
-        (lambda _, logits: logits - np.inf, bw.StateError),
-        (lambda _, logits: logits[:3], bw.ShapeError),
+        (lambda _, logits: logits * np.nan, bw.errors.StateError),
+        (lambda _, logits: logits - np.inf, bw.errors.StateError),
+        (lambda _, logits: logits[:3], bw.errors.ShapeError),
     ],
 )
 def test_a_failing_processor_strikes_only_its_request(model, processor, error):
@@ -202,14 +202,14 @@ def test_the_tightest_length_limit_applies_and_is_named(model, page_bytes):
     for message, limits in cases.items():
         scheduler = BatchScheduler(model, limits)
         most = scheduler.max_sequence_length
-        with pytest.raises(bw.InvalidArgumentError, match=f"has {most + 1} tokens.*{message}"):
+        with pytest.raises(bw.errors.InvalidArgumentError, match=f"has {most + 1} tokens.*{message}"):
             scheduler.submit([5] * (most + 1))
-        with pytest.raises(bw.InvalidArgumentError, match="new tokens included"):
+        with pytest.raises(bw.errors.InvalidArgumentError, match="new tokens included"):
             scheduler.submit([5] * most)
         ids = [scheduler.submit([5] * (most - 1), config) for config in (None, short(99, n=2))]
         results = drain(scheduler)
         assert [(len(r.token_ids), r.finish_reason) for i in ids for r in results[i]] == [(1, "length")] * 3
-    with pytest.raises(bw.InvalidArgumentError, match=f"takes {page_bytes} bytes"):
+    with pytest.raises(bw.errors.InvalidArgumentError, match=f"takes {page_bytes} bytes"):
         BatchScheduler(model, SchedulerLimits(kv_bytes=page_bytes - 1))
 
 
@@ -282,3 +282,12 @@ def test_a_finished_request_is_freed_without_the_garbage_collector():
         assert watcher() is None
     finally:
         gc.enable()
+
+
+def test_queued_samples_share_their_prompt():
+    scheduler = bw.BatchScheduler(Table.counting())
+    scheduler.submit([1, 2], bw.GenerateConfig(n=3, max_tokens=2))
+    (request,) = scheduler._planner.queue
+    assert all(sample.tokens is request.prompt for sample in request.samples)
+    results = drain(scheduler)[request.id]
+    assert [(result.prompt_token_ids, result.token_ids) for result in results] == [([1, 2], [3, 4])] * 3

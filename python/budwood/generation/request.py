@@ -70,7 +70,7 @@ class Sample:
     ) -> None:
         self.request = request
         self.index = index
-        self.tokens = request.prompt[:]
+        self.tokens = request.prompt  # shared until the first new token, so a queued sample costs little
         self.sampler = request.policy.sampler(request.seed, index)
         self.context: Context | None = None  # None unless it is running
         self.finish_reason: FinishReason | None = None
@@ -104,6 +104,8 @@ class Sample:
         ends = token in self.request.end_tokens
         if self._constraint and not ends:
             self._constraint.accept(token)
+        if self.tokens is self.request.prompt:
+            self.tokens = self.tokens[:]
         self.tokens.append(token)
         self._first_token_time = self._first_token_time or time.perf_counter()
         if self._text and self._text.stop:
