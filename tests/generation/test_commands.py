@@ -42,7 +42,7 @@ def test_generate_continues_plain_text_when_asked_or_when_there_is_no_template(l
     base = make_model(tmp_path, chat_template=None)
     assert printed(run("generate", "hi", "-m", folder, "--max-tokens", 9, "--raw")) == expected
     assert printed(run("generate", "hi", "-m", base, "--max-tokens", 9)) == expected
-    with pytest.raises(bw.UnsupportedError, match="no chat template"):
+    with pytest.raises(bw.errors.UnsupportedError, match="no chat template"):
         run("chat", "-m", base)
 
 

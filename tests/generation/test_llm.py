@@ -134,7 +134,7 @@ def test_adapters_load_and_unload_while_requests_run(llm, adapters):
     assert drain(scheduler) == {first: expected[:1], second: expected[1:]}
     assert llm.adapters == ("b", "c")
     for use in (lambda: scheduler.submit("the", adapter="a"), lambda: llm.unload_adapter("a")):
-        with pytest.raises(bw.InvalidArgumentError, match=r"'a' \(loaded: 'b', 'c'\)"):
+        with pytest.raises(bw.errors.InvalidArgumentError, match=r"'a' \(loaded: 'b', 'c'\)"):
             use()
 
 
@@ -150,7 +150,7 @@ def test_other_peft_options_are_refused_by_name(llm, folder, tmp_path, option):
 def test_json_schema(llm):
     schema = {"enum": ["apple", "pear", 7]}
     assert json.loads(llm.chat(HELLO, json_schema=schema, temperature=1).text) in schema["enum"]
-    with pytest.raises(bw.InvalidArgumentError, match="ignore_eos"):
+    with pytest.raises(bw.errors.InvalidArgumentError, match="ignore_eos"):
         llm.chat(HELLO, json_schema=schema, ignore_eos=True)
 
 
@@ -188,7 +188,7 @@ def test_bad_options(folder, option):
 
 
 def test_a_missing_draft_is_named_as_the_draft(folder, tmp_path):
-    with pytest.raises(bw.NotFoundError, match='the draft is neither "lookup"'):
+    with pytest.raises(bw.errors.NotFoundError, match='the draft is neither "lookup"'):
         bw.LLM(folder, draft=tmp_path / "missing")
 
 
@@ -214,7 +214,7 @@ def test_a_failed_request_raises_and_stops_its_call_alone(llm):
 
 
 def test_using_an_llm_inside_its_own_step_is_an_error_not_a_deadlock(llm):
-    with pytest.raises(bw.StateError, match="second LLM"):
+    with pytest.raises(bw.errors.StateError, match="second LLM"):
         llm.generate("the", SHORT, logits_processors=[lambda ids, _: llm.logits(ids)[-1]])
 
 
@@ -270,3 +270,32 @@ def test_a_second_ctrl_c_breaks_into_a_stuck_step(llm):
     with pytest.raises(KeyboardInterrupt):
         llm.generate("the", SHORT, logits_processors=[stuck])
     assert survived == [0]
+
+
+@pytest.mark.parametrize("saved", [{"temperature": "hot"}, {"top_k": 0.5}, {"top_p": 90}, {"min_p": -1}])
+def test_a_bad_default_is_blamed_on_the_model(tmp_path, saved):
+    folder = make_model(tmp_path, generation={"do_sample": True} | saved)
+    with pytest.raises(
+        bw.errors.InvalidArgumentError, match=f"{next(iter(saved))} in the generation config of"
+    ):
+        bw.LLM(folder)
+
+
+def test_a_saved_top_k_of_minus_one_keeps_everything(tmp_path):
+    llm = bw.LLM(make_model(tmp_path, generation={"do_sample": True, "top_k": -1}))
+    assert llm.generate("a", max_tokens=8, seed=0) == llm.generate("a", max_tokens=8, seed=0, top_k=0)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"chat_template_kwargs": "thinking"},
+        {"chat_template_kwargs": {"messages": []}},
+        {"chat_template_kwargs": {1: 2}},
+        {"ignore_eos": "no"},
+        {"prompt_logits": "no"},
+    ],
+)
+def test_a_setting_of_the_wrong_kind_is_named(llm, settings):
+    with pytest.raises(bw.errors.InvalidArgumentError, match=next(iter(settings))):
+        llm.chat([{"role": "user", "content": "hi"}], max_tokens=1, **settings)

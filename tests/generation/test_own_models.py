@@ -90,14 +90,14 @@ def test_bad_prompts(prompt, message):
 
 
 def test_a_model_that_breaks_the_protocol_is_told_how():
-    with pytest.raises(bw.DTypeError, match="no `vocab_size`"):
+    with pytest.raises(bw.errors.DTypeError, match="no `vocab_size`"):
         bw.generate(object(), [0])
     model = Table.counting()
     model.forward_step = lambda batch, cache: bw.zeros(len(batch), 10)
-    with pytest.raises(bw.ShapeError, match=r"\[3, 10\].*\[1, 10\].*logit_rows"):
+    with pytest.raises(bw.errors.ShapeError, match=r"\[3, 10\].*\[1, 10\].*logit_rows"):
         bw.generate(model, [0, 1, 2])
     model.forward_step = lambda batch, cache: np.zeros((1, 10))
-    with pytest.raises(bw.DTypeError, match="Tensor, not ndarray"):
+    with pytest.raises(bw.errors.DTypeError, match="Tensor, not ndarray"):
         bw.generate(model, [0])
 
 
@@ -111,5 +111,5 @@ def test_logits_may_be_strided_of_another_dtype_or_need_a_gradient():
 
 
 def test_one_result_cannot_hold_several_samples():
-    with pytest.raises(bw.InvalidArgumentError, match="BatchScheduler"):
+    with pytest.raises(bw.errors.InvalidArgumentError, match="BatchScheduler"):
         bw.generate(Table.counting(), [0], GenerateConfig(n=2))

@@ -29,6 +29,13 @@ def real_number(name: str, value: Any, least: float = -math.inf, most: float = m
     return float(value)
 
 
+def flag(name: str, value: Any) -> bool:
+    """True or false, and false if it is unset."""
+    if value not in (None, True, False):
+        raise refusal(name, "True or False", value)
+    return bool(value)
+
+
 def token_ids(name: str, ids: Any, vocab_size: int) -> list[int]:
     """Integers below `vocab_size`, from a list, an array or a tensor."""
     try:

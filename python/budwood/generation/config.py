@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from budwood.errors import DTypeError, InvalidArgumentError
+from budwood.generation.checks import real_number, whole_number
 from budwood.models.causal_lm import CausalLM
 from budwood.models.config import generation_defaults, read_end_tokens
 from budwood.models.tokenizer import Tokenizer
@@ -111,7 +113,6 @@ class GenerateConfig:
 
 
 _FIELDS = [field.name for field in dataclasses.fields(GenerateConfig)]
-_SAVED_FIELDS = ("top_k", "top_p", "min_p", "repetition_penalty")
 
 
 def with_settings(config: GenerateConfig | None, settings: Mapping[str, Any]) -> GenerateConfig:
@@ -136,9 +137,18 @@ def model_defaults(model: object, tokenizer: Tokenizer | None) -> GenerateConfig
     if not isinstance(model, CausalLM):
         return GenerateConfig()
     saved = generation_defaults(model.folder)
-    defaults = GenerateConfig(**{name: saved.get(name) for name in _SAVED_FIELDS})
+    defaults = GenerateConfig()
+
+    def source(name: str) -> str:
+        return f"{name} in the generation config of {model.folder}"
+
     if saved.get("do_sample"):
-        defaults.temperature = 1.0 if saved.get("temperature") is None else saved["temperature"]
+        defaults.temperature = real_number(source("temperature"), saved.get("temperature", 1), least=0)
+    if "top_k" in saved:  # some authors write -1 for no limit
+        defaults.top_k = max(0, whole_number(source("top_k"), saved["top_k"], least=-1))
+    for name, most in (("top_p", 1), ("min_p", 1), ("repetition_penalty", math.inf)):
+        if name in saved:
+            setattr(defaults, name, real_number(source(name), saved[name], 0, most))
     if tokenizer is None:  # which would know these end tokens, and its own
         defaults.eos_token_id = [token for token in read_end_tokens(model.folder) if token < model.vocab_size]
     return defaults

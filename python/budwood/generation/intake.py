@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from budwood.errors import InvalidArgumentError, OutOfMemoryError
-from budwood.generation.checks import refusal, token_ids, whole_number
+from budwood.generation.checks import flag, refusal, token_ids, whole_number
 from budwood.generation.config import GenerateConfig, with_defaults
 from budwood.generation.request import Request, Sample
 from budwood.generation.results import PromptScores, RequestId
@@ -71,7 +71,7 @@ class Intake:
             logprobs=self._top_count("logprobs", config.logprobs),
             prompt_logprobs=prompt_logprobs,
             streams=stream,
-            scores=self._scores(len(tokens), prompt_logprobs, bool(config.prompt_logits)),
+            scores=self._scores(len(tokens), prompt_logprobs, flag("prompt_logits", config.prompt_logits)),
         )
         count = 1 if config.n is None else whole_number("n", config.n, 1, _MOST_SAMPLES)
         stop = self._stop_strings(config.stop)
@@ -106,7 +106,7 @@ class Intake:
         return most if max_tokens is None else min(most, length + max_tokens)
 
     def _model_end_tokens(self, config: GenerateConfig) -> frozenset[int]:
-        if config.ignore_eos:
+        if flag("ignore_eos", config.ignore_eos):
             return frozenset()
         if config.eos_token_id is None and self._tokenizer:
             return frozenset(self._tokenizer.end_token_ids)

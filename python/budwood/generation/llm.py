@@ -23,10 +23,10 @@ from budwood.generation.shared_scheduler import SharedScheduler
 from budwood.generation.speculation import SpeculativeConfig
 from budwood.models import CausalLM, load_model_and_tokenizer, load_tokenizer
 from budwood.models.tokenizer import Messages, Tokenizer
+from budwood.models.weights import WeightFormat
 from budwood.tensors.threads import thread_limit
 
 _Path: TypeAlias = str | os.PathLike[str]
-_Weights: TypeAlias = Literal["auto", "f32", "int8", "int4"]
 
 
 class LLM:
@@ -55,7 +55,7 @@ class LLM:
         self,
         model: _Path,
         *,
-        weights: _Weights = "auto",
+        weights: WeightFormat = "auto",
         kv: Literal["f16", "f32"] = "f16",
         adapters: Mapping[str, _Path] | None = None,
         draft: "_Path | LLM | AutoregressiveModel | None" = None,
@@ -172,7 +172,12 @@ class LLM:
         self, messages: Messages, chat_template_kwargs: Mapping[str, Any] | None = None
     ) -> list[int]:
         """The prompt that `chat` would continue."""
-        return self.tokenizer.encode_chat(messages, **(chat_template_kwargs or {}))
+        variables = {} if chat_template_kwargs is None else chat_template_kwargs
+        if not isinstance(variables, Mapping) or not all(
+            isinstance(name, str) and name not in ("messages", "self") for name in variables
+        ):
+            raise refusal("chat_template_kwargs", "a mapping of the template's own variables", variables)
+        return self.tokenizer.encode_chat(messages, **variables)
 
     def scheduler(self, limits: SchedulerLimits | None = None) -> BatchScheduler:
         """A scheduler for you to step, with its own KV cache. It shares the weights and the adapters."""
@@ -209,7 +214,7 @@ def _prompt_list(prompts: Any) -> list[Any]:
 
 
 def _load_draft(
-    draft: "_Path | LLM | AutoregressiveModel | None", weights: _Weights, tokenizer: Tokenizer
+    draft: "_Path | LLM | AutoregressiveModel | None", weights: WeightFormat, tokenizer: Tokenizer
 ) -> AutoregressiveModel | Literal["lookup"] | None:
     if draft == "lookup":
         return "lookup"

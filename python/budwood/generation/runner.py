@@ -157,8 +157,8 @@ def check_model(name: str, model: object) -> None:
     for attribute in ("vocab_size", "kv_spec", "forward_step"):
         if not hasattr(model, attribute):
             raise DTypeError(
-                f"the {name}, a {type(model).__name__}, has no `{attribute}`: an AutoregressiveModel needs "
-                "vocab_size, kv_spec (which may be None) and forward_step(batch, cache)"
+                f"the {name} ({type(model).__name__}) has no `{attribute}`: an AutoregressiveModel, such as "
+                "`llm.model`, needs vocab_size, kv_spec (which may be None) and forward_step(batch, cache)"
             )
     whole_number(f"the {name}'s vocab_size", getattr(model, "vocab_size"), least=1)  # noqa: B009
 
