@@ -3,6 +3,7 @@
 import io
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
@@ -28,6 +29,8 @@ MinP = Annotated[
     float | None, typer.Option(min=0, max=1, help="Drop tokens below this share of the likeliest.")
 ]
 RepetitionPenalty = Annotated[float | None, typer.Option(help="Above 1, discourages tokens already seen.")]
+Stop = Annotated[list[str] | None, typer.Option(help="End before this string; may be repeated.")]
+JsonSchema = Annotated[Path | None, typer.Option(help="Answer in JSON that fits this schema file.")]
 Seed = Annotated[int | None, typer.Option(help="Fixes the sampled tokens.")]
 
 

@@ -1,7 +1,6 @@
 """`budwood generate`."""
 
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -23,10 +22,8 @@ def command(
     min_p: answering.MinP = None,
     repetition_penalty: answering.RepetitionPenalty = None,
     seed: answering.Seed = None,
-    stop: Annotated[list[str] | None, typer.Option(help="End before this string; may be repeated.")] = None,
-    json_schema: Annotated[
-        Path | None, typer.Option(help="Answer in JSON that fits this schema file.")
-    ] = None,
+    stop: answering.Stop = None,
+    json_schema: answering.JsonSchema = None,
     draft: answering.Draft = None,
     weights: options.Weights = "auto",
     kv: options.Kv = "f16",
