@@ -12,7 +12,14 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
 from budwood import lora
-from budwood.errors import FormatError, InvalidArgumentError, OverwriteError, ShapeError, UnsupportedError
+from budwood.errors import (
+    BudwoodError,
+    FormatError,
+    InvalidArgumentError,
+    OverwriteError,
+    ShapeError,
+    UnsupportedError,
+)
 from support.adapters import (
     KINDS,
     Q,
@@ -372,4 +379,28 @@ def test_non_finite_values_are_not_passed_on(tmp_path):
     for edit in (lambda out: lora.convert(source, out), lambda out: lora.resize(source, out, rank=1)):
         with pytest.raises((FormatError, InvalidArgumentError), match="NaN"):
             edit(tmp_path / "out")
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def test_one_wildcard_to_keep_is_not_a_list_of_letters(tmp_path):
+    source = write(tmp_path / "a", kohya("x", UP, DOWN, 1), {"ss_seed": "7", "ss_datasets": "secret"})
+    assert lora.strip(source, tmp_path / "b", keep="*seed").removed == ["ss_datasets"]
+
+
+@pytest.mark.parametrize(
+    ("function", "output", "options", "message"),
+    [
+        (lora.convert, "out", {"format": "kohya"}, "no option 'format'"),
+        (lora.convert, "out.pt", {"to": "kohya"}, "name out.safetensors"),
+        (lora.convert, "out.gguf", {"to": "diffusers"}, "name out.safetensors"),
+        (lora.convert, "out.safetensors", {"to": "gguf"}, "name out.gguf"),
+        (lora.convert, "out.safetensors", {"to": "peft"}, "name out, a folder"),
+        (lora.resize, "out", {"rank": 1.5}, "whole number"),
+        (lora.merge, "out", {}, "a list of"),
+    ],
+)
+def test_a_mistaken_call_writes_nothing(tmp_path, function, output, options, message):
+    source = peft_folder(tmp_path / "a", {Q: (UP, DOWN)})
+    with pytest.raises(BudwoodError, match=message):
+        function(source, tmp_path / output, **options)
     assert list(tmp_path.iterdir()) == [source]

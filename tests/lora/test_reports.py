@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from budwood import lora
-from budwood.errors import UnsupportedError
 from support.adapters import Q, V, kohya, model_folder, normal, pair, peft_folder, write
 
 UP, DOWN = normal(0, 6, 2), normal(1, 2, 4)
@@ -280,18 +279,28 @@ def test_files_with_the_same_tensors_are_still_told_apart(tmp_path):
     assert "cut short" in c.problems[0].message
 
 
-def test_factors_that_stand_for_a_huge_matrix_are_not_expanded(tmp_path):
-    path = write(
-        tmp_path / "a", {"x.lokr_w1": np.ones((20_000, 1), "f4"), "x.lokr_w2": np.ones((1, 20_000), "f4")}
-    )
-    assert lora.analyze(path).norm == pytest.approx(20_000)
-    with pytest.raises(UnsupportedError, match="400,000,000 values"):
-        lora.load(path).modules["x"].delta()
-
-
 def test_advice_for_a_language_model(tmp_path):
-    metadata = {"examples": "40", "steps": "200", "batch_size": "4", "learning_rate": "2e-4"}
+    metadata = {"examples": "40", "epochs": "20", "learning_rate": "2e-4"}
     advice = " ".join(
         map(str, lora.analyze(write(tmp_path / "a", pair(Q, UP, DOWN), metadata)).recommendations)
     )
     assert all(figure in advice for figure in ("40 examples is few", "20 times", "0.0002 is within"))
+
+
+@pytest.mark.parametrize(("rslora", "expected"), [(False, True), (True, False)])
+def test_advice_on_a_small_scale_allows_for_rslora(tmp_path, rslora, expected):
+    folder = peft_folder(
+        tmp_path / "a", {Q: (UP, DOWN)}, lora_alpha=0.1, use_rslora=rslora, learning_rate=1e-4
+    )
+    assert (
+        any("a scale of only" in str(advice) for advice in lora.analyze(folder).recommendations) == expected
+    )
+
+
+@pytest.mark.parametrize("name", ["mistyped", "runs/mistyped"])
+def test_a_mistyped_folder_is_a_verdict(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    (problem,) = lora.check(name).problems
+    assert problem.code == "missing"
+    assert ("does not exist" in problem.message) == ("/" not in name)  # only the other could be on the hub

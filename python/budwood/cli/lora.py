@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -16,7 +17,6 @@ from budwood.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
     from budwood.lora.progress import Progress
-    from budwood.lora.writing import Options
 
 command = typer.Typer(
     help="Inspect, check, compare, convert and edit adapters, for language and image models.",
@@ -137,7 +137,7 @@ def diff(
 
     Example: budwood lora diff epoch-4.safetensors epoch-8.safetensors
     """
-    _run(lambda progress: lora.diff(a, b, base=base, progress=progress), as_json)
+    _run(partial(lora.diff, a, b, base=base), as_json)
 
 
 @command.command()
@@ -159,11 +159,9 @@ def convert(
 
     Example: budwood lora convert my-adapter --to gguf --out my-adapter.gguf
     """
-    options = _options(to, dtype, base, drop, overwrite)
-    _run(
-        lambda progress: lora.convert(adapter, out, expand=expand, prefix=prefix, **options(progress)),
-        as_json,
-    )
+    options: dict[str, Any] = {"to": to, "base": base, "dtype": dtype, "drop_unrecognised": drop}
+    work = partial(lora.convert, adapter, out, expand=expand, prefix=prefix, overwrite=overwrite, **options)
+    _run(work, as_json)
 
 
 @command.command()
@@ -183,8 +181,9 @@ def resize(
 
     Example: budwood lora resize style.safetensors --energy 0.99 --out small.safetensors
     """
-    options = _options(to, dtype, base, drop, overwrite)
-    _run(lambda progress: lora.resize(adapter, out, rank=rank, energy=energy, **options(progress)), as_json)
+    options: dict[str, Any] = {"to": to, "base": base, "dtype": dtype, "drop_unrecognised": drop}
+    work = partial(lora.resize, adapter, out, rank=rank, energy=energy, overwrite=overwrite, **options)
+    _run(work, as_json)
 
 
 @command.command()
@@ -216,13 +215,11 @@ def merge(
         raise InvalidArgumentError(
             "--weights takes numbers with commas between them, such as 1,-0.5"
         ) from None
-    options = _options(to, dtype, base, drop, overwrite)
-    _run(
-        lambda progress: lora.merge(
-            adapters, out, weights=numbers, rank=rank, energy=energy, **options(progress)
-        ),
-        as_json,
+    options: dict[str, Any] = {"to": to, "base": base, "dtype": dtype, "drop_unrecognised": drop}
+    work = partial(
+        lora.merge, adapters, out, weights=numbers, rank=rank, energy=energy, overwrite=overwrite, **options
     )
+    _run(work, as_json)
 
 
 @command.command()
@@ -242,19 +239,10 @@ def bake(
 
     Example: budwood lora bake my-adapter --base HuggingFaceTB/SmolLM2-135M-Instruct --out my-model
     """
-    _run(
-        lambda progress: lora.bake(
-            adapter,
-            base,
-            out,
-            strength=strength,
-            dtype=dtype,
-            prefix=prefix,
-            overwrite=overwrite,
-            progress=progress,
-        ),
-        as_json,
+    work = partial(
+        lora.bake, adapter, base, out, strength=strength, dtype=dtype, prefix=prefix, overwrite=overwrite
     )
+    _run(work, as_json)
 
 
 @command.command()
@@ -275,11 +263,10 @@ def extract(
 
     Example: budwood lora extract base-model tuned-model --rank 16 --out my-adapter
     """
-    options = _options(to, dtype, None, False, overwrite)
-    _run(
-        lambda progress: lora.extract(original, tuned, out, rank=rank, energy=energy, **options(progress)),
-        as_json,
+    work = partial(
+        lora.extract, original, tuned, out, rank=rank, energy=energy, to=to, dtype=dtype, overwrite=overwrite
     )
+    _run(work, as_json)
 
 
 @command.command()
@@ -296,25 +283,16 @@ def strip(
 
     Example: budwood lora strip style.safetensors --keep modelspec.trigger_phrase --out public.safetensors
     """
-    _run(lambda _: lora.strip(adapter, out, keep=keep or (), overwrite=overwrite), as_json)
+    _show(lora.strip(adapter, out, keep=keep or (), overwrite=overwrite), as_json)
 
 
-def _options(
-    to: Any, dtype: Any, base: str | None, drop: bool, overwrite: bool
-) -> Callable[["Progress"], "Options"]:
-    return lambda progress: {
-        "to": to,
-        "dtype": dtype,
-        "base": base,
-        "drop_unrecognised": drop,
-        "overwrite": overwrite,
-        "progress": progress,
-    }
-
-
-def _run(work: Callable[["Progress"], Any], as_json: bool) -> None:
+def _run(work: Callable[..., Any], as_json: bool) -> None:
     with _progress() as progress:
-        result = work(progress)
+        result = work(progress=progress)
+    _show(result, as_json)
+
+
+def _show(result: Any, as_json: bool) -> None:
     _print(_json(result.to_dict()) if as_json else str(result))
 
 

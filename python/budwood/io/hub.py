@@ -87,7 +87,8 @@ def _find(given: StrPath, revision: str | None, kind: _Kind) -> Path:
         return path
 
     name, _, suffix = os.fspath(given).partition("@")
-    if not isinstance(given, str) or not _NAME.fullmatch(name):
+    # Only a few early models have no owner, so an adapter without one is a mistyped folder.
+    if not isinstance(given, str) or not _NAME.fullmatch(name) or (kind is _ADAPTER and "/" not in name):
         hint = "; name it as owner/name, without the address" if "://" in name else ""
         raise NotFoundError(f"{given} does not exist, and is not the name of a hub {kind.noun}{hint}")
     if suffix and revision not in (None, suffix):

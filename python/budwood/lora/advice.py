@@ -93,8 +93,9 @@ def _examples(report: Report) -> Iterator[Recommendation]:
         f"{number(record.examples)} examples is {verdict}; one task usually takes {_FEW_EXAMPLES} or more"
     )
     yield Recommendation("data", message, rule_of_thumb=True)
-    if (passes := (record.steps or 0) * (record.batch_size or 1) / record.examples) > _MANY_PASSES:
-        message = f"each example was seen about {passes:,.0f} times; above {_MANY_PASSES}, text is memorised"
+    if record.epochs and record.epochs > _MANY_PASSES:
+        finding = f"each example was seen about {record.epochs:,.0f} times"
+        message = f"{finding}; above {_MANY_PASSES}, text tends to be memorised"
         yield Recommendation("data", message, rule_of_thumb=True)
 
 
@@ -104,26 +105,25 @@ def _learning_rate(report: Report) -> Iterator[Recommendation]:
     if not rate:
         return
     low, high = _USUAL_RATES
+    usual = f"the usual {low:g} to {high:g}"
     if any(name in (record.optimizer or "").lower() for name in _SELF_TUNING):
         message = f"this optimizer tunes itself, so its learning rate is usually 1; here it is {rate:g}"
+    elif rate > high:
+        message = f"the learning rate {rate:g} is above {usual}; lower it if the effect is overdone"
+    elif rate < low:
+        message = f"the learning rate {rate:g} is below {usual}; raise it if the effect is weak"
     else:
-        verdict = "within"
-        if rate > high:
-            verdict = "above"
-        elif rate < low:
-            verdict = "below"
-        cure = {"above": "; lower it if results look burnt", "below": "; raise it if the effect is weak"}
-        message = (
-            f"the learning rate {rate:g} is {verdict} the usual {low:g} to {high:g}{cure.get(verdict, '')}"
-        )
+        message = f"the learning rate {rate:g} is within {usual}"
     yield Recommendation("learning rate", message, rule_of_thumb=True)
     if (encoder := record.text_encoder_learning_rate) and encoder > rate:
         message = f"the text encoder's rate {encoder:g} is above the UNet's {rate:g}; half is usual"
         yield Recommendation("learning rate", message, rule_of_thumb=True)
-    if record.alpha and record.dim and (scale := record.alpha / record.dim) <= _SMALL_SCALE:
-        finding = f"alpha {record.alpha:g} at rank {record.dim:g} is a scale of only {scale:.3g}"
-        message = f"{finding}; if the effect is weak, raise alpha or the learning rate"
-        yield Recommendation("learning rate", message, rule_of_thumb=True)
+    if record.alpha and record.dim and record.dim > 0:
+        scale = record.alpha / record.dim ** (0.5 if report.adapter.config.get("use_rslora") else 1)
+        if scale <= _SMALL_SCALE:
+            finding = f"alpha {record.alpha:g} at rank {record.dim:g} is a scale of only {scale:.3g}"
+            message = f"{finding}; if the effect is weak, raise alpha or the learning rate"
+            yield Recommendation("learning rate", message, rule_of_thumb=True)
 
 
 def _strength(report: Report) -> Iterator[Recommendation]:

@@ -3,6 +3,7 @@
 A change to a weight `[out, in, *kernel]` is handled as the matrix `[out, in * kernel]`.
 """
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
@@ -77,6 +78,11 @@ class Product(Change):
     down: Array
     scale: float = 1.0
 
+    @property
+    def size(self) -> int:
+        """The number of values in the product."""
+        return len(self.up) * int(self.down.shape[1])
+
     def dense(self) -> Array:
         """The product, multiplied out."""
         return (self.up * np.float32(self.scale)) @ self.down
@@ -103,7 +109,7 @@ class Product(Change):
     def inner(self, other: Change) -> float:
         """The trace of two small products, when the other is a product too."""
         if not isinstance(other, Product):
-            return super().inner(other)
+            return other.inner(self)  # the other is expanded first, since it checks that there is room
         ups = self.up.T.astype(np.float64) @ other.up.astype(np.float64)
         downs = self.down.astype(np.float64) @ other.down.T.astype(np.float64)
         return self.scale * other.scale * float(np.sum(ups * downs))
@@ -111,7 +117,7 @@ class Product(Change):
     def distance(self, other: Change) -> float:
         """From inner products in f64, when the other is a product too."""
         if not isinstance(other, Product):
-            return super().distance(other)
+            return other.distance(self)
         return float(np.sqrt(np.maximum(self.inner(self) + other.inner(other) - 2 * self.inner(other), 0)))
 
 
@@ -124,7 +130,7 @@ class Hadamard(Change):
 
     def dense(self) -> Array:
         """The elementwise product, multiplied out."""
-        _require_room(len(self.first.up), self.first.down.shape[1])
+        _require_room(self.first.size)
         return self.first.dense() * self.second.dense()
 
     def factored(self) -> Product:
@@ -159,7 +165,8 @@ class Kronecker(Change):
 
     def dense(self) -> Array:
         """The Kronecker product, multiplied out."""
-        return _kron(self.outer.dense(), self.block.dense())
+        _require_room(self.outer.size, self.block.size)  # either side alone may be too large
+        return np.kron(self.outer.dense(), self.block.dense())
 
     def factored(self) -> Product:
         """By the mixed-product rule: (BA) x (DC) = (B x D)(A x C)."""
@@ -188,10 +195,10 @@ def _kron(first: Array, second: Array) -> Array:
     return np.kron(first, second)
 
 
-def _require_room(rows: int, columns: int) -> None:
-    if rows * columns > _MOST_EXPANDED:
+def _require_room(*sizes: int) -> None:
+    if (size := math.prod(sizes)) > _MOST_EXPANDED:
         raise UnsupportedError(
-            f"a module's factors expand to {rows * columns:,} values, and the limit is {_MOST_EXPANDED:,}"
+            f"a module's factors expand to {size:,} values, and the limit is {_MOST_EXPANDED:,}"
         )
 
 

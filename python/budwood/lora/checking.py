@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from budwood.errors import FormatError, NotFoundError, UnsupportedError
+from budwood.errors import DownloadError, FormatError, NotFoundError, UnsupportedError
 from budwood.io.paths import StrPath
 from budwood.lora.adapter import Adapter, Problem, counted
 from budwood.lora.analysis import examine, hash_problems
@@ -93,7 +93,7 @@ def check(
     name = str(adapter.path if isinstance(adapter, Adapter) else adapter)
     try:
         source = opened(adapter, base)
-    except (FormatError, UnsupportedError, NotFoundError, PermissionError) as error:
+    except (FormatError, UnsupportedError, NotFoundError, DownloadError, PermissionError) as error:
         return Verdict(name, [unreadable(error, name)])
     source = with_prefix(source, prefix)
     modules, _, problems = examine(source, model, progress)
@@ -109,7 +109,7 @@ def check(
 
 def unreadable(error: Exception, path: str) -> Problem:
     """The problem of a file that could not be opened, without repeating its path."""
-    code = "missing" if isinstance(error, FileNotFoundError) else "damaged"
+    code = "missing" if isinstance(error, FileNotFoundError | DownloadError) else "damaged"
     return Problem("error", code, str(error).removeprefix(f"{path}: "))
 
 

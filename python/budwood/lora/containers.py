@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from budwood.errors import NotFoundError
+from budwood.errors import FormatError, NotFoundError
 from budwood.io.paths import StrPath, as_path, open_input
 from budwood.io.reader import TensorFile, open_tensors
 from budwood.lora.adapter import LazyTensor
 from budwood.lora.changes import Array
 
 FILE_SUFFIXES = (".safetensors", ".sft", ".pt", ".pth", ".ckpt", ".bin", ".gguf")
+CHECKPOINT_FORMAT = "budwood-checkpoint"
 CONFIG_FILE = "adapter_config.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
 
@@ -52,6 +53,10 @@ def open_container(path: Path) -> Container:
 
                 return open_gguf(path)
     tensors = open_tensors(path)
+    if tensors.metadata.get("format") == CHECKPOINT_FORMAT:  # its keys would pass for an adapter's
+        raise FormatError(
+            f"{path}: it is a training checkpoint, not an adapter; name its folder once the run has ended"
+        )
     remarks = []
     if tensors.ignored_globals:
         remarks.append(f"the pickle names code, which was not run: {', '.join(tensors.ignored_globals)}")

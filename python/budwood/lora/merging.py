@@ -1,6 +1,7 @@
 """`merge`: the weighted sum of several adapters' weight changes, with no approximation."""
 
 import math
+import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -46,7 +47,7 @@ def merge(
     Factors are joined along the rank axis, so ranks add up; `rank` or `energy` cuts the sum as `resize` does.
     DoRA and replaced weights become full differences, which takes `base`.
     """
-    if isinstance(adapters, str) or not adapters:
+    if isinstance(adapters, str | os.PathLike | Adapter) or not adapters:
         raise InvalidArgumentError("merge needs a list of at least one adapter")
     weights = [1.0] * len(adapters) if weights is None else weights
     if len(weights) != len(adapters) or not all(map(math.isfinite, weights)):

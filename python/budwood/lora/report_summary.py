@@ -41,7 +41,10 @@ def file_facts(report: Report) -> Pairs:
     dtypes = Counter(tensor.dtype for tensor in adapter.tensors.values())
     labels = {"sha256": "SHA-256", "autov1": "AutoV1", "autov2": "AutoV2", "autov3": "AutoV3"}
     return [
-        ("Format", f"{adapter.container}, {adapter.convention} keys"),
+        (
+            "Format",
+            f"{adapter.container}, {adapter.convention} keys" if adapter.modules else adapter.container,
+        ),
         ("Size", f"{file_size(report.size)} ({report.size:,} bytes)"),
         ("Tensors", _tally(dtypes) or "none"),
         *((label, value) for name, label in labels.items() if (value := hashes[name])),

@@ -1,6 +1,7 @@
 """`resize`: each module's best approximation at a lower rank, and what that costs."""
 
 import math
+import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Unpack
@@ -105,8 +106,8 @@ def resize(
 
 def check_limits(rank: int | None, energy: float | None) -> None:
     """Raise unless the rank and the energy, where given, can be met."""
-    if rank is not None and rank < 1:
-        raise InvalidArgumentError(f"the rank must be at least 1, not {rank}")
+    if rank is not None and not (isinstance(rank, numbers.Integral) and rank >= 1):
+        raise InvalidArgumentError(f"the rank must be a whole number, at least 1, not {rank!r}")
     if energy is not None and not 0 < energy <= 1:
         raise InvalidArgumentError(f"the energy is a share above 0 and at most 1, such as 0.99, not {energy}")
 

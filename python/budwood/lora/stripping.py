@@ -65,7 +65,7 @@ class Stripped:
 
 
 def strip(
-    adapter: Adapter | StrPath, output: StrPath, *, keep: Sequence[str] = (), overwrite: bool = False
+    adapter: Adapter | StrPath, output: StrPath, *, keep: str | Sequence[str] = (), overwrite: bool = False
 ) -> Stripped:
     """Copy an adapter with only the metadata that loaders need, and any that a `keep` wildcard matches.
 
@@ -78,6 +78,7 @@ def strip(
         raise UnsupportedError(
             "cannot strip a GGUF file; `budwood lora convert --to gguf` writes one with no metadata"
         )
+    keep = [keep] if isinstance(keep, str) else keep  # letter by letter, a `*` in it would keep everything
     wanted = (*_NEEDED, *keep)
     metadata = {
         k: v for k, v in source.metadata.items() if any(fnmatchcase(k, pattern) for pattern in wanted)

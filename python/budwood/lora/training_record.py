@@ -47,7 +47,7 @@ class TrainingRecord:
 
 
 def read_record(adapter: Adapter) -> TrainingRecord:
-    """Gather the record from kohya's, ModelSpec's and ai-toolkit's metadata, and PEFT's or MLX's config."""
+    """Gather it from kohya's, ModelSpec's, ai-toolkit's or our own metadata, and PEFT's or MLX's config."""
     metadata, config = adapter.metadata, adapter.config
     datasets = _datasets(metadata)
     dataset = datasets[0] if datasets else {}
@@ -64,9 +64,9 @@ def read_record(adapter: Adapter) -> TrainingRecord:
         learning_rate=_number(get("ss_learning_rate"), config.get("learning_rate"), get("learning_rate")),
         unet_learning_rate=_number(get("ss_unet_lr")),
         text_encoder_learning_rate=_number(get("ss_text_encoder_lr")),
-        optimizer=_text(get("ss_optimizer"), config.get("optimizer")),
-        scheduler=_text(get("ss_lr_scheduler")),
-        epochs=_number(get("ss_epoch"), get("ss_num_epochs"), toolkit.get("epoch")),
+        optimizer=_text(get("ss_optimizer"), config.get("optimizer"), get("optimizer")),
+        scheduler=_text(get("ss_lr_scheduler"), get("schedule")),
+        epochs=_number(get("ss_epoch"), get("ss_num_epochs"), toolkit.get("epoch"), get("epochs")),
         steps=_number(
             get("ss_steps"), get("ss_max_train_steps"), toolkit.get("step"), config.get("iters"), get("steps")
         ),

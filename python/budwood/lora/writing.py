@@ -8,7 +8,7 @@ from typing import Any, Literal, TypedDict, get_args
 
 import numpy as np
 
-from budwood.errors import InvalidArgumentError, OverwriteError, UnsupportedError
+from budwood.errors import DTypeError, InvalidArgumentError, OverwriteError, UnsupportedError
 from budwood.io.atomic import atomic_folder, protect_inputs
 from budwood.io.dtypes import decode, encode
 from budwood.io.paths import StrPath, as_path
@@ -34,6 +34,11 @@ _SPELLERS = {
     "kohya": spellings.spell_kohya,
     "diffusers": spellings.spell_diffusers,
     "cloneofsimo": spellings.spell_cloneofsimo,
+}
+_CONVENTIONS_BY_SUFFIX = {
+    ".safetensors": ("kohya", "diffusers"),
+    ".sft": ("kohya", "diffusers"),
+    ".gguf": ("gguf",),
 }
 _TITLES = {"peft": "PEFT", "gguf": "GGUF"}
 # These describe the tensors of the file that was read, and would be false of the one written.
@@ -118,12 +123,17 @@ def choose_convention(adapter: Adapter, output: Path, to: str | None) -> str:
     """The convention that was asked for, or else the one that the output's name and the input suggest."""
     if to is not None and to not in get_args(Format):
         raise InvalidArgumentError(f"cannot write {to!r}; choose from {', '.join(get_args(Format))}")
-    if to or output.suffix == ".gguf":
+    suffix = output.suffix.lower()
+    if suffix not in FILE_SUFFIXES:
+        return to or "peft"
+    # Other programs choose their reader by the suffix, so it must not promise another container.
+    if suffix not in _CONVENTIONS_BY_SUFFIX:
+        raise InvalidArgumentError(f"pickles are read but not written; name {output.stem}.safetensors")
+    if to and to not in _CONVENTIONS_BY_SUFFIX[suffix]:
+        fitting = output.stem + {"peft": ", a folder", "gguf": ".gguf"}.get(to, ".safetensors")
+        raise InvalidArgumentError(f"--to {to} does not write a {suffix} file; name {fitting}")
+    if to or suffix == ".gguf":
         return to or "gguf"
-    if output.suffix not in (".safetensors", ".sft"):
-        if output.suffix in FILE_SUFFIXES:
-            raise InvalidArgumentError(f"pickles are read but not written; name {output.stem}.safetensors")
-        return "peft"
     if adapter.convention in ("kohya", "cloneofsimo"):
         return adapter.convention
     plain = all(module.algorithm in ("lora", "locon") for module in adapter.modules.values())
@@ -149,12 +159,12 @@ def rounded(values: Array, dtype: str, name: str) -> Array:
 
 def write_adapter(adapter: Adapter, path: Path, options: Options, *, expand: bool) -> Written:
     """Write an adapter. `expand` lets kinds that the convention lacks become exact, larger plain factors."""
+    if unknown := sorted(options.keys() - Options.__annotations__.keys()):
+        raise DTypeError(
+            f"there is no option {unknown[0]!r}; choose from {', '.join(Options.__annotations__)}"
+        )
     convention = choose_convention(adapter, path, options.get("to"))
-    title, base, dtype = (
-        _TITLES.get(convention, convention),
-        options.get("base"),
-        stored_dtype(options.get("dtype")),
-    )
+    base, dtype = options.get("base"), stored_dtype(options.get("dtype"))
     modules, notes = list(adapter.modules.values()), []
     if base is not None and any(
         not m.target.dotted or m.algorithm in ("loha", "lokr") or expand for m in modules
@@ -191,7 +201,7 @@ def write_adapter(adapter: Adapter, path: Path, options: Options, *, expand: boo
         )
     if refusals:
         lines = [f"  {some(names)}: {reason}" for reason, names in refusals.items()]
-        raise UnsupportedError("\n".join([f"{title} cannot express:", *lines]))
+        raise UnsupportedError("\n".join([f"{_TITLES.get(convention, convention)} cannot express:", *lines]))
 
     if convention == "gguf":
         write_gguf(path, modules, base or adapter.base_model, dtype or "F32", options.get("progress"))
