@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from budwood import io
+from budwood import lora
 from budwood.errors import DTypeError, InvalidArgumentError, MissingExtraError
 from budwood.generation import LLM
 from budwood.training import DataConfig, FinetuneConfig, batching, corpus, evaluate, finetune
@@ -184,8 +184,17 @@ def test_targets_and_layer_ranges(tmp_path):
     assert paths == {f"{i}.{name}.lora_{half}.weight" for i in (0, 2, 3) for name in names for half in "AB"}
     config = json.loads((out / "adapter_config.json").read_text())
     assert (config["r"], config["lora_alpha"]) == (2, 4)
-    metadata = io.open_tensors(out / "adapter_model.safetensors").metadata
-    assert (metadata["learning_rate"], metadata["steps"], metadata["examples"]) == ("0.0005", "1", "2")
+
+
+def test_inspect_advises_on_how_an_adapter_was_trained(model, tmp_path):
+    finetune(model, UNEQUAL, tmp_path, steps=12, lr=2e-3, **QUIET)  # each batch of 4 holds only the 2 rows
+    report = lora.analyze(tmp_path)
+    record = report.training
+    assert (record.steps, record.epochs, record.optimizer, record.scheduler) == (12, 12, "AdamW", "linear")
+    advice = " ".join(map(str, report.recommendations))
+    assert all(figure in advice for figure in ("2 examples is few", "about 12 times", "0.002 is above"))
+    (problem,) = lora.check(tmp_path / "checkpoint.safetensors").problems
+    assert "checkpoint, not an adapter" in problem.message
 
 
 @pytest.mark.parametrize(

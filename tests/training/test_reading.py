@@ -151,6 +151,14 @@ def test_plain_text(read):
     assert read("a.jsonl", '{"a"', format="text") == [Example('{"a"')]
 
 
+@pytest.mark.parametrize("word", ["text", "messages"])
+def test_prose_that_lists_a_columns_name_is_not_a_table(read, word):
+    lines = ["A first line.", f"It reads images, {word}, and sound.", "Then, it stops, for good"]
+    assert [row.text for row in read("a.txt", "\n".join(lines))] == lines
+    assert read("a.txt", "id,text\n1,one") == [Example("one")]
+    assert read("a.txt", "id, body\n1, one", text_column="body") == [Example("one")]
+
+
 def test_spaces_after_delimiters_are_padding_if_the_header_has_them(read):
     assert read("a.csv", 'prompt, completion\na, "b, c"\n') == [exchange("a", "b, c")]
 

@@ -74,12 +74,15 @@ def continue_adapter(
 
 
 def save_adapter(
-    model: CausalLM, folder: Path, step: int, *, base: str, config: FinetuneConfig, rows: int
+    model: CausalLM, folder: Path, step: int, epochs: float, *, base: str, config: FinetuneConfig, rows: int
 ) -> None:
     """Write the model's adapter as a PEFT folder, with the facts of its training that `inspect` shows."""
     facts = {
+        "optimizer": "AdamW",
         "learning_rate": config.peak_lr,
+        "schedule": config.schedule,
         "steps": step,
+        "epochs": epochs,
         "batch_size": config.rows_per_step,
         "examples": rows,
     }

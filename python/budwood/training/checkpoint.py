@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from budwood.errors import FormatError, StateError, UnsupportedError
 from budwood.io import open_tensors, save
 from budwood.io.text import parse_json
+from budwood.lora.containers import CHECKPOINT_FORMAT
 from budwood.training.config import flag
 
-FORMAT = "budwood-checkpoint"
 VERSION = 1
 
 Arrays: TypeAlias = Mapping[str, NDArray[np.float32]]
@@ -48,7 +48,7 @@ class RunState:
 def write_checkpoint(path: Path, state: RunState, identity: Mapping[str, Any], arrays: Arrays) -> None:
     """Save the arrays, the state, and the identity: everything else that decides the result."""
     metadata = {
-        "format": FORMAT,
+        "format": CHECKPOINT_FORMAT,
         "version": str(VERSION),
         "state": json.dumps(dataclasses.asdict(state)),
         "identity": json.dumps(identity, sort_keys=True),
@@ -66,7 +66,7 @@ class Checkpoint:
         except FormatError as error:
             raise FormatError(f"{error}. The run cannot be resumed from it: {_AGAIN}") from None
         metadata = self._file.metadata
-        if metadata.get("format") != FORMAT:
+        if metadata.get("format") != CHECKPOINT_FORMAT:
             raise FormatError(f"{path} is not a Budwood checkpoint; {_AGAIN}")
         if metadata.get("version") != str(VERSION):
             raise UnsupportedError(

@@ -171,11 +171,11 @@ def _prepare(
     if any(theirs != identity for theirs in ranks.all_gather(identity)):
         raise StateError("the ranks have different data, models or settings; give each the same")
 
-    def export(target: Path, step: int) -> None:
+    def export(target: Path, step: int, epochs: float) -> None:
         if config.full:
             model.save_pretrained(target)
         else:
-            save_adapter(model, target, step, base=os.fspath(name), config=config, rows=len(train))
+            save_adapter(model, target, step, epochs, base=os.fspath(name), config=config, rows=len(train))
 
     run = Run(model, steps, validation, config, identity, export, folder, ranks, progress, StopRequests())
     checkpoint = None

@@ -30,7 +30,7 @@ class Run:
 
     Attributes:
         identity: What decides the result, which a resumed run must share.
-        export: Writes the adapter or the model, as it is at that step, into an empty folder.
+        export: Writes the adapter or the model, as it is after those steps and epochs, into an empty folder.
         total: The step at which the run ends.
     """
 
@@ -39,7 +39,7 @@ class Run:
     valid: Corpus | None
     config: FinetuneConfig
     identity: Mapping[str, Any]
-    export: Callable[[Path, int], None]
+    export: Callable[[Path, int, float], None]
     folder: RunFolder
     ranks: Ranks
     progress: Progress
@@ -141,8 +141,7 @@ class Run:
                         "tokens": totals.tokens,
                         "seconds": seconds,
                     }
-                    epoch = round((index + 1) / self.steps.per_epoch, 4)
-                    self._metrics.append(record | {"lr": lr, "grad_norm": norm, "epoch": epoch})
+                    self._metrics.append(record | {"lr": lr, "grad_norm": norm, "epoch": self._epochs_done()})
                 task.update(state.step, totals.tokens, loss)
                 if signal := self._validate_if_due():
                     return signal
@@ -157,6 +156,9 @@ class Run:
 
     def _next_index(self) -> int:
         return self.steps.index(self.state.epoch, self.state.row)
+
+    def _epochs_done(self) -> float:
+        return round(self._next_index() / self.steps.per_epoch, 4)
 
     def _validate_if_due(self) -> int:
         state, config = self.state, self.config
@@ -187,7 +189,7 @@ class Run:
         return 0
 
     def _write_weights(self, folder: Path) -> None:
-        self.export(folder, self.state.step)
+        self.export(folder, self.state.step, self._epochs_done())
 
     def _save(self) -> None:
         if not self.trainer.is_finite():

@@ -18,7 +18,7 @@ from budwood.io.paths import StrPath, as_path, describe_failed_download, open_in
 from budwood.io.text import detect_encoding, open_text
 from budwood.training import formats
 from budwood.training.config import DataConfig
-from budwood.training.layouts import Example, ExampleParser
+from budwood.training.layouts import Columns, Example, ExampleParser
 
 Split: TypeAlias = Literal["train", "valid", "test"]
 Data: TypeAlias = StrPath | Sequence[Mapping[str, Any] | str]
@@ -185,16 +185,23 @@ class DataFile(Source):
             elif (
                 kind == "text"
                 and (table := formats.Table.find(head, config.columns))
-                and len(table.header) > 1
+                and not _may_be_prose(table, config.columns)
             ):
                 kind = "csv"
         if kind == "text":
             return formats.PlainText(config.sample_by == "paragraph")
         if kind == "json":
             return formats.JsonStream() if re.match(r"\s*(\[|\{[ \t]*[\r\n])", start) else formats.JsonLines()
-        if table := formats.Table.find(head, config.columns):
-            return table
-        raise formats.Table.mismatch(head, config.columns)
+        table = formats.Table.find(head, config.columns)
+        line = table.header_line if table else 1
+        if line == len(head) and len(start) == _HEAD_CHARACTERS:  # that line goes on beyond `start`
+            raise formats.RowError(
+                line,
+                f"the header must end within {_HEAD_CHARACTERS:,} characters; remove some columns",
+            )
+        if table is None:
+            raise formats.Table.mismatch(head, config.columns)
+        return table
 
     def _index_any(self, choice: formats.Format) -> None:
         try:
@@ -221,6 +228,13 @@ class DataFile(Source):
 
         with self._cursor() as cursor:
             self._check(values(cursor))
+
+
+def _may_be_prose(table: formats.Table, columns: Columns) -> bool:
+    """Whether a header could be a line of plain text, such as "Images, text, and sound"."""
+    parts = columns.match(table.header) or {}
+    is_one_common_word = columns == Columns() and parts.keys().isdisjoint(("prompt", "instruction"))
+    return len(table.header) == 1 or (table.padded and is_one_common_word)
 
 
 def open_source(data: Data, config: DataConfig, *splits: Split) -> Source:
