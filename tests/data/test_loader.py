@@ -200,7 +200,11 @@ def test_mapped_arrays(tmp_path):
     assert dataset[5][0].tolist() == [10, 11]
     (tmp_path / "cut.npy").write_bytes((tmp_path / "x.npy").read_bytes()[:-10])
     (tmp_path / "text.npy").write_text("1,2,3")
-    for name, error in [("cut", bw.FormatError), ("text", bw.FormatError), ("absent", FileNotFoundError)]:
+    for name, error in [
+        ("cut", bw.errors.FormatError),
+        ("text", bw.errors.FormatError),
+        ("absent", FileNotFoundError),
+    ]:
         with pytest.raises(error, match=name):
             data.ArrayDataset(tmp_path / f"{name}.npy")
 
@@ -246,3 +250,29 @@ def test_collation():
 def test_mistakes(code, words):
     with pytest.raises(bw.BudwoodError, match=words):
         eval(code, {**vars(data), "bw": bw})
+
+
+def test_pytorchs_worker_keywords():
+    loader = DataLoader(range(4), num_workers=2, prefetch_factor=3, persistent_workers=True)
+    assert (loader.prefetch_depth, [batch.item() for batch in loader]) == (6, [0, 1, 2, 3])
+
+
+def test_a_forked_child_must_start_its_own_iteration():
+    script = """
+import os, signal, sys
+import budwood as bw
+
+loader = bw.data.DataLoader(range(50), num_workers=2)
+batches = iter(loader)
+next(batches)
+if os.fork() == 0:
+    signal.alarm(20)
+    try:
+        list(batches)
+    except bw.errors.StateError:
+        sys.exit(len(list(loader)))
+    sys.exit(1)
+print(os.waitstatus_to_exitcode(os.wait()[1]), len(list(batches)))
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert result.stdout.split() == ["50", "49"]

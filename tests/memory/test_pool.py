@@ -158,6 +158,6 @@ def test_health_names_the_cause_of_misses():
 @pytest.mark.parametrize("limit", [{"max_bytes": -1}, {"max_buffers": 1.5}, {"idle_seconds": float("nan")}])
 def test_a_bad_limit_changes_nothing(limit):
     before = memory.settings()
-    with pytest.raises(bw.InvalidArgumentError, match=next(iter(limit))):
+    with pytest.raises(bw.errors.InvalidArgumentError, match=next(iter(limit))):
         memory.configure(max_per_class=1, **limit)
     assert memory.settings() == before

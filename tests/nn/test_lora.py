@@ -116,7 +116,7 @@ def test_dropout_follows_a_token_into_the_logit_rows():
 @pytest.mark.parametrize("arguments", [{"rank": 0}, {"rank": 1.5}, {"dropout": 2}, {"alpha": float("nan")}])
 def test_bad_settings_leave_the_layer_as_it_was(arguments):
     layer = nn.Linear(2, 2)
-    with pytest.raises(bw.InvalidArgumentError):
+    with pytest.raises(bw.errors.InvalidArgumentError):
         layer.add_lora(**arguments)
     assert layer.lora is None
     assert layer.weight.requires_grad

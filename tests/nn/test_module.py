@@ -78,7 +78,7 @@ def test_state_survives_loading_copying_and_pickling(packed):
 def test_a_state_that_does_not_fit_changes_nothing():
     net, state = Net(), Net().state_dict()
     before = copy.deepcopy(net.state_dict())
-    with pytest.raises(bw.ShapeError, match=r"head.weight has shape \(5, 4\), not \(4,\)"):
+    with pytest.raises(bw.errors.ShapeError, match=r"head.weight has shape \(5, 4\), not \(4,\)"):
         net.load_state_dict({**state, "head.weight": bw.zeros(4)})
     state["extra"] = state.pop("gain")
     with pytest.raises(RuntimeError, match="missing keys gain; unexpected keys extra"):
@@ -202,6 +202,32 @@ def test_predict_batches_and_its_metrics():
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(inference.get_phase_metrics).result() == inference.PhaseMetrics()
     inference.reset_phase_metrics()
-    with pytest.raises(bw.ShapeError):
+    with pytest.raises(bw.errors.ShapeError):
         model.predict_batches([x, x.T])
     assert (inference.get_phase_metrics().batches, model.training, bw.is_grad_enabled()) == (1, True, True)
+
+
+def test_a_container_takes_in_members_assigned_as_attributes():
+    class Block(nn.Sequential):
+        def __init__(self):
+            super().__init__(nn.Identity())
+            self.activation = nn.ReLU()
+            self.note = "not a member"
+
+    block = Block()
+    assert (len(block), block(bw.tensor([-1.0, 1.0])).tolist()) == (2, [0, 1])
+    del block.activation
+    assert (len(block), block(bw.tensor([-1.0, 1.0])).tolist()) == (1, [-1, 1])
+
+    heads = nn.ModuleDict()
+    heads.first = nn.ReLU()
+    assert heads.keys() == ["first"]
+    with pytest.raises(KeyError):
+        heads.eval()["training"]
+
+
+def test_a_module_casts_by_method():
+    layer = nn.Linear(2, 2)
+    for cast, dtype in ((layer.half, bw.float16), (layer.bfloat16, bw.bfloat16), (layer.float, bw.float32)):
+        assert cast() is layer
+        assert (layer.weight.dtype, layer.bias.dtype) == (dtype, dtype)

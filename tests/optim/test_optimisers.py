@@ -104,3 +104,13 @@ def test_a_closure_a_custom_update_and_zeroing_in_place():
 def test_mistakes(code, words):
     with pytest.raises(bw.BudwoodError, match=words):
         eval(code, {**vars(optim), "w": bw.zeros(2, requires_grad=True)})
+
+
+def test_a_16_bit_parameter_resumes_with_unrounded_state():
+    parameter = bw.tensor(START, bw.bfloat16, requires_grad=True)
+    first, second = optim.Adam([parameter]), optim.Adam([parameter])
+    parameter.grad = bw.tensor(START, bw.bfloat16)
+    first.step()
+    second.load_state_dict(first.state_dict())
+    for name in ("exp_avg", "exp_avg_sq"):
+        assert second.state[parameter][name].tolist() == first.state[parameter][name].tolist()

@@ -183,8 +183,8 @@ def test_user_defined_functions():
     ("backward", "error"),
     [
         (lambda g: (), AutogradError),
-        (lambda g: g[:2], bw.ShapeError),
-        (lambda g: 1.0, bw.DTypeError),
+        (lambda g: g[:2], bw.errors.ShapeError),
+        (lambda g: 1.0, bw.errors.DTypeError),
         (lambda g: {}[0], KeyError),
     ],
 )

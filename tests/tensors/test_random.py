@@ -73,7 +73,7 @@ def test_multinomial_follows_the_weights(replacement):
 
 @pytest.mark.parametrize("weights", [[0.0, 0.0], [1.0, -1.0], [1.0, float("nan")]])
 def test_multinomial_refuses_impossible_weights(weights):
-    with pytest.raises(bw.InvalidArgumentError, match="multinomial"):
+    with pytest.raises(bw.errors.InvalidArgumentError, match="multinomial"):
         bw.multinomial(bw.tensor(weights), 1)
 
 

@@ -2,6 +2,7 @@
 
 import atexit
 import itertools
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -32,6 +33,18 @@ def _stop_workers() -> None:
         prefetcher.close()
 
 
+# A forked child has none of the threads, so it must neither wait for them nor stop them.
+_inherited: set[_core.Prefetcher] = set()
+
+
+def _disown_workers() -> None:
+    _inherited.update(_running)
+    _running.clear()
+
+
+os.register_at_fork(after_in_child=_disown_workers)
+
+
 def rng() -> np.random.Generator:
     """A NumPy generator for random transforms. Each call starts a new stream.
 
@@ -49,9 +62,10 @@ def _at_least(name: str, value: int, least: int) -> int:
 class DataLoader:
     """The batches of a dataset (see `Dataset`). Each iteration is the next epoch.
 
-    `num_workers` C++ threads fetch at most `prefetch_depth` batches ahead, by default two each. The order
-    and every random draw during a fetch depend only on `seed`, the epoch and the index; without a seed, one
-    is drawn from `generator` or the default generator. `pin_memory` changes nothing.
+    `num_workers` C++ threads fetch at most `prefetch_depth` batches ahead, by default `prefetch_factor` (two)
+    each. The order and every random draw during a fetch depend only on `seed`, the epoch and the index;
+    without a seed, one is drawn from `generator` or the default generator. `pin_memory` and
+    `persistent_workers` change nothing.
     """
 
     def __init__(
@@ -69,6 +83,8 @@ class DataLoader:
         seed: int | None = None,
         generator: Generator | None = None,
         prefetch_depth: int | None = None,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
     ) -> None:
         readable = any(hasattr(dataset, name) for name in ("__getitem__", "__getitems__", "get_batch"))
         if not readable or not hasattr(dataset, "__len__"):
@@ -88,7 +104,8 @@ class DataLoader:
         self.collate_fn = collate_fn
         self.drop_last = drop_last
         self.num_workers = _at_least("num_workers", num_workers, 0)
-        depth = 2 * num_workers if prefetch_depth is None else prefetch_depth
+        each = 2 if prefetch_factor is None else _at_least("prefetch_factor", prefetch_factor, 1)
+        depth = each * num_workers if prefetch_depth is None else prefetch_depth
         self.prefetch_depth = _at_least("prefetch_depth", depth, 1 if num_workers else 0)
         self.seed = next_key(generator) if seed is None else _at_least("seed", seed, 0)
         self.set_epoch(0)
@@ -213,7 +230,14 @@ def _prefetched(fetch: Callable[[int], Any], count: int, workers: int, depth: in
     prefetcher = _core.Prefetcher(fetch, count, workers, depth)
     _running.add(prefetcher)
     try:
-        yield from prefetcher
+        for _ in range(count):
+            if prefetcher in _inherited:
+                raise StateError("a loader's workers do not survive a fork; iterate it afresh in the child")
+            try:
+                yield next(prefetcher)
+            except StopIteration:  # closed at exit
+                return
     finally:
-        prefetcher.close()
-        _running.discard(prefetcher)
+        if prefetcher not in _inherited:
+            prefetcher.close()
+            _running.discard(prefetcher)

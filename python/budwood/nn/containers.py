@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, Self, TypeVar, overload
 
 from budwood import _core
@@ -23,14 +23,25 @@ class _Container(Module, Generic[_Member]):
     """Keeps its members as attributes, like any module, and their names in order."""
 
     _kind: type = Module
+    _names: Sequence[str] = ()  # replaced, never changed
 
-    def __init__(self) -> None:
-        self._names: list[str] = []
+    def _enlist(self, name: str) -> None:
+        if name not in self._names:
+            self._names = [*self._names, name]
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if isinstance(value, self._kind):
+            self._enlist(name)
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        self._names = [each for each in self._names if each != name]
 
     def _register(self, name: str, value: object, kind: type) -> None:
         super()._register(name, value, kind)
-        if kind is self._kind and name not in self._names:
-            self._names = [*self._names, name]
+        if kind is self._kind:  # None holds a place too
+            self._enlist(name)
 
     def _put(self, name: str, member: object) -> None:
         if self._kind is Parameter and type(member) is Tensor:
@@ -40,7 +51,6 @@ class _Container(Module, Generic[_Member]):
     def _take(self, name: str) -> _Member:
         member: _Member = vars(self)[name]
         delattr(self, name)
-        self._names = [each for each in self._names if each != name]
         return member
 
     def _items(self) -> list[tuple[str, _Member]]:
@@ -138,6 +148,8 @@ class _Dict(_Container[_Member]):
         return self._items()
 
     def __getitem__(self, name: str) -> _Member:
+        if name not in self._names:
+            raise KeyError(name)
         member: _Member = vars(self)[name]
         return member
 

@@ -292,6 +292,18 @@ class Module:
         _revise()
         return self
 
+    def float(self) -> Self:
+        """Cast the floating-point parameters and buffers to float32."""
+        return self.to(DType.float32)
+
+    def half(self) -> Self:
+        """Cast the floating-point parameters and buffers to float16."""
+        return self.to(DType.float16)
+
+    def bfloat16(self) -> Self:
+        """Cast the floating-point parameters and buffers to bfloat16."""
+        return self.to(DType.bfloat16)
+
     def cpu(self) -> Self:
         """This module, which is always on the CPU."""
         return self

@@ -128,4 +128,4 @@ def _restored(name: str, value: Any, parameter: Tensor) -> Any:
         raise ShapeError(
             f"the saved {name} has shape {tuple(value.shape)}, and its parameter {parameter.shape}"
         )
-    return tensor(value, parameter.dtype)
+    return tensor(value)  # in its own type: a 16-bit parameter has float32 state

@@ -1,5 +1,7 @@
 """Tensors and the functions on them, under PyTorch's names."""
 
+from math import inf, nan, pi
+
 from budwood._core import DType
 from budwood.tensors.core import Tensor
 from budwood.tensors.creation import (
@@ -187,6 +189,7 @@ from budwood.tensors.shapes import (
     unsqueeze,
     vstack,
 )
+from budwood.tensors.size import Size
 from budwood.tensors.threads import get_num_threads, set_num_threads
 
 # PyTorch's other spellings
@@ -196,6 +199,7 @@ clip, concat = clamp, cat
 __all__ = [
     "DType",
     "Generator",
+    "Size",
     "Tensor",
     "abs",
     "add",
@@ -277,6 +281,7 @@ __all__ = [
     "iinfo",
     "index_add",
     "index_select",
+    "inf",
     "inference_mode",
     "int",
     "int8",
@@ -320,6 +325,7 @@ __all__ = [
     "mul",
     "multinomial",
     "mv",
+    "nan",
     "nan_to_num",
     "narrow",
     "ne",
@@ -333,6 +339,7 @@ __all__ = [
     "ones_like",
     "outer",
     "permute",
+    "pi",
     "pow",
     "prod",
     "rand",

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 from budwood.errors import DTypeError, InvalidArgumentError, OutOfRangeError, ShapeError
 
 Dims: TypeAlias = int | Sequence[int] | None
-Size: TypeAlias = int | Sequence[int]
+Sizes: TypeAlias = int | Sequence[int]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
@@ -53,6 +53,15 @@ def integers(name: str, values: Sequence[Any]) -> list[int]:
         return list(map(operator.index, values))
     except TypeError:
         raise DTypeError(f"{name}: expected integers, got {tuple(values)}") from None
+
+
+def either_way(name: str, positional: Sequence[Any], keyword: Sizes | None) -> list[int]:
+    """`integers`, for a call that may also be written `f(size=(2, 3))`."""
+    if keyword is None:
+        return integers(name, positional)
+    if positional:
+        raise DTypeError(f"{name}: got both {tuple(positional)} and, by keyword, {keyword}")
+    return integers(name, (keyword,))
 
 
 def broadcast_shape(name: str, shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any, Self, overload
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, Self, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,8 +19,11 @@ from budwood.tensors import (
     pointwise,
     shapes,
 )
-from budwood.tensors.arguments import Size, axis_of, integers
+from budwood.tensors.arguments import Sizes, axis_of, integers
 from budwood.tensors.methods import Methods
+from budwood.tensors.size import Size
+
+_sizes_of: Callable[[TensorBase], tuple[int, ...]] = vars(TensorBase)["shape"].fget
 
 
 def _restore(cls: type[Tensor], bits: NDArray[Any], dtype: str, requires_grad: bool) -> Tensor:
@@ -39,7 +42,7 @@ class Tensor(Methods, TensorBase):
     _origin: tuple[Tensor, Any]  # set on a view `base[key]`; see `indexing.overwrite`
 
     __array_priority__ = 1000  # makes `array * tensor` a tensor
-    device = "cpu"
+    device = dtypes.CPU
 
     def __new__(cls, *data: Any) -> Self:
         """Wrap a tensor, copy data as float32, or allocate a shape."""
@@ -52,9 +55,14 @@ class Tensor(Methods, TensorBase):
     # Layout
 
     @property
+    def shape(self) -> Size:
+        """The size of each dimension."""
+        return Size(_sizes_of(self))
+
+    @property
     def ndim(self) -> int:
         """The number of dimensions."""
-        return len(self.shape)
+        return len(_sizes_of(self))
 
     @property
     def nbytes(self) -> int:
@@ -73,10 +81,10 @@ class Tensor(Methods, TensorBase):
 
     def dim(self) -> int:
         """The number of dimensions."""
-        return len(self.shape)
+        return len(_sizes_of(self))
 
     @overload
-    def size(self, dim: None = None) -> tuple[int, ...]: ...
+    def size(self, dim: None = None) -> Size: ...
     @overload
     def size(self, dim: int) -> int: ...
     def size(self, dim: int | None = None) -> Any:
@@ -103,7 +111,7 @@ class Tensor(Methods, TensorBase):
         """Whether the elements are floats."""
         return self.dtype.is_floating_point
 
-    def view(self, *shape: Size | DType) -> Tensor:
+    def view(self, *shape: Sizes | DType) -> Tensor:
         """The same memory in another shape, or read as another type of the same size."""
         if shape and isinstance(shape[0], DType):
             return _core.bitcast(self, shape[0])
@@ -150,6 +158,21 @@ class Tensor(Methods, TensorBase):
         if create_graph:
             raise UnsupportedError("backward: Budwood has first derivatives only, so no create_graph")
         _core.backward((self,), (gradient,), retain_graph or False)
+
+    def retain_grad(self) -> None:
+        """Only a leaf keeps its gradient. For any other tensor, use `autograd.grad`."""
+        if not (self.is_leaf and self.requires_grad):
+            raise UnsupportedError(
+                "retain_grad: only a leaf that requires a gradient keeps one; "
+                "use budwood.autograd.grad(loss, tensor, retain_graph=True)"
+            )
+
+    def register_hook(self, hook: object) -> NoReturn:
+        """There are no backward hooks. Use `autograd.grad` or an `autograd.Function`."""
+        raise UnsupportedError(
+            "register_hook: Budwood has no backward hooks; read a gradient with budwood.autograd.grad, "
+            "or change it by passing the tensor through a budwood.autograd.Function"
+        )
 
     def detach(self) -> Tensor:
         """A view of the same memory with no history."""
@@ -199,7 +222,8 @@ class Tensor(Methods, TensorBase):
 
     def item(self) -> Any:
         """The only element, as a Python number."""
-        return _core.item(self)
+        value = _core.item(self)
+        return value % 2**64 if value < 0 and self.dtype is DType.uint64 else value  # the core's are int64
 
     def tolist(self) -> Any:
         """The values as nested lists of Python numbers."""
@@ -221,15 +245,15 @@ class Tensor(Methods, TensorBase):
         return bool(_core.item(self))
 
     def __float__(self) -> float:
-        return float(_core.item(self))
+        return float(self.item())
 
     def __int__(self) -> int:
-        return int(_core.item(self))
+        return int(self.item())
 
     def __index__(self) -> int:
         if self.dtype.is_floating_point or self.numel() != 1:
             raise DTypeError(f"only one integer can be an index, not {self.dtype.name} of shape {self.shape}")
-        return int(_core.item(self))
+        return int(self.item())
 
     def __len__(self) -> int:
         if not self.shape:

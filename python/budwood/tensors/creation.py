@@ -12,7 +12,7 @@ from budwood import _core
 from budwood._core import DType, TensorBase
 from budwood.errors import DTypeError, InvalidArgumentError
 from budwood.tensors import dtypes
-from budwood.tensors.arguments import Size, integers
+from budwood.tensors.arguments import Sizes, either_way, integers
 from budwood.tensors.interop import from_dlpack, from_numpy
 
 if TYPE_CHECKING:
@@ -45,6 +45,12 @@ def finish(values: Tensor, options: Options, default: DType) -> Tensor:
     return values
 
 
+def _with_arrays(data: Any) -> Any:
+    if isinstance(data, (list, tuple)):
+        return list(map(_with_arrays, data))
+    return data.__array__() if hasattr(data, "__array__") else data
+
+
 def _view_of(data: Any) -> Tensor:
     if isinstance(data, TensorBase):
         return _core.detach(data)
@@ -53,7 +59,10 @@ def _view_of(data: Any) -> Tensor:
     if hasattr(data, "__dlpack__"):
         return from_dlpack(data.detach() if hasattr(data, "detach") else data)
     try:
-        array = np.asarray(data)
+        try:
+            array = np.asarray(data)
+        except TypeError:  # NumPy cannot read the elements of bfloat16 and float8 tensors
+            array = np.asarray(_with_arrays(data))
     except ValueError as error:
         raise InvalidArgumentError(f"tensor: the rows differ in length ({error})") from None
     return from_numpy(array)
@@ -87,13 +96,13 @@ def as_tensor(data: Any, dtype: DType | None = None, device: object = None) -> T
     return finish(values, options, _natural_dtype(values))
 
 
-def empty(*size: Size, **options: Unpack[Options]) -> Tensor:
+def empty(*sizes: Sizes, size: Sizes | None = None, **options: Unpack[Options]) -> Tensor:
     """A tensor whose values are whatever its buffer last held."""
     dtype = dtype_from(options, dtypes.float32)
-    return finish(_core.empty(integers("empty", size), dtype), options, dtype)
+    return finish(_core.empty(either_way("empty", sizes, size), dtype), options, dtype)
 
 
-def full(size: Size, fill_value: Any, **options: Unpack[Options]) -> Tensor:
+def full(size: Sizes, fill_value: Any, **options: Unpack[Options]) -> Tensor:
     """A tensor of one value, whose Python type gives the default element type."""
     if hasattr(fill_value, "item"):  # a tensor's or NumPy's scalar
         fill_value = fill_value.item()
@@ -103,14 +112,14 @@ def full(size: Size, fill_value: Any, **options: Unpack[Options]) -> Tensor:
     return finish(_core.full(integers("full", (size,)), fill_value, dtype), options, dtype)
 
 
-def zeros(*size: Size, **options: Unpack[Options]) -> Tensor:
+def zeros(*sizes: Sizes, size: Sizes | None = None, **options: Unpack[Options]) -> Tensor:
     """A tensor of zeros."""
-    return full(integers("zeros", size), 0.0, **options)
+    return full(either_way("zeros", sizes, size), 0.0, **options)
 
 
-def ones(*size: Size, **options: Unpack[Options]) -> Tensor:
+def ones(*sizes: Sizes, size: Sizes | None = None, **options: Unpack[Options]) -> Tensor:
     """A tensor of ones."""
-    return full(integers("ones", size), 1.0, **options)
+    return full(either_way("ones", sizes, size), 1.0, **options)
 
 
 def like(input: Tensor, options: Options) -> Options:
@@ -138,7 +147,7 @@ def ones_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     return full_like(input, 1, **options)
 
 
-def new_empty(input: Tensor, *size: Size, **options: Unpack[Options]) -> Tensor:
+def new_empty(input: Tensor, *size: Sizes, **options: Unpack[Options]) -> Tensor:
     """An uninitialised tensor of this one's type."""
     return empty(*size, **like(input, options))
 
@@ -148,12 +157,12 @@ def new_full(input: Tensor, size: Sequence[int], fill_value: float, **options: U
     return full(size, fill_value, **like(input, options))
 
 
-def new_zeros(input: Tensor, *size: Size, **options: Unpack[Options]) -> Tensor:
+def new_zeros(input: Tensor, *size: Sizes, **options: Unpack[Options]) -> Tensor:
     """Zeros of this tensor's type."""
     return zeros(*size, **like(input, options))
 
 
-def new_ones(input: Tensor, *size: Size, **options: Unpack[Options]) -> Tensor:
+def new_ones(input: Tensor, *size: Sizes, **options: Unpack[Options]) -> Tensor:
     """Ones of this tensor's type."""
     return ones(*size, **like(input, options))
 

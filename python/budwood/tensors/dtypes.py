@@ -69,10 +69,20 @@ def check_device(device: object) -> None:
         raise UnsupportedError(f"Budwood runs on the CPU only; use 'cpu' in place of {device!r}")
 
 
-def device(name: str) -> str:
+class Device(str):
+    """A device's name, with the `type` that code written for PyTorch reads."""
+
+    __slots__ = ()
+    type = "cpu"
+
+
+CPU = Device("cpu")
+
+
+def device(name: str) -> Device:
     """The device of that name, for code written for PyTorch. There is only "cpu"."""
     check_device(name)
-    return "cpu"
+    return CPU
 
 
 @dataclass(frozen=True)

@@ -67,14 +67,22 @@ def no_grad(function: Callable[..., Any] | None = None, /) -> Any:
     return GradMode(False) if function is None else GradMode(False)(function)
 
 
-def enable_grad() -> GradMode:
+@overload
+def enable_grad() -> GradMode: ...
+@overload
+def enable_grad(function: _Function, /) -> _Function: ...
+def enable_grad(function: Callable[..., Any] | None = None, /) -> Any:
     """Record gradients, even inside `no_grad`."""
-    return GradMode(True)
+    return GradMode(True) if function is None else GradMode(True)(function)
 
 
-def inference_mode(mode: bool = True) -> GradMode:
+@overload
+def inference_mode(mode: bool = True) -> GradMode: ...
+@overload
+def inference_mode(mode: _Function) -> _Function: ...
+def inference_mode(mode: bool | Callable[..., Any] = True) -> Any:
     """The same as `no_grad`, which has no overhead left to remove."""
-    return GradMode(not mode)
+    return no_grad(mode) if callable(mode) else GradMode(not mode)
 
 
 class set_grad_enabled:

@@ -54,6 +54,8 @@ def readable_array(tensor: Tensor) -> NDArray[Any]:
 
 def from_dlpack(source: Any) -> Tensor:
     """A tensor over the memory of a DLPack producer, such as a PyTorch tensor, or of a capsule."""
+    if isinstance(source, _core.TensorBase):
+        return _core.detach(source)  # through a capsule, each tensor would own the last, without limit
     if hasattr(source, "__dlpack__"):
         try:
             source = source.__dlpack__(max_version=(1, 0))

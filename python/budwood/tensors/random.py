@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Literal, Self, Unpack
 from budwood import _core
 from budwood.errors import DTypeError, InvalidArgumentError, ShapeError
 from budwood.tensors import dtypes
-from budwood.tensors.arguments import Size, integers
+from budwood.tensors.arguments import Sizes, either_way, integers
 from budwood.tensors.creation import Options, as_tensor, dtype_from, finish, like
 
 if TYPE_CHECKING:
@@ -133,14 +133,18 @@ def _floats(
     return finish(values, options, dtype)
 
 
-def rand(*size: Size, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
+def rand(
+    *sizes: Sizes, size: Sizes | None = None, generator: Generator | None = None, **options: Unpack[Options]
+) -> Tensor:
     """Uniform values in [0, 1)."""
-    return _floats("uniform", integers("rand", size), generator, options)
+    return _floats("uniform", either_way("rand", sizes, size), generator, options)
 
 
-def randn(*size: Size, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
+def randn(
+    *sizes: Sizes, size: Sizes | None = None, generator: Generator | None = None, **options: Unpack[Options]
+) -> Tensor:
     """Standard normal values."""
-    return _floats("normal", integers("randn", size), generator, options)
+    return _floats("normal", either_way("randn", sizes, size), generator, options)
 
 
 def rand_like(input: Tensor, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
@@ -154,7 +158,11 @@ def randn_like(input: Tensor, *, generator: Generator | None = None, **options: 
 
 
 def normal(
-    mean: Tensor | float, std: Tensor | float, size: Size | None = None, *, generator: Generator | None = None
+    mean: Tensor | float,
+    std: Tensor | float,
+    size: Sizes | None = None,
+    *,
+    generator: Generator | None = None,
 ) -> Tensor:
     """Normal values. Without `size`, they have the shape that `mean` and `std` broadcast to."""
     shape = (as_tensor(mean) + std).shape if size is None else size
@@ -163,8 +171,8 @@ def normal(
 
 def randint(
     low: int = 0,
-    high: Size | None = None,
-    size: Size | None = None,
+    high: Sizes | None = None,
+    size: Sizes | None = None,
     *,
     generator: Generator | None = None,
     **options: Unpack[Options],

@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING, Literal
 
 from budwood import _core
 from budwood.errors import DTypeError, InvalidArgumentError, OutOfRangeError, ShapeError
-from budwood.tensors.arguments import Dims, Size, axes_of, axis_of, broadcast_shape, integers, numpy_keywords
+from budwood.tensors.arguments import (
+    Dims,
+    Sizes,
+    axes_of,
+    axis_of,
+    broadcast_shape,
+    either_way,
+    integers,
+    numpy_keywords,
+)
 from budwood.tensors.creation import arange, as_tensor
 from budwood.tensors.interop import from_numpy, raw_array
 
@@ -22,9 +31,9 @@ def numel(input: Tensor) -> int:
     return math.prod(input.shape)
 
 
-def reshape(input: Tensor, *shape: Size) -> Tensor:
+def reshape(input: Tensor, *sizes: Sizes, shape: Sizes | None = None) -> Tensor:
     """The same elements in another shape, where one size may be -1. It copies only if it must."""
-    return _core.reshape(input, integers("reshape", shape))
+    return _core.reshape(input, either_way("reshape", sizes, shape))
 
 
 def reshape_as(input: Tensor, other: Tensor) -> Tensor:
@@ -68,9 +77,9 @@ def squeeze(input: Tensor, dim: Dims = None) -> Tensor:
     )
 
 
-def permute(input: Tensor, *dims: Size) -> Tensor:
+def permute(input: Tensor, *order: Sizes, dims: Sizes | None = None) -> Tensor:
     """Reorder the dimensions."""
-    return _core.permute(input, integers("permute", dims))
+    return _core.permute(input, either_way("permute", order, dims))
 
 
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
@@ -89,7 +98,7 @@ def t(input: Tensor) -> Tensor:
     return transpose(input, 0, -1)
 
 
-def movedim(input: Tensor, source: Size, destination: Size) -> Tensor:
+def movedim(input: Tensor, source: Sizes, destination: Sizes) -> Tensor:
     """Move dimensions to new places; the others keep their order."""
     sources, places = axes_of("movedim", source, input.ndim), axes_of("movedim", destination, input.ndim)
     if len(sources) != len(places):
@@ -100,7 +109,7 @@ def movedim(input: Tensor, source: Size, destination: Size) -> Tensor:
     return _core.permute(input, order)
 
 
-def expand(input: Tensor, *size: Size) -> Tensor:
+def expand(input: Tensor, *size: Sizes) -> Tensor:
     """Stretch dimensions of size 1, and add leading ones, without copying. -1 keeps a size."""
     sizes = integers("expand", size)
     for axis, old in zip(range(len(sizes) - 1, -1, -1), reversed(input.shape), strict=False):
@@ -166,7 +175,7 @@ def select(input: Tensor, dim: int, index: int) -> Tensor:
     return _core.reshape(_core.slice(input, axis, index, index + 1, 1), shape[:axis] + shape[axis + 1 :])
 
 
-def split(input: Tensor, split_size_or_sections: Size, dim: int = 0) -> tuple[Tensor, ...]:
+def split(input: Tensor, split_size_or_sections: Sizes, dim: int = 0) -> tuple[Tensor, ...]:
     """Pieces of one size, the last perhaps shorter, or of the listed sizes."""
     axis, size = _axis_and_size("split", input, dim)
     if isinstance(split_size_or_sections, Sequence):
@@ -234,7 +243,7 @@ def hstack(tensors: Sequence[Tensor]) -> Tensor:
     return cat(parts, 1 if parts[0].ndim > 1 else 0)
 
 
-def repeat(input: Tensor, *repeats: Size) -> Tensor:
+def repeat(input: Tensor, *repeats: Sizes) -> Tensor:
     """Copies of the whole tensor, so many along each dimension."""
     counts = integers("repeat", repeats)
     if len(counts) < input.ndim or min(counts, default=0) < 0:
@@ -245,7 +254,7 @@ def repeat(input: Tensor, *repeats: Size) -> Tensor:
     return _core.reshape(copies, [count * size for count, size in pairs])
 
 
-def tile(input: Tensor, *dims: Size) -> Tensor:
+def tile(input: Tensor, *dims: Sizes) -> Tensor:
     """`repeat`, with missing leading counts taken as 1."""
     counts = integers("tile", dims)
     return repeat(input, [1] * (input.ndim - len(counts)) + counts)
@@ -266,7 +275,7 @@ def repeat_interleave(input: Tensor, repeats: Tensor | int, dim: int | None = No
     return _core.index_select(input, axis, from_numpy(raw_array(arange(size)).repeat(counts)))
 
 
-def flip(input: Tensor, *dims: Size) -> Tensor:
+def flip(input: Tensor, *dims: Sizes) -> Tensor:
     """A copy with the order of some dimensions reversed."""
     listed = integers("flip", dims)
     axes = axes_of("flip", listed, input.ndim) if listed else []
@@ -275,7 +284,7 @@ def flip(input: Tensor, *dims: Size) -> Tensor:
     return input if axes else _core.clone(input)
 
 
-def roll(input: Tensor, shifts: Size, dims: Size | None = None) -> Tensor:
+def roll(input: Tensor, shifts: Sizes, dims: Sizes | None = None) -> Tensor:
     """Shift entries around along dimensions, or along the flattened tensor."""
     if dims is None:
         return _core.reshape(roll(flatten(input), shifts, 0), input.shape)

@@ -1,0 +1,74 @@
+"""Spellings that code written for PyTorch relies on."""
+
+import numpy as np
+import pytest
+
+import budwood as bw
+from budwood.errors import DTypeError, UnsupportedError
+
+
+def test_a_shape_and_its_slices_count_their_elements():
+    x = bw.zeros(2, 3, 4)
+    assert (x.shape.numel(), x.shape[1:].numel(), x.size().numel(), bw.tensor(1).shape.numel()) == (
+        24,
+        12,
+        24,
+        1,
+    )
+    assert x.shape == bw.Size([2, 3, 4]) == (2, 3, 4)
+    assert (x.shape[-1], repr(x.shape), hash(x.shape)) == (4, "(2, 3, 4)", hash((2, 3, 4)))
+
+
+@pytest.mark.parametrize("make", [bw.empty, bw.zeros, bw.ones, bw.rand, bw.randn])
+def test_constructors_take_size_by_keyword(make):
+    assert make(size=(2, 3)).shape == (2, 3)
+    with pytest.raises(DTypeError, match="both"):
+        make(4, size=(2, 3))
+
+
+def test_reshape_and_permute_take_keywords():
+    x = bw.arange(6)
+    assert bw.permute(x.reshape(shape=(2, 3)), dims=(1, 0)).tolist() == [[0, 3], [1, 4], [2, 5]]
+
+
+def test_the_device_has_a_type():
+    assert bw.ones(1).device.type == bw.device("cpu").type == bw.ones(1).device == "cpu"
+
+
+def test_constants():
+    assert bw.tensor([bw.nan, -bw.inf, bw.pi]).nan_to_num(1, neginf=2).tolist() == [1, 2, np.float32(np.pi)]
+
+
+@pytest.mark.parametrize("dtype", [bw.float16, bw.bfloat16, bw.float8_e5m2])
+def test_a_list_of_scalar_tensors_becomes_a_tensor(dtype):
+    one, two = bw.tensor([1.0, 2.0]).to(dtype)
+    joined = bw.tensor([[one, two], [two, one]])
+    assert (joined.dtype, joined.tolist()) == (dtype, [[1, 2], [2, 1]])
+
+
+def test_gradient_modes_decorate_without_parentheses():
+    assert bw.inference_mode(bw.is_grad_enabled)() is False
+    with bw.no_grad():
+        assert bw.enable_grad(bw.is_grad_enabled)() is True
+
+
+def test_backward_hooks_name_their_replacement():
+    x = bw.ones(2, requires_grad=True)
+    x.retain_grad()  # a leaf keeps its gradient anyway
+    with pytest.raises(UnsupportedError, match=r"autograd\.grad"):
+        (x * 2).retain_grad()
+    with pytest.raises(UnsupportedError, match=r"autograd\.Function"):
+        x.register_hook(print)
+
+
+def test_a_large_uint64_is_read_as_it_is():
+    x = bw.from_numpy(np.array([2**64 - 1], np.uint64))
+    assert (x.item(), int(x), float(x)) == (2**64 - 1, 2**64 - 1, 2.0**64)
+
+
+def test_a_long_chain_of_dlpack_views_is_freed():
+    first = x = bw.ones(2)
+    for _ in range(100_000):
+        x = bw.from_dlpack(x)
+    assert x.data_ptr() == first.data_ptr()
+    del x
