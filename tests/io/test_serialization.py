@@ -106,7 +106,7 @@ def test_a_misaligned_tensor_computes(path, padding):
 
 def test_a_tensor_with_too_many_axes_is_named(path):
     bw.save({"deep": np.ones((1,) * 13)}, path)
-    with pytest.raises(bw.ShapeError, match=r"'deep'.*axes"):
+    with pytest.raises(bw.errors.ShapeError, match=r"'deep'.*axes"):
         bw.load(path)
 
 
