@@ -232,7 +232,7 @@ def _explain(error: Exception, name: str, revision: str, kind: _Kind) -> Budwood
         cure = "try again later" if status == 429 or status >= 500 else f"check the name, and {log_in}"
         if status == 401:
             cure = f"the token is wrong or has expired; {log_in}"
-        return DownloadError(f"the hub answered HTTP {status} for {name}; {cure}")
+        return DownloadError(f"{name} is not a folder, and the hub answered HTTP {status} for it; {cure}")
     if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
         return WriteError(
             f"cannot store {name} in {cache_folder()}: {error.strerror}; set HF_HOME to use another folder"
