@@ -16,9 +16,9 @@ from support.gradients import assert_twins, leaf
 
 @pytest.fixture
 def live():
-    """The pool's live bytes. The cycle collector is off, so that only reference counts free anything."""
+    """The bytes that tensors hold. The cycle collector is off, so only reference counts free anything."""
     gc.disable()
-    yield lambda: bw.memory.stats().live_bytes
+    yield lambda: bw.memory.stats().requested_bytes
     gc.enable()
 
 
