@@ -31,7 +31,7 @@ class Prefetcher {
             depth);
     shared_->fetch = std::move(fetch);
     shared_->count = count;
-    shared_->slots.resize(std::max<int64_t>(1, std::min(depth, count)));
+    shared_->slots.resize(std::clamp<int64_t>(std::min(depth, count), 1, kMaxDepth));
     try {
       while (std::ssize(workers_) < workers) workers_.emplace_back([shared = shared_] { work(*shared); });
     } catch (...) {
@@ -93,6 +93,8 @@ class Prefetcher {
   }
 
  private:
+  static constexpr int64_t kMaxDepth = 1 << 16;  // a larger one only means "no limit"
+
   struct Slot {
     std::optional<Item> item;
     std::exception_ptr error;

@@ -81,7 +81,7 @@ def test_a_dora_step_forms_nothing_as_large_as_the_weight():
     for layer, x in [(nn.Linear(1024, 1024), bw.randn(2, 1024)), (nn.Embedding(1024, 1024), bw.arange(2))]:
         layer.pack("bf16").add_lora(4, use_dora=True)
         bw.memory.reset_stats()
-        before = bw.memory.stats().requested_bytes
+        before = bw.memory.stats().live_bytes
         layer(x).sum().backward()
         assert bw.memory.stats().peak_bytes - before < 1024 * 1024
 
