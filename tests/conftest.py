@@ -1,6 +1,7 @@
 """Fixtures for every test, and the rule that no test may skip in CI."""
 
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -42,4 +43,6 @@ def pytest_make_collect_report(collector):
 
 
 def pytest_configure():
+    # A shell's background job starts with Ctrl-C ignored, and several tests press it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

@@ -1,4 +1,6 @@
 // The module, its errors, and the runtime's settings. python/budwood/_core.pyi documents every binding.
+#include <unistd.h>
+
 #include <array>
 
 #include "bindings/bindings.h"
@@ -31,6 +33,19 @@ void* release_gil_if_held() {
   return current != nullptr && current == PyGILState_GetThisThreadState() ? PyEval_SaveThread() : nullptr;
 }
 
+// At exit, Python ends a daemon thread that asks for the GIL by unwinding it, which would run our destructors
+// without the GIL. Such a thread sleeps for good instead, as it does from Python 3.14 on.
+void reacquire_gil(void* state) {
+  struct Parking {
+    bool unwinding = true;
+    ~Parking() {
+      while (unwinding) pause();  // NOLINT(bugprone-infinite-loop)
+    }
+  } parking;
+  PyEval_RestoreThread(static_cast<PyThreadState*>(state));
+  parking.unwinding = false;
+}
+
 py::dict stats_as_dict() {
   const PoolStats s = pool_stats();
   py::list classes;
@@ -61,8 +76,7 @@ std::shared_ptr<py::object> share(py::object object) {
 
 void bind_runtime(py::module_& m) {
   py::register_local_exception_translator(translate_error);
-  host_lock = {release_gil_if_held,
-               [](void* state) { PyEval_RestoreThread(static_cast<PyThreadState*>(state)); }};
+  host_lock = {release_gil_if_held, reacquire_gil};
 
   m.def("isa", [] { return kernels().name; });
   m.def("available_isas", available_isas);

@@ -28,8 +28,7 @@ class HostUnlocked {
       : token_(worthwhile && HostKept::depth == 0 && host_lock.release != nullptr ? host_lock.release()
                                                                                   : nullptr) {}
 
-  // Python ends a daemon thread at exit by unwinding it from here.
-  ~HostUnlocked() noexcept(false) {  // NOLINT(bugprone-unsafe-to-allow-exceptions)
+  ~HostUnlocked() {
     if (token_ != nullptr) host_lock.reacquire(token_);
   }
 

@@ -259,12 +259,13 @@ def test_pytorchs_worker_keywords():
 
 def test_a_forked_child_must_start_its_own_iteration():
     script = """
-import os, signal, sys
+import os, signal, sys, time
 import budwood as bw
 
 loader = bw.data.DataLoader(range(50), num_workers=2)
 batches = iter(loader)
 next(batches)
+time.sleep(0.5)  # lets the workers fill the queue: forking while a thread starts can hang any Python
 if os.fork() == 0:
     signal.alarm(20)
     try:
