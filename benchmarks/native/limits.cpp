@@ -10,7 +10,7 @@
 #include "runtime/mapping.h"
 #include "runtime/thread_pool.h"
 
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512BW__)
 #define BUDWOOD_ISA avx512
 #define BUDWOOD_SIMD "kernels/simd/avx512.h"
 #elif defined(__AVX2__)

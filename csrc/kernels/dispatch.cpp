@@ -19,6 +19,9 @@ extern const Kernels kTable;
 namespace avx512 {
 extern const Kernels kTable;
 }
+namespace avx512_vnni {
+extern const Kernels kTable;
+}
 namespace neon {
 extern const Kernels kTable;
 }
@@ -45,11 +48,12 @@ const Kernels& choose_kernels() {
 }  // namespace
 
 const Kernels* const* available_kernels() {
-  static const std::array<const Kernels*, 4> tables = {
+  static const std::array<const Kernels*, 5> tables = {
       &portable::kTable,
 #if defined(__x86_64__)
       cpu_has_avx2() ? &avx2::kTable : nullptr,
       cpu_has_avx512() ? &avx512::kTable : nullptr,
+      cpu_has_avx512_vnni() ? &avx512_vnni::kTable : nullptr,
 #elif defined(__aarch64__)
       &neon::kTable,
       cpu_has_neon_dot() ? &neon_dot::kTable : nullptr,

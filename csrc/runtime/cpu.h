@@ -7,7 +7,8 @@
 namespace budwood {
 
 bool cpu_has_avx2();    // with FMA and F16C
-bool cpu_has_avx512();  // F, BW, DQ, VL and VNNI
+bool cpu_has_avx512();  // F, BW, DQ and VL
+bool cpu_has_avx512_vnni();
 bool cpu_has_neon_dot();
 
 // The CPUs allowed by affinity and by cgroup quotas (v1 or v2), whose files are read under `root`.

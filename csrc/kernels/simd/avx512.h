@@ -1,4 +1,4 @@
-// AVX-512 (F, BW, DQ, VL) with VNNI. portable.h says what each function means.
+// AVX-512 (F, BW, DQ, VL), compiled with VNNI and without. portable.h says what each function means.
 #pragma once
 
 // GCC 12 warns of the undefined vectors that its own intrinsics start from.
@@ -14,7 +14,7 @@
 #define BUDWOOD_MASKED_MEMORY
 #include "kernels/simd/types.h"
 
-namespace budwood::avx512 {
+namespace budwood::BUDWOOD_ISA {
 
 inline constexpr int kTileRows = 12;  // 24 sums leave 8 of 32 registers for weights and their decoding
 
@@ -23,8 +23,13 @@ BUDWOOD_INLINE Floats sqrt(Floats x) { return _mm512_sqrt_ps(x); }
 BUDWOOD_INLINE bool any(Ints mask) { return _mm512_movepi32_mask(as<__m512i>(mask)) != 0; }
 
 BUDWOOD_INLINE Words add_pair_products(Words sums, Pairs a, Pairs b) {
+#if defined(__AVX512VNNI__)
   // With the intrinsic, GCC copies every sum to another register and back.
   asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+#else
+  sums += as<Words>(_mm512_madd_epi16(as<__m512i>(a), as<__m512i>(b)));
+  asm("" : "+v"(sums));  // as in avx2.h
+#endif
   return sums;
 }
 
@@ -49,4 +54,4 @@ BUDWOOD_INLINE void store_first(float* target, Floats v, int64_t count) {
   _mm512_mask_storeu_ps(target, static_cast<__mmask16>((1U << count) - 1), v);
 }
 
-}  // namespace budwood::avx512
+}  // namespace budwood::BUDWOOD_ISA

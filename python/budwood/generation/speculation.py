@@ -23,7 +23,7 @@ from budwood.tensors import Tensor
 
 # What one more row adds to a pass of one row, measured up to eight rows. A pass of one mostly waits for the
 # weights, so the faster the arithmetic, the cheaper a row. Timing it live would make the statistics vary.
-_ROW_COSTS = {"avx512": 0.06, "avx2": 0.17, "portable": 0.5}
+_ROW_COSTS = {"avx512_vnni": 0.06, "avx512": 0.1, "avx2": 0.17, "portable": 0.5}
 _OTHER_ROW_COST = 0.15
 _UNKNOWN_DRAFT_COST = 0.1
 _DRAFT_PRIOR = 0.8
