@@ -1,4 +1,4 @@
-"""`budwood generate` and `budwood chat`."""
+"""`budwood generate`, `chat`, `bench` and `info`."""
 
 import json
 import os
@@ -94,3 +94,29 @@ def test_ctrl_c_stops_only_the_current_answer(llm, folder, monkeypatch):
     result = run("chat", "-m", folder, "--max-tokens", 9, typed="one\ntwo\n")
     assert (printed(result), result.exit_code) == (f"{first}\n{second}\n", 0)
     assert result.stderr.startswith("[stopped")
+
+
+def test_bench_runs_the_workloads_that_it_reports(folder, monkeypatch):
+    forward_step, passes = bw.models.CausalLM.forward_step, []
+
+    def count_tokens(model, batch, cache):
+        passes.append(len(batch))
+        return forward_step(model, batch, cache)
+
+    monkeypatch.setattr(bw.models.CausalLM, "forward_step", count_tokens)
+    sizes = ["--prompt-tokens", 40, "--requests", 3, "--context", 7, "--new-tokens", 5, "--runs", 1]
+    figures = json.loads(run("bench", "-m", folder, "--json", *sizes).stdout)
+    assert passes[-7:] == [40, 21, 3, 3, 3, 3, 3]
+    assert min(figures["prefill"], figures["decode"]) > 0
+    assert "tokens/s  (3 x 5 tokens after 7)" in run("bench", "-m", folder, *sizes).stdout
+
+
+def test_bench_names_a_workload_beyond_the_context(folder):
+    with pytest.raises(bw.errors.InvalidArgumentError, match="context of 2001 tokens, and the model has 1024"):
+        run("bench", "-m", folder, "--prompt-tokens", 2000)
+
+
+def test_info_shows_the_widest_instruction_set_unless_told_otherwise():
+    facts = json.loads(run("info", "--json").stdout)
+    assert facts["instruction_set"] == (os.getenv("BUDWOOD_ISA") or facts["available_instruction_sets"][-1])
+    assert re.search(rf"^threads +{bw.get_num_threads()}$", run("info").stdout, re.MULTILINE)
