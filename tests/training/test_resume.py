@@ -208,6 +208,15 @@ def test_a_checkpoint_that_cannot_be_trusted_is_refused(model, data, halfway):
     assert io.open_tensors(path).metadata["version"] == "1"
 
 
+def test_an_adapter_leaves_a_config_file_of_the_users_own(model, data, tmp_path):
+    (tmp_path / "config.json").write_text('{"mine": true}')
+    with pytest.raises(OverwriteError, match=r"config\.json"):
+        finetune(model, data, tmp_path, full=True, steps=1, **QUIET)
+    finetune(model, data, tmp_path, steps=1, **QUIET)
+    finetune(model, data, tmp_path, steps=1, overwrite=True, **QUIET)
+    assert (tmp_path / "config.json").read_text() == '{"mine": true}'
+
+
 def test_earlier_work_is_replaced_only_when_asked(model, data, halfway, unbroken, tmp_path):
     foreign = make_adapter(tmp_path / "foreign", model)
     for folder, settings, message in [

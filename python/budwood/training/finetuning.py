@@ -96,7 +96,7 @@ def finetune(
         progress: Report on stderr.
     """
     config = FinetuneConfig.from_keywords(config, settings)
-    folder = RunFolder(as_path(out))
+    folder = RunFolder(as_path(out), whole_model=config.full)
     with join_ranks() as ranks, thread_limit(ranks.threads(config.threads)), ExitStack() as held:
         report = Progress(progress and ranks.is_first)
         plotting = ranks.is_first and will_plot(config.plot)

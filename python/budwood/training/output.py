@@ -12,14 +12,16 @@ from budwood.io.atomic import atomic_folder, remove_temporaries
 
 # A loader takes a folder for an adapter or a model once one of these is there, so they arrive last.
 _CONFIGS = ("adapter_config.json", "config.json")
-_RESULTS = (*_CONFIGS, "adapter_model.*", "model.safetensors*", "model-*.safetensors", "pytorch_model*")
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.*")
+_MODEL_WEIGHTS = ("model.safetensors*", "model-*.safetensors", "pytorch_model*")
 
 
 class RunFolder:
     """The result at the top, beside metrics.jsonl, checkpoint.safetensors, loss.png and best/."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, whole_model: bool = False) -> None:
         self.path = path
+        self._whole_model = whole_model
         self.checkpoint = path / "checkpoint.safetensors"
         self.metrics = path / "metrics.jsonl"
         self.plot = path / "loss.png"
@@ -101,7 +103,13 @@ class RunFolder:
             _remove(staging)
 
     def _results(self) -> list[Path]:
-        return [path for pattern in _RESULTS for path in sorted(self.path.glob(pattern))]
+        weights = self._matching(*_MODEL_WEIGHTS)
+        # With no weights beside it, config.json is the user's own, and an adapter has no need to touch it.
+        config = self._matching("config.json") if weights or self._whole_model else []
+        return [*self._matching(*_ADAPTER_FILES), *config, *weights]
+
+    def _matching(self, *patterns: str) -> list[Path]:
+        return [path for pattern in patterns for path in sorted(self.path.glob(pattern))]
 
     def _earlier_work(self) -> list[Path]:
         # The checkpoint is last: until it goes, a half-cleared folder still resumes as the earlier run.
