@@ -112,7 +112,7 @@ def test_bench_runs_the_workloads_that_it_reports(folder, monkeypatch):
 
 
 def test_bench_names_a_workload_beyond_the_context(folder):
-    with pytest.raises(bw.errors.InvalidArgumentError, match="context of 2001 tokens, and the model has 1024"):
+    with pytest.raises(bw.errors.InvalidArgumentError, match="2001 tokens, and the model has 1024"):
         run("bench", "-m", folder, "--prompt-tokens", 2000)
 
 

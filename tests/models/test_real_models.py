@@ -116,9 +116,11 @@ def test_loss_and_adapter_gradients_on_unequal_rows(pair):
 
     rows = [tokens[:7], tokens[7:32], tokens[32:46]]
     ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], True, -100)
-    expected = adapted(input_ids=ids.clamp(min=0), attention_mask=ids >= 0, labels=ids).loss
+    # In f64, because for GPT-2 PyTorch's own f32 gradients are up to 1.2e-3 from the truth.
+    logits = adapted.double()(input_ids=ids.clamp(min=0), attention_mask=ids >= 0).logits
+    expected = torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
     expected.backward()
-    adapted.unload()
+    adapted.unload().float()
     targets = [token for row in rows for token in row[1:]]
     loss = model.loss(nn.Batch([row[:-1] for row in rows]), tensor(targets)) / len(targets)
     loss.backward()
