@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstring>
+#include <utility>
 
 #include "runtime/mapping.h"
 #include "runtime/thread_pool.h"
@@ -66,15 +67,16 @@ double read_rate() {
   std::memset(memory.data(), 1, kStreamBytes);
   const int64_t share = kStreamBytes / num_threads() / 4096 * 4096;
   double best = 0;
-  // Some CPUs read several streams faster than one.
-  for (const int64_t streams : {1, 2, 4}) {
+  // CPUs differ in how many streams they read fastest, and in how far ahead prefetching helps.
+  for (const auto& pattern : {std::pair{1, 4096}, {1, 0}, {2, 2048}, {2, 512}, {2, 0}, {4, 1024}, {4, 0}}) {
+    const auto [streams, lead] = pattern;
     best = std::max(best, best_rate([&](int64_t thread) {
                       Words sum{};
                       for (int64_t i = 0; i < share / streams; i += 64) {
                         for (int64_t stream = 0; stream < streams; ++stream) {
                           const std::byte* line =
                               memory.data() + thread * share + stream * (share / streams) + i;
-                          __builtin_prefetch(line + 4096);
+                          __builtin_prefetch(line + lead);
                           sum += load<Words>(line);
                         }
                       }

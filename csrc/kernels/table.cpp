@@ -8,6 +8,7 @@
 #include "kernels/loops/packing.h"
 #include "kernels/loops/product.h"
 #include "kernels/loops/quantize.h"
+#include "kernels/loops/row_product.h"
 #include "kernels/loops/sampling.h"
 #include "kernels/loops/vectors.h"
 
@@ -26,6 +27,7 @@ constinit const Kernels kTable = {
     .decode_panel = decode_panel,
     .expand_panel = kByteProducts ? nullptr : expand_panel,
     .multiply_panel = multiply_panel,
+    .multiply_row = multiply_row,
     .dot_rows = dot_rows,
     .store_kv = store_kv,
     .attend = attend,

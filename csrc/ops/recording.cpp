@@ -2,6 +2,7 @@
 
 #include "runtime/host_lock.h"
 #include "runtime/thread_pool.h"
+#include "tensor/product.h"
 
 namespace budwood {
 namespace {
@@ -47,7 +48,8 @@ Tensor Recording::replay(const Batch& batch, const KVCache* cache) const {
   Frame frame = {batch, cache, Tensors(last_use_.size())};
   for (const Call& call : std::span(calls_).first(calls_.size() - 1)) {
     call.run(frame);
-    if (!call.weights.empty()) expect_stream(calls_[call.next_product].weights);
+    if (!call.weights.empty())
+      expect_streams(calls_[call.next_product].weights, weight_streams(batch.size()));
     for (const size_t slot : call.dead_slots) frame.slots[slot] = {};
   }
   return output_(frame);

@@ -215,9 +215,9 @@ void parallel_ranges(int64_t count, double nanoseconds_each, FunctionRef<void(in
                [&](int64_t task) { body(task * length, std::min(count, (task + 1) * length)); });
 }
 
-void expect_stream(std::span<const std::span<const std::byte>> regions) {
+void expect_streams(std::span<const std::span<const std::byte>> regions, int streams) {
   size_t total = 0;
-  for (const auto& region : regions) total += region.size();
+  for (const auto& region : regions) total += region.size() / streams;
   const int width = launch_width();
   size_t passed = 0;
   int lane = 1;

@@ -16,10 +16,10 @@ void parallel_for(int64_t tasks, double nanoseconds, FunctionRef<void(int64_t)> 
 // Runs body(begin, end) over [0, count) in ranges whose bounds depend only on the arguments.
 void parallel_ranges(int64_t count, double nanoseconds_each, FunctionRef<void(int64_t, int64_t)> body);
 
-// Says that a coming launch will stream these regions, in order. Workers spend their waiting time fetching
-// the start of their shares, which keeps the memory bus busy while the caller does the small steps in
-// between.
-void expect_stream(std::span<const std::span<const std::byte>> regions);
+// Says that a coming launch will read these regions as so many equal streams, each shared out in order.
+// Waiting workers fetch the start of their shares, which keeps the memory bus busy while the caller does the
+// small steps in between.
+void expect_streams(std::span<const std::span<const std::byte>> regions, int streams);
 
 int num_threads();
 void set_num_threads(int count);

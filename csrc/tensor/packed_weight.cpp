@@ -87,8 +87,8 @@ PackedWeight::PackedWeight(const Dims& shape, Format format) : format_(format) {
   inputs_ = shape[1];
   panels_ = ceil_div(outputs_, kernels().panel_width);
   blocks_ = ceil_div(inputs_, block_depth(format));
-  panel_bytes_ =
-      round_up((blocks_ * block_bytes(format) + (is_quantized(format) ? 4 : 0)) * kernels().panel_width, 64);
+  const int64_t bytes_per_output = blocks_ * block_bytes(format) + (is_quantized(format) ? 4 : 0);
+  panel_bytes_ = round_up(bytes_per_output, 2) * kernels().panel_width;  // whole vectors
   memory_ = allocate_weight(bytes());
 }
 

@@ -18,7 +18,7 @@ constexpr int64_t kPlainBandBytes = 2 << 20;
 constexpr int64_t kDepthSlice = 1024;
 
 // From this many tiles, decoding an integer panel once is cheaper than decoding it for each.
-constexpr int64_t kExpandFromTiles = 6;
+constexpr int64_t kExpandFromTiles = 3;
 
 // A few rows cost what streaming the weights does; many cost their arithmetic.
 double product_nanoseconds(int64_t rows, int64_t depth, int64_t outputs) {
@@ -113,45 +113,80 @@ void multiply_plain(const MatrixView& a, const MatrixView& b, int64_t slice, con
   multiply_packing(a, b.columns, slice, pack, to);
 }
 
-// The frozen weights among `products` that take this kind of activations.
-void multiply_frozen(const MatrixView& x, std::span<const WeightProduct> products, bool quantized) {
+// The panels of those frozen weights that have one format, numbered right through.
+class FrozenPanels {
+ public:
+  FrozenPanels(std::span<const WeightProduct> products, Format format) {
+    for (const WeightProduct& product : products) {
+      const auto* const* weight = std::get_if<const PackedWeight*>(&product.weight);
+      if (weight == nullptr || (*weight)->format() != format) continue;
+      parts_.push_back({*weight, &product.destination, count_});
+      count_ += (*weight)->panels();
+    }
+  }
+
+  int64_t count() const { return count_; }
+
+  Panel operator[](int64_t index) const {
+    const Part& part = part_of(index);
+    return part.weight->panel(index - part.first_panel);
+  }
+
+  Epilogue epilogue(int64_t row, int64_t index) const {
+    const Part& part = part_of(index);
+    return epilogue_for(*part.destination, row, index - part.first_panel, part.weight->outputs());
+  }
+
+ private:
   struct Part {
     const PackedWeight* weight;
     const Destination* destination;
     int64_t first_panel;
   };
-  std::vector<Part> parts;
-  int64_t panels = 0;
-  for (const WeightProduct& product : products) {
-    const auto* const* weight = std::get_if<const PackedWeight*>(&product.weight);
-    if (weight == nullptr || is_quantized((*weight)->format()) != quantized) continue;
-    parts.push_back({*weight, &product.destination, panels});
-    panels += (*weight)->panels();
+
+  const Part& part_of(int64_t index) const {
+    return *std::find_if(parts_.rbegin(), parts_.rend(),
+                         [&](const Part& p) { return p.first_panel <= index; });
   }
-  if (parts.empty()) return;
-  const auto part_of = [&](int64_t panel) -> const Part& {
-    return *std::find_if(parts.rbegin(), parts.rend(), [&](const Part& p) { return p.first_panel <= panel; });
-  };
 
+  std::vector<Part> parts_;
+  int64_t count_ = 0;
+};
+
+// Each task takes a panel from either half, so that a thread's run of tasks reads two long streams.
+void multiply_row(const Tiles& row, const FrozenPanels& panels, double nanoseconds) {
+  const int64_t half = ceil_div(panels.count(), 2);
+  parallel_for(half, nanoseconds, [&](int64_t first) {
+    const int64_t second = first + half;
+    if (second == panels.count()) {
+      return kernels().multiply_panel(row, panels[first], panels[first], panels.epilogue(0, first));
+    }
+    kernels().multiply_row(row, {panels[first], panels[second]},
+                           {panels.epilogue(0, first), panels.epilogue(0, second)});
+  });
+}
+
+void multiply_frozen(const MatrixView& x, const FrozenPanels& panels) {
+  if (panels.count() == 0) return;
   const Kernels& k = kernels();
-  const TiledRows rows(x, quantized, kFrozenBandBytes, panels);
-  const double nanoseconds = product_nanoseconds(x.rows, x.columns, panels * k.panel_width);
-  parallel_for(rows.bands() * panels, nanoseconds, [&](int64_t task) {
-    const int64_t band = task / panels;
-    const Tiles tiles = rows.band(band);
-    const Part& part = part_of(task % panels);
-    const int64_t index = task % panels - part.first_panel;
-    const Part& next = part_of((task + 1) % panels);
+  const bool quantized = is_quantized(panels[0].format);
+  const TiledRows rows(x, quantized, kFrozenBandBytes, panels.count());
+  const double nanoseconds = product_nanoseconds(x.rows, x.columns, panels.count() * k.panel_width);
+  if (weight_streams(x.rows) == 2) return multiply_row(rows.band(0), panels, nanoseconds);
 
-    Panel panel = part.weight->panel(index);
+  parallel_for(rows.bands() * panels.count(), nanoseconds, [&](int64_t task) {
+    const int64_t band = task / panels.count();
+    const int64_t index = task % panels.count();
+    const Tiles tiles = rows.band(band);
+    Panel panel = panels[index];
     Buffer expanded;
-    if (quantized && k.expand_panel != nullptr && tiles.rows >= kExpandFromTiles * tiles.height) {
+    if (quantized && k.expand_panel != nullptr && ceil_div(tiles.rows, tiles.height) >= kExpandFromTiles) {
       expanded = Buffer(panel.blocks * block_bytes(Format::kInt16) * k.panel_width);
       k.expand_panel(panel, expanded.data());
       panel = {expanded.data(), Format::kInt16, panel.blocks, panel.scales};
     }
-    k.multiply_panel(tiles, panel, next.weight->panel((task + 1) % panels - next.first_panel),
-                     epilogue_for(*part.destination, rows.first_row(band), index, part.weight->outputs()));
+    k.multiply_panel(tiles, panel, panels[(index + 1) % panels.count()],
+                     panels.epilogue(rows.first_row(band), index));
   });
 }
 
@@ -159,8 +194,9 @@ void multiply_frozen(const MatrixView& x, std::span<const WeightProduct> product
 
 void multiply_by_weights(const MatrixView& x, std::span<const WeightProduct> products) {
   if (x.rows == 0) return;
-  multiply_frozen(x, products, false);
-  multiply_frozen(x, products, true);
+  for (const Format format : {Format::kF32, Format::kBF16, Format::kF16, Format::kInt8, Format::kInt4}) {
+    multiply_frozen(x, FrozenPanels(products, format));
+  }
   for (const WeightProduct& product : products) {
     if (const auto* plain = std::get_if<MatrixView>(&product.weight)) {
       // In one slice, like a frozen weight: an adapter's gain applies to the whole sum.

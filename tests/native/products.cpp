@@ -1,4 +1,5 @@
 #include <array>
+#include <vector>
 
 #include "harness.h"
 #include "ops/linear.h"
@@ -70,10 +71,28 @@ TEST(a_row_has_the_same_bits_in_any_batch) {
   }
 }
 
+// One row pairs up panels, which may belong to different weights, and may leave one over.
+TEST(weights_in_one_launch_give_a_row_the_bits_that_each_gives_alone) {
+  const Tensor x = normal({2, 70}, 12);
+  for (const Format format : kFormats) {
+    for (int64_t outputs = 3; outputs < 100; outputs += 8) {
+      const std::vector<Projection> projections = {
+          {PackedWeight(normal({outputs, 70}, 13), format), normal({outputs}, 14), -1},
+          {PackedWeight(normal({20, 70}, 15), Format::kInt8), {}, -1},
+          {PackedWeight(normal({45, 70}, 16), format), {}, -1}};
+      const Tensors together = project(slice(x, 0, 0, 1, 1), projections, {}, nullptr);
+      for (size_t i = 0; i < projections.size(); ++i) {
+        const auto& [weight, bias, site] = projections[i];
+        EXPECT(same_bits(together[i], slice(linear(x, weight, bias), 0, 0, 1, 1)), outputs);
+      }
+    }
+  }
+}
+
 // Each row of x is parallel to a row of w, which is where Cauchy-Schwarz is tight.
 TEST(integer_sums_never_overflow) {
   constexpr int64_t kDepth = 20'000;
-  const Tensor w = normal({5, kDepth}, 9);
+  const Tensor w = normal({33, kDepth}, 9);  // more than one panel
   for (int64_t k = 0; k < kDepth; ++k) {
     w.data()[k] = 1;
     w.data()[kDepth + k] = k == 17 ? -3e15F : 0;
@@ -82,7 +101,12 @@ TEST(integer_sums_never_overflow) {
   }
   for (const Format format : {Format::kInt8, Format::kInt4}) {
     const PackedWeight packed(w, format);
-    expect_product(linear(w, packed, {}), w, packed.unpack(), 3e-3);
+    const Tensor all = linear(w, packed, {});
+    expect_product(all, w, packed.unpack(), 3e-3);
+    for (int64_t row = 0; row < 5; ++row) {
+      EXPECT(same_bits(linear(slice(w, 0, row, row + 1, 1), packed, {}), slice(all, 0, row, row + 1, 1)),
+             row);
+    }
   }
 }
 

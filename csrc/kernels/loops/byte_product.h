@@ -11,8 +11,7 @@ template <Format kFormat>
 BUDWOOD_INLINE Words byte_codes(const BlockReader<kFormat>& reader, int64_t quad, int64_t half,
                                 int64_t vector) {
   if constexpr (kFormat == Format::kInt4) {
-    return load<Words>(reader.codes + (quad * kWidth + vector * kLanes) * 4) >> static_cast<int>(4 * half) &
-           0x0f0f0f0f;
+    return as<Words>(reader.nibbles(quad, vector)) >> static_cast<int>(4 * half) & 0x0f0f0f0f;
   } else {
     const std::byte* step = reader.codes + (4 * quad + half) * kWidth * 2;
     return interleave_bytes(load<Words>(step), load<Words>(step + 2 * kWidth * 2), vector);

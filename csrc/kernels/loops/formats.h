@@ -77,9 +77,11 @@ struct BlockReader<Format::kInt4> {
     }
   }
 
+  BUDWOOD_INLINE Pairs nibbles(int64_t quad, int64_t vector) const {
+    return load<Pairs>(codes + (quad * kWidth + vector * kLanes) * 4);
+  }
   BUDWOOD_INLINE Pairs read(int64_t quad, int64_t part, int64_t vector) const {
-    const auto nibbles = load<Pairs>(codes + (quad * kWidth + vector * kLanes) * 4);
-    return (nibbles >> static_cast<int>(4 * part) & 15) * multipliers[vector] - offsets[vector];
+    return (nibbles(quad, vector) >> static_cast<int>(4 * part) & 15) * multipliers[vector] - offsets[vector];
   }
 };
 

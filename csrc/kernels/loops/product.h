@@ -1,4 +1,4 @@
-// The microkernel behind every matrix product, attention's included.
+// The microkernel behind matrix products, attention's included.
 #pragma once
 
 #include <type_traits>
@@ -18,6 +18,11 @@ inline constexpr int64_t kCacheLine = 64;
 // How far ahead a lone tile prefetches: memory's latency times one core's bandwidth, with room to spare.
 inline constexpr int64_t kStreamLead = 4096;
 
+// The address is a number, since it may lie past the end of everything.
+BUDWOOD_INLINE void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
+}
+
 // Consecutive blocks of a panel, and the address to prefetch from while they are read.
 struct Segment {
   const std::byte* data;
@@ -34,15 +39,28 @@ struct TileProduct {
   int64_t stride;
 };
 
+template <Format kFormat>
+using Sum = std::conditional_t<is_quantized(kFormat), Words, Floats>;
+
+// Adds the products of one word of a row with a vector of weights.
+BUDWOOD_INLINE Floats add_step(Floats sum, Floats weights, const float* word) {
+  return fma(weights, splat(*word), sum);
+}
+BUDWOOD_INLINE Words add_step(Words sum, Pairs weights, const float* word) {
+  return add_pair_products(sum, weights, as<Pairs>(Words{} + load<uint32_t>(word)));
+}
+
+BUDWOOD_INLINE Floats value_of(Floats sum) { return sum; }
+BUDWOOD_INLINE Floats value_of(Words sum) { return to_floats(as<Ints>(sum)); }
+
 // Every sum is one chain of multiply-adds in order of depth, so a row's result is the same in any tile.
 template <Format kFormat, int kRows, int kVectors>
 void multiply_tile(const TileProduct& product) {
-  constexpr bool kInteger = is_quantized(kFormat);
   constexpr int64_t kBlockBytes = block_bytes(kFormat) * kWidth;
   constexpr int64_t kQuadLines = ceil_div(kBlockBytes / 4, kCacheLine);
   // Integer sums are exact, so a short tile may split them to cover the multiplier's latency.
-  constexpr int kChains = kInteger && kRows <= kTileRows / 6 ? 2 : 1;
-  std::conditional_t<kInteger, Words, Floats> sums[kChains][kRows][kVectors] = {};
+  constexpr int kChains = is_quantized(kFormat) && kRows <= kTileRows / 6 ? 2 : 1;
+  Sum<kFormat> sums[kChains][kRows][kVectors] = {};
 
   const float* words = product.tile;
   const int64_t prefetch_stride = product.prefetch_stride;
@@ -56,7 +74,7 @@ void multiply_tile(const TileProduct& product) {
       for (int64_t quad = 0; quad < 4; ++quad) {
 #pragma GCC unroll 8
         for (int64_t line = 0; line < kQuadLines; ++line) {
-          __builtin_prefetch(reinterpret_cast<const void*>(ahead + line * prefetch_stride));
+          prefetch(ahead + line * prefetch_stride);
         }
         ahead += prefetch_stride * (kBlockBytes / 4) / kCacheLine;
 #pragma GCC unroll 4
@@ -69,11 +87,7 @@ void multiply_tile(const TileProduct& product) {
 #pragma GCC unroll 2
             for (int vector = 0; vector < kVectors; ++vector) {
               auto& sum = sums[part % kChains][row][vector];
-              if constexpr (kInteger) {
-                sum = add_pair_products(sum, weights[vector], as<Pairs>(Words{} + load<uint32_t>(word)));
-              } else {
-                sum = fma(weights[vector], splat(*word), sum);
-              }
+              sum = add_step(sum, weights[vector], word);
             }
           }
         }
@@ -90,11 +104,7 @@ void multiply_tile(const TileProduct& product) {
     for (int vector = 0; vector < kVectors; ++vector) {
       auto sum = sums[0][row][vector];
       if constexpr (kChains == 2) sum += sums[1][row][vector];
-      if constexpr (kInteger) {
-        store(out + row * stride + vector * kLanes, to_floats(as<Ints>(sum)));
-      } else {
-        store(out + row * stride + vector * kLanes, sum);
-      }
+      store(out + row * stride + vector * kLanes, value_of(sum));
     }
   }
 }
@@ -115,12 +125,14 @@ inline TileKernel tile_kernel(Format format, int64_t rows, int64_t columns = kWi
 }
 
 // Asks for the adapters' up factors, so that they arrive while the tile is multiplied.
-inline void prefetch_adapters(const RowAdapter* adapters, int64_t rows, int64_t column) {
+inline void prefetch_adapters(const Epilogue& epilogue, int64_t first_row, int64_t rows) {
+  if (epilogue.adapters == nullptr) return;
+  const RowAdapter* adapters = epilogue.adapters + first_row;
   for (int64_t row = 0; row < rows; ++row) {
     const RowAdapter& adapter = adapters[row];
     if (row > 0 && adapter.up == adapters[row - 1].up) continue;
     for (int64_t i = 0; i < adapter.rank * kWidth; i += kCacheLine / 4) {
-      __builtin_prefetch(adapter.up + column * adapter.rank + i);
+      __builtin_prefetch(adapter.up + epilogue.first_column * adapter.rank + i);
     }
   }
 }
@@ -162,6 +174,14 @@ inline void write_sums(const float* sums, int64_t first_row, int64_t rows, const
   });
 }
 
+BUDWOOD_INLINE void finish_sums(float* sums, const Tiles& tiles, int64_t first_row, int64_t rows,
+                                const Panel& panel, const Epilogue& epilogue) {
+  if (panel.scales != nullptr) scale_sums(sums, rows, tiles.scales + first_row, panel.scales);
+  if (epilogue.adapters != nullptr)
+    adapt_sums(sums, rows, epilogue.adapters + first_row, epilogue.first_column, epilogue.columns);
+  write_sums(sums, first_row, rows, epilogue);
+}
+
 inline void multiply_panel(const Tiles& tiles, const Panel& panel, const Panel& next,
                            const Epilogue& epilogue) {
   // A lone tile streams its own panel. Several read theirs from cache, and each fetches a share of the next.
@@ -178,7 +198,7 @@ inline void multiply_panel(const Tiles& tiles, const Panel& panel, const Panel& 
   for (int64_t row = 0; row < tiles.rows; row += tiles.height) {
     const int64_t rows = min(tiles.height, tiles.rows - row);
     const float* tile = tiles.words + row * panel.blocks * kBlockSteps;
-    if (epilogue.adapters != nullptr) prefetch_adapters(epilogue.adapters + row, rows, epilogue.first_column);
+    prefetch_adapters(epilogue, row, rows);
 #if defined(BUDWOOD_BYTE_PRODUCTS)
     if (panel.format == Format::kInt8) multiply_bytes<Format::kInt8>(tile, rows, panel, sums);
     if (panel.format == Format::kInt4) multiply_bytes<Format::kInt4>(tile, rows, panel, sums);
@@ -186,10 +206,7 @@ inline void multiply_panel(const Tiles& tiles, const Panel& panel, const Panel& 
     if (!kByteProducts || !is_quantized(panel.format)) {
       tile_kernel(panel.format, rows, epilogue.columns)({tile, &segment, 1, prefetch_stride, sums, kWidth});
     }
-    if (panel.scales != nullptr) scale_sums(sums, rows, tiles.scales + row, panel.scales);
-    if (epilogue.adapters != nullptr)
-      adapt_sums(sums, rows, epilogue.adapters + row, epilogue.first_column, epilogue.columns);
-    write_sums(sums, row, rows, epilogue);
+    finish_sums(sums, tiles, row, rows, panel, epilogue);
     segment.ahead += share;
   }
 }

@@ -73,12 +73,13 @@ BUDWOOD_INLINE Floats swap_lanes(Floats x, std::integer_sequence<int, kLane...>)
   return shuffle<(kLane ^ kDistance)...>(x, x);
 }
 
-template <int kDistance = kLanes / 2, class Combine>
-BUDWOOD_INLINE float fold_lanes(Floats x, Combine combine) {
+template <int kDistance = kLanes / 2, class Vector, class Combine>
+BUDWOOD_INLINE auto fold_lanes(Vector x, Combine combine) {
   if constexpr (kDistance == 0) {
     return x[0];
   } else {
-    return fold_lanes<kDistance / 2>(combine(x, swap_lanes<kDistance>(x, kEachLane)), combine);
+    const auto swapped = as<Vector>(swap_lanes<kDistance>(as<Floats>(x), kEachLane));
+    return fold_lanes<kDistance / 2>(combine(x, swapped), combine);
   }
 }
 
