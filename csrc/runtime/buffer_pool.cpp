@@ -45,13 +45,21 @@ constexpr int kClasses = class_of(kLargestBuffer) + 1 + kClassesAbove;
 static_assert(bytes_of(class_of(1)) == 64 && bytes_of(class_of(512)) == 512 &&
               bytes_of(class_of(513)) == 640);
 
+// Aligned by hand, with malloc's own pointer just before the data. glibc's aligned_alloc does not reuse a
+// freed block for the same size, so with it the heap grows at every eviction.
 void* system_allocate(int64_t bytes) {
-  return bytes >= kMappedFrom ? map_memory(bytes) : std::aligned_alloc(kAlignment, bytes);
+  if (bytes >= kMappedFrom) return map_memory(bytes);
+  auto* block = static_cast<std::byte*>(std::malloc(bytes + kAlignment));
+  if (block == nullptr) return nullptr;
+  void* data = block + kAlignment - reinterpret_cast<uintptr_t>(block) % kAlignment;
+  static_cast<void**>(data)[-1] = block;
+  return data;
 }
 
 void system_free(void* data, int64_t bytes) {
   ASAN_UNPOISON_MEMORY_REGION(data, bytes);
-  bytes >= kMappedFrom ? unmap_memory(static_cast<std::byte*>(data), bytes) : std::free(data);
+  if (bytes >= kMappedFrom) return unmap_memory(static_cast<std::byte*>(data), bytes);
+  std::free(static_cast<void**>(data)[-1]);
 }
 
 double seconds_now() {
