@@ -1,6 +1,7 @@
 #include "tensor/product.h"
 
 #include <algorithm>
+#include <array>
 #include <vector>
 
 #include "runtime/arithmetic.h"
@@ -25,6 +26,22 @@ double product_nanoseconds(int64_t rows, int64_t depth, int64_t outputs) {
   return static_cast<double>(depth) * static_cast<double>(outputs) *
          (0.04 + 0.012 * static_cast<double>(rows));
 }
+
+// Room for one task's panel. The pool would pass its buffers from core to core; the stack stays in one cache.
+class PanelScratch {
+ public:
+  PanelScratch(Format format, int64_t blocks) {
+    const int64_t bytes = blocks * block_bytes(format) * kernels().panel_width;
+    if (bytes > std::ssize(small_) * 4) large_ = Buffer(bytes);
+  }
+
+  float* floats() { return large_.data() != nullptr ? large_.data<float>() : small_.data(); }
+  std::byte* bytes() { return reinterpret_cast<std::byte*>(floats()); }
+
+ private:
+  alignas(64) std::array<float, kDepthSlice * kMaxPanelWidth> small_;
+  Buffer large_;
+};
 
 // A matrix's rows, copied into tiles of equal height and grouped into bands.
 class TiledRows {
@@ -93,9 +110,9 @@ void multiply_packing(const MatrixView& a, int64_t outputs, int64_t slice, Panel
     parallel_for(rows.bands() * panels, product_nanoseconds(a.rows, depth, panels * k.panel_width),
                  [&](int64_t task) {
                    const int64_t band = task / panels;
-                   const Buffer scratch = Buffer::of<float>(blocks * kBlockSteps * k.panel_width);
-                   pack(first, depth, task % panels * k.panel_width, scratch.data<float>());
-                   const Panel panel = {scratch.data(), Format::kF32, blocks, nullptr};
+                   PanelScratch scratch(Format::kF32, blocks);
+                   pack(first, depth, task % panels * k.panel_width, scratch.floats());
+                   const Panel panel = {scratch.bytes(), Format::kF32, blocks, nullptr};
                    k.multiply_panel(rows.band(band), panel, panel,
                                     epilogue_for(to, rows.first_row(band), task % panels, outputs));
                  });
@@ -179,11 +196,12 @@ void multiply_frozen(const MatrixView& x, const FrozenPanels& panels) {
     const int64_t index = task % panels.count();
     const Tiles tiles = rows.band(band);
     Panel panel = panels[index];
-    Buffer expanded;
-    if (quantized && k.expand_panel != nullptr && ceil_div(tiles.rows, tiles.height) >= kExpandFromTiles) {
-      expanded = Buffer(panel.blocks * block_bytes(Format::kInt16) * k.panel_width);
-      k.expand_panel(panel, expanded.data());
-      panel = {expanded.data(), Format::kInt16, panel.blocks, panel.scales};
+    const bool expands =
+        quantized && k.expand_panel != nullptr && ceil_div(tiles.rows, tiles.height) >= kExpandFromTiles;
+    PanelScratch expanded(Format::kInt16, expands ? panel.blocks : 0);
+    if (expands) {
+      k.expand_panel(panel, expanded.bytes());
+      panel = {expanded.bytes(), Format::kInt16, panel.blocks, panel.scales};
     }
     k.multiply_panel(tiles, panel, panels[(index + 1) % panels.count()],
                      panels.epilogue(rows.first_row(band), index));

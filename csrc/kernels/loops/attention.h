@@ -111,6 +111,15 @@ BUDWOOD_INLINE void softmax_span(float* scores, int64_t count, int64_t from, int
   peak_and_sum[1] = sum_lanes(sums);
 }
 
+template <class Element>
+BUDWOOD_INLINE void prefetch_keys(const HeadPanels<Element>& panels, int64_t tokens) {
+  const auto page_bytes = kPageTokens * panels.head.padded_dim * int64_t{sizeof(Element)};
+  for (int64_t token = 0; token < tokens; token += kPageTokens) {
+    const auto keys = reinterpret_cast<uintptr_t>(panels.page(token));
+    for (int64_t line = 0; line < page_bytes; line += kCacheLine) prefetch(keys + line);
+  }
+}
+
 // Attends to the keys [begin, end) of one span, where `begin` starts a page.
 template <class Element>
 void attend_span(const HeadPanels<Element>& panels, const QueryTile& tile, const float* queries,
@@ -125,6 +134,8 @@ void attend_span(const HeadPanels<Element>& panels, const QueryTile& tile, const
   alignas(kCacheLine) float scores[kTileRows * kAttentionSpan];
   alignas(kCacheLine) float weights[kTileRows * kAttentionSpan];
 
+  // A decoding token's first keys have left the cache, and no span comes before them to fetch them.
+  if (begin == 0 && tile.positions[0] == last) prefetch_keys(panels, end);
   // The two halves prefetch for each other: this span's values here, the next span's keys below.
   for (int64_t token = begin; token < end; token += kWidth) {
     const Element* keys = panels.keys(token);
