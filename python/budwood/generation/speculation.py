@@ -23,8 +23,9 @@ from budwood.tensors import Tensor
 
 # What one more row adds to a pass of one row, measured up to eight rows. A pass of one mostly waits for the
 # weights, so the faster the arithmetic, the cheaper a row. Timing it live would make the statistics vary.
-_ROW_COSTS = {"avx512_vnni": 0.06, "avx512": 0.1, "avx2": 0.17, "portable": 0.5}
+_ROW_COSTS = {"avx512_vnni": 0.06, "avx2": 0.17, "portable": 0.5}
 _OTHER_ROW_COST = 0.15
+_INT4_ROW_FACTOR = 2  # half the wait, and the same arithmetic
 _UNKNOWN_DRAFT_COST = 0.1
 _DRAFT_PRIOR = 0.8
 _PREFILL_SHARE = 0.04  # of the time that the target took over the prompt, which the draft may add to it
@@ -59,7 +60,7 @@ class Drafter(ABC):
 
     def __init__(self, config: SpeculativeConfig, target: AutoregressiveModel) -> None:
         self._config = config
-        self._row_cost = _ROW_COSTS.get(_core.isa() if isinstance(target, CausalLM) else "", _OTHER_ROW_COST)
+        self._row_cost = _row_cost(target)
         self._lookaheads: dict[Sample, Lookahead] = {}
 
     def propose(self, samples: list[Sample], budget: int) -> list[list[int]]:
@@ -241,6 +242,15 @@ def _relative_cost(draft: AutoregressiveModel, target: AutoregressiveModel) -> f
     if isinstance(draft, CausalLM) and isinstance(target, CausalLM):
         return _weight_bytes(draft) / _weight_bytes(target)
     return _UNKNOWN_DRAFT_COST
+
+
+def _row_cost(model: AutoregressiveModel) -> float:
+    if not isinstance(model, CausalLM):
+        return _OTHER_ROW_COST
+    cost = _ROW_COSTS.get(_core.isa(), _OTHER_ROW_COST)
+    weights = (layer.weight for layer in model.adaptable().values())
+    is_int4 = any(isinstance(weight, _core.PackedWeight) and weight.format == "int4" for weight in weights)
+    return cost * _INT4_ROW_FACTOR if is_int4 else cost
 
 
 def _weight_bytes(model: CausalLM) -> int:
