@@ -31,14 +31,17 @@ extern const Kernels kTable;
 
 namespace {
 
+constexpr std::string_view kOptIn = "avx512";  // its tests have yet to pass on a real CPU
+
 const Kernels& choose_kernels() {
   const char* setting = std::getenv("BUDWOOD_ISA");
   const std::string_view wanted = setting != nullptr ? setting : "";
   const Kernels* chosen = nullptr;
   std::string names;
   for (const Kernels* const* table = available_kernels(); *table != nullptr; ++table) {
-    if (wanted.empty() || wanted == (*table)->name) chosen = *table;
-    names.append(names.empty() ? "" : ", ").append((*table)->name);
+    const std::string_view name = (*table)->name;
+    if (wanted.empty() ? name != kOptIn : name == wanted) chosen = *table;
+    names.append(names.empty() ? "" : ", ").append(name);
   }
   if (chosen == nullptr)
     fail(Fault::kArgument, "BUDWOOD_ISA is '", wanted, "', but this CPU runs only: ", names);

@@ -118,5 +118,6 @@ def test_bench_names_a_workload_beyond_the_context(folder):
 
 def test_info_shows_the_widest_instruction_set_unless_told_otherwise():
     facts = json.loads(run("info", "--json").stdout)
-    assert facts["instruction_set"] == (os.getenv("BUDWOOD_ISA") or facts["available_instruction_sets"][-1])
+    proven = [name for name in facts["available_instruction_sets"] if name != "avx512"]
+    assert facts["instruction_set"] == (os.getenv("BUDWOOD_ISA") or proven[-1])
     assert re.search(rf"^threads +{bw.get_num_threads()}$", run("info").stdout, re.MULTILINE)
