@@ -7,7 +7,6 @@ ARGS ?=
 BIN := $(CURDIR)/.venv/bin
 # The peers and linters live apart, so that `make test` shows that nothing depends on them.
 DEV := $(CURDIR)/.venv-dev/bin
-BENCH := $(CURDIR)/.venv-bench/bin
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc tests/native benchmarks/native -name '*.cpp' -o -name '*.h')
 export PATH := $(BIN):$(PATH)
@@ -77,10 +76,11 @@ fuzz: .venv/test-installed
 	$(BIN)/python tests/fuzz/run.py $(ARGS)
 
 # Generation and training beside the peers. docs/performance.md says where TEXT and DATA come from.
-bench: .venv-bench/installed
-	$(BENCH)/python benchmarks/inference.py $(if $(TEXT),--text $(TEXT)) $(ARGS)
-	$(BENCH)/python benchmarks/footprint.py
-	$(BENCH)/python benchmarks/finetune.py $(if $(DATA),--data $(DATA))
+bench: .venv-dev/installed
+	$(DEV)/pip install -q --group bench
+	$(DEV)/python benchmarks/inference.py $(if $(TEXT),--text $(TEXT)) $(ARGS)
+	$(DEV)/python benchmarks/footprint.py
+	$(DEV)/python benchmarks/finetune.py $(if $(DATA),--data $(DATA))
 
 # Needs Google Benchmark (Debian's libbenchmark-dev).
 microbench: .venv/tools
@@ -96,7 +96,7 @@ wheel: .venv/tools
 	cp build/unrepaired/*.tar.gz dist
 
 clean:
-	rm -rf .venv .venv-dev .venv-bench build dist out
+	rm -rf .venv .venv-dev build dist out
 
 .venv/tools: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -123,17 +123,15 @@ install = $1/pip install -q "$$(echo build/wheel/*.whl)"$2 && \
 	$(call install,$(BIN),'[serve$(COMMA)plot$(COMMA)gguf]' --group test)
 	touch $@
 
-# llama.cpp is compiled as it installs. The tests need only its answers, so theirs is quick to build and slow to
-# run; the benchmarks have their own, at its best. pip's cache would pass one off as the other.
-.venv-dev/peers: GROUPS := --group test --group compare --group lint
-.venv-dev/peers: LLAMA_FLAGS := -DCMAKE_CXX_FLAGS_RELEASE=-O0
-.venv-bench/peers: GROUPS := --group test --group bench
-.venv-dev/peers .venv-bench/peers: pyproject.toml
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -qU pip
-	CMAKE_ARGS="-DLLAVA_BUILD=OFF $(LLAMA_FLAGS)" $(@D)/bin/pip install -q --no-cache-dir $(GROUPS)
+# llama.cpp is compiled as it installs. Over half of that is a library that its Python package never loads.
+.venv-dev/peers: pyproject.toml
+	$(PYTHON) -m venv .venv-dev
+	$(DEV)/pip install -qU pip
+	echo 'set(LLAMA_BUILD_COMMON OFF)' > .venv-dev/llama.cmake
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/.venv-dev/llama.cmake" \
+		$(DEV)/pip install -q --group test --group compare --group lint
 	touch $@
 
-.venv-dev/installed .venv-bench/installed: %/installed: %/peers build/wheel/built
-	$(call install,$(@D)/bin,'[serve$(COMMA)plot$(COMMA)gguf$(COMMA)mpi]')
+.venv-dev/installed: .venv-dev/peers build/wheel/built
+	$(call install,$(DEV),'[serve$(COMMA)plot$(COMMA)gguf$(COMMA)mpi]')
 	touch $@
