@@ -5,6 +5,7 @@ option(BUDWOOD_PYTHON "Build the Python extension" ON)
 option(BUDWOOD_TESTS "Build the native tests" OFF)
 option(BUDWOOD_BENCHMARKS "Build the microbenchmarks (needs Google Benchmark)" OFF)
 option(BUDWOOD_WERROR "Treat warnings as errors" OFF)
+option(CMAKE_UNITY_BUILD "Compile several files as one, which halves the time of a whole build" ON)
 set(BUDWOOD_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or thread")
 
 if(NOT CMAKE_BUILD_TYPE)

@@ -13,7 +13,7 @@ export PATH := $(BIN):$(PATH)
 export CMAKE_ARGS := $(CMAKE_FLAGS)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
-.PHONY: demo test compare lint test-native test-arm asan tsan fuzz bench microbench wheel clean
+.PHONY: demo test compare lint test-native test-arm test-wheel asan tsan fuzz bench microbench wheel clean
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -31,7 +31,7 @@ lint: .venv-dev/installed
 	$(DEV)/mypy
 	$(DEV)/lint-imports
 	$(DEV)/clang-format --dry-run --Werror $(CXX_FILES)
-	$(call configure,lint,-DBUDWOOD_TESTS=ON -DBUDWOOD_BENCHMARKS=ON $(WITH_PYTHON))
+	$(call configure,lint,-DCMAKE_UNITY_BUILD=OFF -DBUDWOOD_TESTS=ON -DBUDWOOD_BENCHMARKS=ON $(WITH_PYTHON))
 	printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -P $(JOBS) -n 4 $(DEV)/clang-tidy --quiet -p build/lint
 
 # $(call configure,FOLDER,OPTIONS) and $(call build,FOLDER,OPTIONS) work in build/FOLDER.
@@ -87,13 +87,15 @@ microbench: .venv/tools
 	$(call build,microbench,-DBUDWOOD_BENCHMARKS=ON)
 	build/microbench/microbenchmarks --benchmark_min_time=0.3 $(ARGS)
 
-# An sdist, and a manylinux wheel built from it, in dist/.
-wheel: .venv/tools
+# An sdist, and the wheel that the tests run on, repaired for manylinux, in dist/.
+wheel: build/wheel/built
 	$(PYTHON) -m venv build/package && build/package/bin/pip install -qU pip
 	build/package/bin/pip install -q --group package
-	rm -rf dist build/unrepaired && build/package/bin/python -m build --outdir build/unrepaired
-	PATH="$(CURDIR)/build/package/bin:$$PATH" auditwheel repair -w dist build/unrepaired/*.whl
-	cp build/unrepaired/*.tar.gz dist
+	rm -rf dist && build/package/bin/python -m build --sdist
+	PATH="$(CURDIR)/build/package/bin:$$PATH" auditwheel repair -w dist build/wheel/*.whl
+
+test-wheel: wheel
+	.ci/check_install dist/*.whl
 
 clean:
 	rm -rf .venv .venv-dev build dist out

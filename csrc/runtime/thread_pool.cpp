@@ -167,7 +167,7 @@ class ThreadPool {
 };
 
 // Never destroyed, since its workers outlive main. A forked child has no workers, and starts afresh.
-ThreadPool& pool() {
+ThreadPool& shared_pool() {
   static ThreadPool* instance = [] {
     pthread_atfork(nullptr, nullptr, [] { instance = new ThreadPool; });
     return new ThreadPool;
@@ -205,7 +205,7 @@ void parallel_for(int64_t tasks, double nanoseconds, FunctionRef<void(int64_t)> 
   const KernelFloatMode mode;
   const double worthwhile = std::min(nanoseconds / kShareNanoseconds, static_cast<double>(tasks));
   const auto width = static_cast<int>(std::min<double>(worthwhile, launch_width()));
-  if (width > 1 && pool().try_run(tasks, width, body)) return;
+  if (width > 1 && shared_pool().try_run(tasks, width, body)) return;
   for (int64_t task = 0; task < tasks; ++task) body(task);
 }
 
@@ -223,7 +223,7 @@ void expect_streams(std::span<const std::span<const std::byte>> regions, int str
   int lane = 1;
   for (const auto& region : regions) {
     for (; lane < width && total * lane / width < passed + region.size(); ++lane) {
-      pool().expect(lane, region.data() + (total * lane / width - passed));
+      shared_pool().expect(lane, region.data() + (total * lane / width - passed));
     }
     passed += region.size();
   }
