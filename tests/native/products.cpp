@@ -29,14 +29,30 @@ void expect_product(const Tensor& y, const Tensor& x, const Tensor& w, double sh
   }
 }
 
+double rms_error(const Tensor& w, Format format) {
+  const Tensor back = PackedWeight(w, format).unpack();
+  double squares = 0;
+  for (int64_t i = 0; i < w.numel(); ++i) squares += std::pow(back.data()[i] - w.data()[i], 2);
+  return std::sqrt(squares / static_cast<double>(w.numel()));
+}
+
 TEST(packing_loses_only_what_the_format_must) {
   const Tensor w = normal({70, 200}, 1);
   constexpr std::array kMostError = {0.0, 0.002, 0.0003, 0.006, 0.072};
   for (size_t f = 0; f < kFormats.size(); ++f) {
-    const Tensor back = PackedWeight(w, kFormats[f]).unpack();
-    double squares = 0;
-    for (int64_t i = 0; i < w.numel(); ++i) squares += std::pow(back.data()[i] - w.data()[i], 2);
-    EXPECT(std::sqrt(squares / static_cast<double>(w.numel())) <= kMostError[f], format_name(kFormats[f]));
+    EXPECT(rms_error(w, kFormats[f]) <= kMostError[f], format_name(kFormats[f]));
+  }
+}
+
+// Plain rounding to 16 levels that span zero misses by at most half a step, and the search must do no worse.
+TEST(int4_keeps_weights_that_lie_on_one_side_of_zero) {
+  for (const float mean : {1.0F, -0.3F}) {
+    for (const float spread : {0.0F, 0.001F, 0.03F, 0.1F}) {
+      const Tensor w = normal({40, 64}, 19);
+      for (int64_t i = 0; i < w.numel(); ++i) w.data()[i] = mean * (1 + spread * w.data()[i]);
+      const double half_step = std::abs(mean) * (1 + 3 * spread) / 30;
+      EXPECT(rms_error(w, Format::kInt4) <= half_step, "mean ", mean, ", spread ", spread);
+    }
   }
 }
 

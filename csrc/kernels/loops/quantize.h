@@ -74,7 +74,7 @@ struct Grid {
 };
 
 BUDWOOD_INLINE Floats nearest_level(Floats weight, Floats base, Floats inverse_step) {
-  return clamp(round((weight - base) * inverse_step), Floats{}, splat(15));
+  return clamp(round(fma(weight, inverse_step, -base * inverse_step)), Floats{}, splat(15));
 }
 
 // Rounds the group to `start`, then fits a grid to those codes by least squares; keeps it where it is best.
@@ -82,17 +82,22 @@ inline void try_grid(const Group& group, Floats mean, Grid start, Grid& best, Fl
   const Floats inverse = 1 / start.step;
   Floats codes{};
   Floats code_squares{};
-  Floats covariance{};
+  Floats products{};
   for (const Floats weight : group.weights) {
     const Floats q = nearest_level(weight, start.base, inverse);
     codes += q;
     code_squares = fma(q, q, code_squares);
-    covariance = fma(q, weight - mean, covariance);
+    products = fma(q, weight, products);
   }
-  const Floats step = covariance / max(code_squares - codes * codes / kGroup, splat(0.5F));
-  const Floats explained = step * covariance;  // the variance that the fit accounts for
+  const Floats spread = max(code_squares - codes * codes / kGroup, splat(0.5F));
+  const Floats free_step = max((products - codes * mean) / spread, splat(1e-6F));
+  // Only a grid that spans zero can be stored. Move this one's zero into range, and fit the step around it.
+  const Floats zero = clamp(codes / kGroup - mean / free_step, Floats{}, splat(255.0F / 16));
+  const Floats agreement = products - zero * mean * kGroup;
+  const Floats step = agreement / max(code_squares + zero * (zero * kGroup - 2 * codes), splat(0.5F));
+  const Floats explained = step * max(agreement, Floats{});  // the part of the group's squares that it fits
   const Ints better = explained > best_explained;
-  best = {better ? mean - step * codes / kGroup : best.base, better ? step : best.step};
+  best = {better ? -zero * step : best.base, better ? step : best.step};
   best_explained = max(best_explained, explained);
 }
 
