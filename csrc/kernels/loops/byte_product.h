@@ -46,10 +46,10 @@ void multiply_bytes(const float* words, int64_t rows, const Panel& panel, float*
       }
 #pragma GCC unroll 2
       for (int v = 0; v < 2; ++v) {
-        totals[row][v] += as<Words>(highs[v] * 256 + lows[v]) * (as<Words>(reader.multipliers[v]) >> 16);
+        totals[row][v] += as<Words>(highs[v] * 256 + lows[v]) * reader.multipliers[v];
         if constexpr (kFormat == Format::kInt4) {
           const int32_t sum = (byte_sums[0] + byte_sums[1]) * 256 + byte_sums[2] + byte_sums[3];
-          totals[row][v] -= (as<Words>(reader.offsets[v]) >> 16) * static_cast<uint32_t>(sum);
+          totals[row][v] -= reader.offsets[v] * static_cast<uint32_t>(sum);
         }
       }
     }

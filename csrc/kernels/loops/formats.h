@@ -34,7 +34,7 @@ struct BlockReader<Format::kBF16> {
 
   BUDWOOD_INLINE Floats read(int64_t quad, int64_t part, int64_t vector) const {
     const auto both = load<Words>(block + (4 * quad + part) * kWidth * 2);
-    return as<Floats>(vector == 0 ? both << 16 : both & 0xffff0000);
+    return as<Floats>(vector == 0 ? both << 16 : high_halves(both));
   }
 };
 
@@ -53,27 +53,28 @@ BUDWOOD_INLINE Pairs doubled(Words x) { return as<Pairs>(x | x << 16); }
 template <>
 struct BlockReader<Format::kInt8> {
   const std::byte* codes;
-  Pairs multipliers[2];
+  Words multipliers[2];
 
   BUDWOOD_INLINE explicit BlockReader(const std::byte* block)
-      : codes(block + kWidth), multipliers{doubled(load_uint8(block)), doubled(load_uint8(block + kLanes))} {}
+      : codes(block + kWidth), multipliers{load_uint8(block), load_uint8(block + kLanes)} {}
 
   BUDWOOD_INLINE Pairs read(int64_t quad, int64_t part, int64_t vector) const {
-    return load_int8_pairs(codes + ((4 * quad + part) * kWidth + vector * kLanes) * 2) * multipliers[vector];
+    const Pairs unscaled = load_int8_pairs(codes + ((4 * quad + part) * kWidth + vector * kLanes) * 2);
+    return unscaled * doubled(multipliers[vector]);
   }
 };
 
 template <>
 struct BlockReader<Format::kInt4> {
   const std::byte* codes;
-  Pairs multipliers[2];
-  Pairs offsets[2];
+  Words multipliers[2];
+  Words offsets[2];
 
   BUDWOOD_INLINE explicit BlockReader(const std::byte* block) : codes(block + 2 * kWidth) {
     for (int64_t vector = 0; vector < 2; ++vector) {
-      const Pairs header = doubled(load_uint16(block + vector * kLanes * 2));
+      const Words header = load_uint16(block + vector * kLanes * 2);
       multipliers[vector] = header & 0xff;
-      offsets[vector] = (header >> 8) * multipliers[vector] >> 4;
+      offsets[vector] = as<Words>(as<Pairs>(header >> 8) * as<Pairs>(multipliers[vector])) >> 4;
     }
   }
 
@@ -81,7 +82,8 @@ struct BlockReader<Format::kInt4> {
     return load<Pairs>(codes + (quad * kWidth + vector * kLanes) * 4);
   }
   BUDWOOD_INLINE Pairs read(int64_t quad, int64_t part, int64_t vector) const {
-    return (nibbles(quad, vector) >> static_cast<int>(4 * part) & 15) * multipliers[vector] - offsets[vector];
+    const Pairs unscaled = nibbles(quad, vector) >> static_cast<int>(4 * part) & 15;
+    return unscaled * doubled(multipliers[vector]) - doubled(offsets[vector]);
   }
 };
 

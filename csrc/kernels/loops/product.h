@@ -44,7 +44,7 @@ using Sum = std::conditional_t<is_quantized(kFormat), Words, Floats>;
 
 // Adds the products of one word of a row with a vector of weights.
 BUDWOOD_INLINE Floats add_step(Floats sum, Floats weights, const float* word) {
-  return fma(weights, splat(*word), sum);
+  return add_products(sum, weights, splat(*word));
 }
 BUDWOOD_INLINE Words add_step(Words sum, Pairs weights, const float* word) {
   return add_pair_products(sum, weights, as<Pairs>(Words{} + load<uint32_t>(word)));

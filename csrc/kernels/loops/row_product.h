@@ -50,8 +50,7 @@ BUDWOOD_INLINE void add_block<Format::kInt4>(const std::byte* block, const float
 #pragma GCC unroll 2
   for (int64_t v = 0; v < 2; ++v) {
     const Words codes = ones[v] + as<Words>(as<Ints>(sixteens[v]) >> 4);
-    sums[v] +=
-        codes * (as<Words>(reader.multipliers[v]) >> 16) - activations * (as<Words>(reader.offsets[v]) >> 16);
+    sums[v] += codes * reader.multipliers[v] - activations * reader.offsets[v];
   }
 }
 

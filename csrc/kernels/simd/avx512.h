@@ -22,16 +22,19 @@ BUDWOOD_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps
 BUDWOOD_INLINE Floats sqrt(Floats x) { return _mm512_sqrt_ps(x); }
 BUDWOOD_INLINE bool any(Ints mask) { return _mm512_movepi32_mask(as<__m512i>(mask)) != 0; }
 
+BUDWOOD_INLINE Floats add_products(Floats sums, Floats a, Floats b) { return fma(a, b, sums); }
 BUDWOOD_INLINE Words add_pair_products(Words sums, Pairs a, Pairs b) {
 #if defined(__AVX512VNNI__)
   // With the intrinsic, GCC copies every sum to another register and back.
   asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
 #else
   sums += as<Words>(_mm512_madd_epi16(as<__m512i>(a), as<__m512i>(b)));
-  asm("" : "+v"(sums));  // as in avx2.h
+  asm("" : "+v"(sums));  // or GCC regroups the additions, and spills the products that wait for them
 #endif
   return sums;
 }
+
+BUDWOOD_INLINE Words high_halves(Words x) { return x & 0xffff0000; }
 
 BUDWOOD_INLINE Pairs load_int8_pairs(const void* source) {
   return as<Pairs>(_mm512_cvtepi8_epi16(_mm256_loadu_si256(static_cast<const __m256i*>(source))));

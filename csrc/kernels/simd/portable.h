@@ -20,6 +20,9 @@ BUDWOOD_INLINE Floats sqrt(Floats x) {
 
 BUDWOOD_INLINE bool any(Ints mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
 
+// The same as fma, for sums that must stay in their registers.
+BUDWOOD_INLINE Floats add_products(Floats sums, Floats a, Floats b) { return fma(a, b, sums); }
+
 // Adds to each lane the dot product of its two pairs of int16.
 BUDWOOD_INLINE Words add_pair_products(Words sums, Pairs a, Pairs b) {
 #if defined(__SSE2__)
@@ -31,6 +34,8 @@ BUDWOOD_INLINE Words add_pair_products(Words sums, Pairs a, Pairs b) {
   return sums + as<Words>(first(a) * first(b)) + as<Words>(second(a) * second(b));
 #endif
 }
+
+BUDWOOD_INLINE Words high_halves(Words x) { return x & 0xffff0000; }
 
 // Two int8 for each lane, sign-extended.
 BUDWOOD_INLINE Pairs load_int8_pairs(const void* source) {
