@@ -141,6 +141,7 @@ def test_workers_stay_within_the_depth_and_stop_with_the_iterator():
     assert threading.get_ident() not in threads
 
 
+# The consumer takes short naps: Python misses a signal that lands just before a sleep until that sleep ends.
 WAITING = """
 import time, budwood as bw
 class Slow:
@@ -150,14 +151,14 @@ abandoned = iter(bw.data.DataLoader(Slow(), num_workers=2))
 next(abandoned)
 for batch in bw.data.DataLoader(Slow(), num_workers=2):
     print("running", flush=True)
-    time.sleep({consume})
+    for _ in range({naps}): time.sleep(0.01)
 """
 
 
-@pytest.mark.parametrize(("fetch", "consume"), [(0, 600), (0.2, 0)], ids=["full queue", "empty queue"])
-def test_ctrl_c_exits_cleanly(fetch, consume):
+@pytest.mark.parametrize(("fetch", "naps"), [(0, 60_000), (0.2, 0)], ids=["full queue", "empty queue"])
+def test_ctrl_c_exits_cleanly(fetch, naps):
     script = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)" + WAITING.format(
-        fetch=fetch, consume=consume
+        fetch=fetch, naps=naps
     )
     with subprocess.Popen(
         [sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
