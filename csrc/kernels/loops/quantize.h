@@ -2,12 +2,12 @@
 #pragma once
 
 #include "kernels/kernels.h"
+#include "kernels/loops/grid_search.h"
+#include "kernels/loops/group.h"
 #include "kernels/simd/simd.h"
 #include "runtime/arithmetic.h"
 
 namespace budwood::BUDWOOD_ISA {
-
-inline constexpr int64_t kGroup = block_depth(Format::kInt8);  // weights that share a multiplier
 
 inline void quantize_tile(const MatrixView& rows, float* tile, float* scales) {
   const int64_t depth = rows.columns;
@@ -39,23 +39,6 @@ inline void quantize_tile(const MatrixView& rows, float* tile, float* scales) {
 #endif
 }
 
-// One block of one vector of an f32 panel: each lane is a group of its own.
-struct Group {
-  Floats weights[kGroup];
-  Floats low{};  // the range always includes zero
-  Floats high{};
-  Floats squares{};
-
-  Group(const float* source, Floats factor) {
-    for (int64_t i = 0; i < kGroup; ++i) {
-      weights[i] = load(source + i * kWidth) * factor;
-      low = min(low, weights[i]);
-      high = max(high, weights[i]);
-      squares = fma(weights[i], weights[i], squares);
-    }
-  }
-};
-
 inline void encode_int8(const Group& group, int64_t vector, std::byte* block) {
   const Floats multiplier = clamp(round(max(group.high, -group.low) / 127 + 0.5F), splat(1), splat(255));
   const Floats inverse = 1 / multiplier;
@@ -67,60 +50,12 @@ inline void encode_int8(const Group& group, int64_t vector, std::byte* block) {
   }
 }
 
-// The sixteen levels base + step * q.
-struct Grid {
-  Floats base;
-  Floats step;
-};
-
 BUDWOOD_INLINE Floats nearest_level(Floats weight, Floats base, Floats inverse_step) {
   return clamp(round(fma(weight, inverse_step, -base * inverse_step)), Floats{}, splat(15));
 }
 
-// Rounds the group to `start`, then fits a grid to those codes by least squares; keeps it where it is best.
-inline void try_grid(const Group& group, Floats mean, Grid start, Grid& best, Floats& best_explained) {
-  const Floats inverse = 1 / start.step;
-  Floats codes{};
-  Floats code_squares{};
-  Floats products{};
-  for (const Floats weight : group.weights) {
-    const Floats q = nearest_level(weight, start.base, inverse);
-    codes += q;
-    code_squares = fma(q, q, code_squares);
-    products = fma(q, weight, products);
-  }
-  const Floats spread = max(code_squares - codes * codes / kGroup, splat(0.5F));
-  const Floats free_step = max((products - codes * mean) / spread, splat(1e-6F));
-  // Only a grid that spans zero can be stored. Move this one's zero into range, and fit the step around it.
-  const Floats zero = clamp(codes / kGroup - mean / free_step, Floats{}, splat(255.0F / 16));
-  const Floats agreement = products - zero * mean * kGroup;
-  const Floats step = agreement / max(code_squares + zero * (zero * kGroup - 2 * codes), splat(0.5F));
-  const Floats explained = step * max(agreement, Floats{});  // the part of the group's squares that it fits
-  const Ints better = explained > best_explained;
-  best = {better ? -zero * step : best.base, better ? step : best.step};
-  best_explained = max(best_explained, explained);
-}
-
-// Plain rounding spends too many levels on a group's extremes, so search grids that clip either end a little.
-inline Grid search_grid(const Group& group) {
-  Floats mean{};
-  for (const Floats weight : group.weights) mean += weight / kGroup;
-  const Floats plain_step = max((group.high - group.low) / 15, splat(1));
-  Grid best = {group.low, plain_step};
-  Floats explained{};
-  constexpr float kClips[] = {-0.3F, 0, 0.3F, 0.6F, 0.9F};  // in steps
-  for (const float below : kClips) {
-    for (const float above : kClips) {
-      try_grid(group, mean, {group.low + below * plain_step, plain_step * (1 - (below + above) / 15)}, best,
-               explained);
-    }
-  }
-  for (int refinement = 0; refinement < 2; ++refinement) try_grid(group, mean, best, best, explained);
-  return best;
-}
-
 inline void encode_int4(const Group& group, int64_t vector, std::byte* block) {
-  const Grid grid = search_grid(group);
+  const Grid grid = GridSearch(group).best();
   const Floats step = clamp(round(grid.step), splat(1), splat(255));
   const Floats base = grid.base + 7.5F * (grid.step - step);  // rounding the step pivots about the middle
   const Words multiplier = round_to_words(step);
