@@ -57,7 +57,8 @@ class GridSearch {
   }
 
   // Plain rounding spends too many levels on a group's extremes, so clip each end by -1 to 3 notches. A notch
-  // at one end moves each weight in proportion to its distance from the other.
+  // at one end moves each weight in proportion to its distance from the other. Positions saturate as they
+  // fall and rise, which keeps the codes from 0 to 15.
   void try_clipped_grids() {
     constexpr int kClips = 5;
     constexpr uint16_t kNotch = kPositionStep * 3 / 10;
