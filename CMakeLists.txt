@@ -35,7 +35,7 @@ endif()
 find_package(Threads REQUIRED)
 file(GLOB core_sources CONFIGURE_DEPENDS
   csrc/runtime/*.cpp csrc/kernels/dispatch.cpp csrc/tensor/*.cpp csrc/autograd/*.cpp
-  csrc/kv/*.cpp csrc/ops/*.cpp csrc/prefetch/*.cpp)
+  csrc/kv/*.cpp csrc/ops/*/*.cpp csrc/prefetch/*.cpp)
 add_library(budwood STATIC ${core_sources})
 target_include_directories(budwood PUBLIC csrc)
 target_link_libraries(budwood PUBLIC Threads::Threads)

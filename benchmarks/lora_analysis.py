@@ -18,7 +18,7 @@ import numpy as np
 
 from budwood import lora
 from budwood.io import TensorEntry, stream_tensors
-from budwood.io.header import encode_header, plan_offsets
+from budwood.io.safetensors.header import encode_header, plan_offsets
 
 # Each attention of the UNet: its name, its width and its count of transformer blocks.
 ATTENTIONS = [

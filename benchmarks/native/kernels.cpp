@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "limits.h"
-#include "ops/attention.h"
-#include "ops/create.h"
-#include "ops/linear.h"
+#include "ops/layers/attention.h"
+#include "ops/layers/linear.h"
+#include "ops/tensor/create.h"
 
 namespace budwood::benchmarks {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "autograd/tape.h"
 #include "limits.h"
-#include "ops/elementwise.h"
+#include "ops/tensor/elementwise.h"
 #include "prefetch/prefetcher.h"
 #include "runtime/buffer_pool.h"
 #include "runtime/thread_pool.h"

@@ -7,7 +7,7 @@
 #include <memory>
 
 #include "autograd/tape.h"
-#include "ops/create.h"
+#include "ops/tensor/create.h"
 #include "tensor/tensor.h"
 
 namespace budwood::bindings {

@@ -2,19 +2,19 @@
 #include <pybind11/native_enum.h>
 
 #include "bindings/bindings.h"
-#include "ops/create.h"
-#include "ops/dropout.h"
-#include "ops/elementwise.h"
-#include "ops/embedding.h"
-#include "ops/indexing.h"
-#include "ops/linear.h"
-#include "ops/loss.h"
-#include "ops/norm.h"
-#include "ops/optimizers.h"
-#include "ops/recording.h"
-#include "ops/reduce.h"
-#include "ops/softmax.h"
-#include "ops/views.h"
+#include "ops/layers/embedding.h"
+#include "ops/layers/linear.h"
+#include "ops/layers/loss.h"
+#include "ops/layers/norm.h"
+#include "ops/step/recording.h"
+#include "ops/tensor/create.h"
+#include "ops/tensor/dropout.h"
+#include "ops/tensor/elementwise.h"
+#include "ops/tensor/indexing.h"
+#include "ops/tensor/optimizers.h"
+#include "ops/tensor/reduce.h"
+#include "ops/tensor/softmax.h"
+#include "ops/tensor/views.h"
 
 namespace budwood::bindings {
 namespace {

@@ -1,13 +1,13 @@
 // Batches, the KV cache, the operations that read them, and sampling.
 #include "bindings/bindings.h"
 #include "kv/cache.h"
-#include "ops/attention.h"
-#include "ops/batch.h"
-#include "ops/checks.h"
-#include "ops/embedding.h"
-#include "ops/recording.h"
-#include "ops/rope.h"
-#include "ops/sampling.h"
+#include "ops/layers/attention.h"
+#include "ops/layers/embedding.h"
+#include "ops/layers/rope.h"
+#include "ops/step/batch.h"
+#include "ops/step/recording.h"
+#include "ops/step/sampling.h"
+#include "ops/tensor/checks.h"
 
 namespace budwood::bindings {
 namespace {

@@ -5,7 +5,7 @@
 #include <new>
 
 #include "bindings/bindings.h"
-#include "ops/custom.h"
+#include "ops/tensor/custom.h"
 
 namespace budwood::bindings {
 namespace {

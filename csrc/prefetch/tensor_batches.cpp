@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "ops/checks.h"
-#include "ops/indexing.h"
+#include "ops/tensor/checks.h"
+#include "ops/tensor/indexing.h"
 
 namespace budwood {
 

@@ -18,12 +18,12 @@ from budwood import lora
 from budwood.errors import BudwoodError, FormatError
 from budwood.io import ModelMetadata, open_tensors, save
 from budwood.io.checkpoint import open_checkpoint
-from budwood.io.metadata import HEADER_KEY, parse_header_value
 from budwood.io.reader import read_layout
+from budwood.io.safetensors.metadata import HEADER_KEY, parse_header_value
 from budwood.io.text import MAX_JSON_DEPTH, parse_json, read_lines, read_text
-from budwood.lora.peft import load_for_model
+from budwood.lora.formats.peft import load_for_model
 from budwood.training.config import DataConfig
-from budwood.training.sources import open_source
+from budwood.training.data.sources import open_source
 from support.containers import (
     Opcodes,
     call,

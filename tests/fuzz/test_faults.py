@@ -9,7 +9,7 @@ from budwood import lora
 from budwood.errors import FormatError, UnsupportedError
 from budwood.io.text import MAX_JSON_VALUES
 from budwood.training import DataConfig
-from budwood.training.sources import open_source
+from budwood.training.data.sources import open_source
 from fuzz.targets import TARGETS
 from support.adapters import write
 

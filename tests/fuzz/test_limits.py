@@ -25,7 +25,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enfo
 CHILD = """
 import json, resource, sys
 from budwood.errors import FormatError
-from budwood.io import pytorch
+from budwood.io.torch import containers as pytorch
 from budwood.io.checkpoint import open_checkpoint
 
 cap = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize() + (256 << 20)

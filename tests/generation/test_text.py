@@ -3,7 +3,7 @@ import random
 import pytest
 
 import budwood as bw
-from budwood.generation.text import TextStream
+from budwood.generation.engine.detokenizer import TextStream
 from support.tiny_models import END_ID, START_ID, make_model
 from support.toy_models import force, random_tokens
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from budwood.errors import FormatError, UnsupportedError
 from budwood.io import open_tensors
-from budwood.io.pickles import PickleReader
+from budwood.io.torch.pickles import PickleReader
 from support.containers import (
     Opcodes,
     call,

@@ -13,7 +13,7 @@ from hypothesis.extra import numpy as arrays
 from budwood.errors import DTypeError, InvalidArgumentError, ShapeError, StateError, UnsupportedError
 from budwood.io import open_tensors, save, stream_tensors
 from budwood.io.dtypes import ELEMENTS, decode, encode
-from budwood.io.writer import replace_metadata
+from budwood.io.safetensors.writer import replace_metadata
 from support.containers import SIX_FLOATS, entry, safetensors_bytes
 
 NATIVE = ["?", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8"]

@@ -10,7 +10,7 @@ import pytest
 
 from budwood import lora
 from budwood.errors import FormatError, InvalidArgumentError, UnsupportedError
-from budwood.lora.peft import LowRank, load_for_model, save_peft
+from budwood.lora.formats.peft import LowRank, load_for_model, save_peft
 from support.adapters import (
     KINDS,
     Q,
@@ -244,12 +244,12 @@ def test_a_saved_embedding_must_be_the_models_own(tmp_path):
 
 
 def test_running_an_adapter_imports_no_toolkit():
-    code = "import sys, budwood.lora.peft; print(*sys.modules)"
+    code = "import sys, budwood.lora.formats.peft; print(*sys.modules)"
     loaded = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     ).stdout.split()
-    assert "budwood.lora.peft" in loaded
-    assert {"jinja2", "gguf", "torch", "ml_dtypes", "budwood.lora.analysis"}.isdisjoint(loaded)
+    assert "budwood.lora.formats.peft" in loaded
+    assert {"jinja2", "gguf", "torch", "ml_dtypes", "budwood.lora.report.analysis"}.isdisjoint(loaded)
 
 
 def test_the_gpt2_sample(shared):

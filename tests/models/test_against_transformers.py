@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from budwood import nn
-from budwood.lora.peft import load_for_model
+from budwood.lora.formats.peft import load_for_model
 from budwood.models import Tokenizer, load_model
 from budwood.models.adapters import build_adapter
 from budwood.tensors import no_grad, tensor

@@ -83,7 +83,7 @@ def test_quantised_logits_stay_close(tmp_path, architecture, weights, error):
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
 def test_small_pieces_and_a_misaligned_file_change_no_bit(tmp_path, monkeypatch, architecture, options):
     expected = logits(make_model(tmp_path, architecture, dtype="bfloat16"), **options)
-    monkeypatch.setattr("budwood.models.weights._PIECE_BYTES", 1)
+    monkeypatch.setattr("budwood.models.loading.weights._PIECE_BYTES", 1)
     assert_array_equal(logits(tmp_path, **options), expected)
     data = (tmp_path / "model.safetensors").read_bytes()
     length = int.from_bytes(data[:8], "little")

@@ -1,9 +1,9 @@
-#include "ops/attention.h"
+#include "ops/layers/attention.h"
 
 #include <algorithm>
 
 #include "harness.h"
-#include "ops/views.h"
+#include "ops/tensor/views.h"
 
 namespace budwood::testing {
 namespace {

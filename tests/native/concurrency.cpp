@@ -6,10 +6,10 @@
 #include <thread>
 
 #include "harness.h"
-#include "ops/attention.h"
-#include "ops/linear.h"
-#include "ops/loss.h"
-#include "ops/optimizers.h"
+#include "ops/layers/attention.h"
+#include "ops/layers/linear.h"
+#include "ops/layers/loss.h"
+#include "ops/tensor/optimizers.h"
 #include "prefetch/prefetcher.h"
 #include "runtime/thread_pool.h"
 

@@ -3,11 +3,11 @@
 
 #include "autograd/tape.h"
 #include "harness.h"
-#include "ops/elementwise.h"
-#include "ops/norm.h"
-#include "ops/optimizers.h"
-#include "ops/rope.h"
-#include "ops/sampling.h"
+#include "ops/layers/norm.h"
+#include "ops/layers/rope.h"
+#include "ops/step/sampling.h"
+#include "ops/tensor/elementwise.h"
+#include "ops/tensor/optimizers.h"
 
 namespace budwood::testing {
 namespace {

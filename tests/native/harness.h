@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "ops/create.h"
+#include "ops/tensor/create.h"
 #include "runtime/error.h"
 #include "tensor/tensor.h"
 

@@ -2,8 +2,8 @@
 #include <vector>
 
 #include "harness.h"
-#include "ops/linear.h"
-#include "ops/views.h"
+#include "ops/layers/linear.h"
+#include "ops/tensor/views.h"
 #include "tensor/product.h"
 #include "tensor/strided.h"
 

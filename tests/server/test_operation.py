@@ -15,8 +15,9 @@ import pytest
 from budwood.cli.serving_options import named_adapters
 from budwood.errors import InvalidArgumentError
 from budwood.generation import LLM, SchedulerLimits
-from budwood.server import lifecycle, serve
-from budwood.server.listener import bind
+from budwood.server import serve
+from budwood.server.http import lifecycle
+from budwood.server.http.listener import bind
 from support.serving import HELLO, HOST, Address, finish, serving, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions

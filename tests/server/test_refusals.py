@@ -11,7 +11,7 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsStr
 from openai.types.completion_create_params import CompletionCreateParamsStreaming as CompletionParams
 
 from budwood.generation import LLM
-from budwood.server import limits
+from budwood.server.openai import limits
 from support.serving import HELLO, schema_format, serving
 from support.tiny_models import make_model
 

@@ -11,7 +11,7 @@ import pytest
 
 from budwood.errors import BudwoodError, UnsupportedError
 from budwood.generation import LLM
-from budwood.generation.constraint import SchemaCompiler
+from budwood.generation.sampling.constraint import SchemaCompiler
 from support.serving import BOUNDED_SCHEMA
 from support.tiny_models import END_ID, VOCAB_SIZE, make_model
 

@@ -11,9 +11,9 @@ from types import SimpleNamespace
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from budwood.server.lifecycle import Server
-from budwood.server.listener import bind
-from budwood.server.protocol import ServedModel
+from budwood.server.http.lifecycle import Server
+from budwood.server.http.listener import bind
+from budwood.server.openai.protocol import ServedModel
 
 HOST = "127.0.0.1"
 HELLO = [{"role": "user", "content": "Hello there"}]

@@ -11,13 +11,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from budwood import lora
+from budwood.chat.loss_masks import Renderer, TokenRow
 from budwood.errors import DTypeError, InvalidArgumentError, MissingExtraError
 from budwood.generation import LLM
-from budwood.training import DataConfig, FinetuneConfig, batching, corpus, evaluate, finetune
-from budwood.training.dealing import deal
-from budwood.training.inputs import open_corpora
-from budwood.training.mpi import Ranks
-from budwood.training.rendering import Renderer, TokenRow
+from budwood.mpi import Ranks
+from budwood.training import DataConfig, FinetuneConfig, evaluate, finetune
+from budwood.training.data import batching, corpus
+from budwood.training.data.inputs import open_corpora
+from budwood.training.data.sharding import deal
 from support.tiny_models import make_adapter, make_model
 from support.training_runs import (
     QUIET,

@@ -62,7 +62,7 @@ def test_eval_prints_one_result(model, data):
 FAILING = """
 import os, signal, sys
 from budwood.training import finetune
-from budwood.training.trainer import Trainer
+from budwood.training.loop.trainer import Trainer
 
 accumulate = Trainer.accumulate
 def failing(self, step, number):
@@ -91,7 +91,7 @@ def test_one_rank_ends_the_job_and_it_resumes(model, data, on_two, tmp_path, fai
 
 def test_ranks_on_one_machine_divide_its_cpus():
     script = """
-from budwood.training.mpi import join_ranks
+from budwood.mpi import join_ranks
 with join_ranks() as ranks:
     threads = ranks.all_gather((ranks.threads(), ranks.threads(5)))
     if ranks.is_first:

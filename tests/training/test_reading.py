@@ -11,9 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from budwood.errors import DTypeError, FormatError, InvalidArgumentError, NotFoundError, StateError
-from budwood.training import DataConfig, formats
-from budwood.training.layouts import Example
-from budwood.training.sources import open_source
+from budwood.io.tables import files as formats
+from budwood.training import DataConfig
+from budwood.training.data.layouts import Example
+from budwood.training.data.sources import open_source
 
 PAIRS = [('Say "hi", twice; please', "hi\nhi"), ("Größe\t果?", "  🍐 \u2028 007"), ("=1+1", "NULL")]
 

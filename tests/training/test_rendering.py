@@ -4,11 +4,12 @@ import itertools
 
 import pytest
 
+from budwood.chat.loss_masks import Renderer
 from budwood.errors import BudwoodError, FormatError, InvalidArgumentError, UnsupportedError
 from budwood.models import Tokenizer
-from budwood.training import corpus, preview_data
-from budwood.training.layouts import Columns, ExampleParser
-from budwood.training.rendering import Renderer
+from budwood.training import preview_data
+from budwood.training.data import corpus
+from budwood.training.data.layouts import Columns, ExampleParser
 from support.tiny_models import CHAT_TEMPLATE, END_ID, START_ID, make_model, make_tokenizer
 
 END = "<|im_end|>"

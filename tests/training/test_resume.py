@@ -13,8 +13,8 @@ from budwood import io
 from budwood.errors import FormatError, OverwriteError, StateError, UnsupportedError, WriteError
 from budwood.models import CausalLM
 from budwood.training import finetune
-from budwood.training.checkpoint import Checkpoint
-from budwood.training.output import RunFolder
+from budwood.training.artifacts.checkpoint import Checkpoint
+from budwood.training.artifacts.output import RunFolder
 from support.tiny_models import make_adapter, make_model
 from support.training_runs import (
     QUIET,

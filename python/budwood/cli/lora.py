@@ -65,8 +65,8 @@ def inspect(
     Example: budwood lora inspect style.safetensors --html style.html
     """
     from budwood.io.atomic import protect_inputs, write_text
-    from budwood.lora.containers import CONFIG_FILE
-    from budwood.lora.listing import Listing, is_collection
+    from budwood.lora.formats.containers import CONFIG_FILE
+    from budwood.lora.tools.listing import Listing, is_collection
 
     result: Listing | lora.Report
     if is_collection(path):
@@ -103,7 +103,7 @@ def check(
     """
     from budwood.errors import NotFoundError
     from budwood.io.paths import as_path
-    from budwood.lora.listing import find_adapters, is_collection
+    from budwood.lora.tools.listing import find_adapters, is_collection
 
     adapters: list[str] = []
     for path in paths:

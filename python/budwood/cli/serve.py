@@ -42,7 +42,7 @@ def command(
     Example: budwood serve --model HuggingFaceTB/SmolLM2-135M-Instruct --adapter sql=adapters/sql
     """
     from budwood.generation import LLM
-    from budwood.server.listener import bind, check_setup, serve_on
+    from budwood.server.http.listener import bind, check_setup, serve_on
 
     check_setup(api_key)
     adapters = serving_options.named_adapters(adapter)

@@ -1,8 +1,10 @@
 """Generating tokens and text: one scheduler, and the conveniences that are built on it."""
 
 from budwood.generation.config import GenerateConfig, LogitsProcessor, SamplingStrategy
+from budwood.generation.engine.limits import SchedulerLimits
+from budwood.generation.engine.runner import AutoregressiveModel
+from budwood.generation.engine.scheduler import BatchScheduler
 from budwood.generation.functions import generate, generate_speculative
-from budwood.generation.limits import SchedulerLimits
 from budwood.generation.llm import LLM
 from budwood.generation.results import (
     Completion,
@@ -12,9 +14,7 @@ from budwood.generation.results import (
     SpeculationStats,
     Update,
 )
-from budwood.generation.runner import AutoregressiveModel
-from budwood.generation.scheduler import BatchScheduler
-from budwood.generation.speculation import SpeculativeConfig
+from budwood.generation.speculation.drafters import SpeculativeConfig
 
 __all__ = [
     "LLM",

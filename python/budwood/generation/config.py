@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from budwood.checks import real_number, whole_number
 from budwood.errors import DTypeError, InvalidArgumentError
-from budwood.generation.checks import real_number, whole_number
 from budwood.models.causal_lm import CausalLM
 from budwood.models.config import generation_defaults, read_end_tokens
 from budwood.models.tokenizer import Tokenizer

@@ -5,10 +5,10 @@ from typing import Literal
 
 from budwood.errors import InvalidArgumentError
 from budwood.generation.config import GenerateConfig, with_settings
+from budwood.generation.engine.runner import AutoregressiveModel
+from budwood.generation.engine.scheduler import BatchScheduler
 from budwood.generation.results import Completion
-from budwood.generation.runner import AutoregressiveModel
-from budwood.generation.scheduler import BatchScheduler
-from budwood.generation.speculation import SpeculativeConfig
+from budwood.generation.speculation.drafters import SpeculativeConfig
 
 
 def generate(

@@ -10,20 +10,20 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from budwood.checks import refusal, whole_number
 from budwood.errors import DownloadError, InvalidArgumentError, NotFoundError
-from budwood.generation.checks import refusal, whole_number
 from budwood.generation.config import GenerateConfig, Logits, model_defaults, with_settings
+from budwood.generation.engine.intake import Prompt, find_adapter
+from budwood.generation.engine.limits import SchedulerLimits
+from budwood.generation.engine.loop import SharedScheduler
+from budwood.generation.engine.runner import AutoregressiveModel, BoundAdapter, check_kv
+from budwood.generation.engine.scheduler import BatchScheduler
 from budwood.generation.functions import single_sample
-from budwood.generation.intake import Prompt, find_adapter
-from budwood.generation.limits import SchedulerLimits
 from budwood.generation.results import Completion, SchedulerStats, Update
-from budwood.generation.runner import AutoregressiveModel, BoundAdapter, check_kv
-from budwood.generation.scheduler import BatchScheduler
-from budwood.generation.shared_scheduler import SharedScheduler
-from budwood.generation.speculation import SpeculativeConfig
+from budwood.generation.speculation.drafters import SpeculativeConfig
 from budwood.models import CausalLM, load_model_and_tokenizer, load_tokenizer
+from budwood.models.loading.weights import WeightFormat
 from budwood.models.tokenizer import Messages, Tokenizer
-from budwood.models.weights import WeightFormat
 from budwood.tensors.threads import thread_limit
 
 _Path: TypeAlias = str | os.PathLike[str]
@@ -238,7 +238,7 @@ def _load_draft(
 
 
 def _bind_adapter(model: CausalLM, path: _Path) -> BoundAdapter:
-    from budwood.lora.peft import load_for_model
+    from budwood.lora.formats.peft import load_for_model
     from budwood.models.adapters import build_adapter
 
     changes = load_for_model(path, base=model.folder)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from budwood.generation.limits import SchedulerLimits
+from budwood.generation.engine.limits import SchedulerLimits
 from budwood.generation.llm import LLM
 
 

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from budwood.errors import BudwoodError, FormatError, ShapeError, UnsupportedError
 from budwood.io.dtypes import ELEMENTS, decode, storage_type
-from budwood.io.header import is_safetensors, read_header
 from budwood.io.layout import Layout, TensorEntry
 from budwood.io.mapping import FileMapping
 from budwood.io.paths import StrPath, as_path, describe_failed_download, excerpt, open_input
+from budwood.io.safetensors.header import is_safetensors, read_header
 
 if TYPE_CHECKING:
     from budwood.tensors import Tensor
@@ -139,11 +139,11 @@ def read_layout(file: BinaryIO, size: int, *, unwrap: bool = True) -> Layout:
     if is_safetensors(start):
         return read_header(file, size)
     if start.startswith(b"PK\x03\x04"):
-        from budwood.io.pytorch import read_zip
+        from budwood.io.torch.containers import read_zip
 
         return read_zip(file, size, unwrap=unwrap)
     if start.startswith(b"\x80") and _LEGACY_MAGIC in start[:17]:
-        from budwood.io.pytorch import read_legacy
+        from budwood.io.torch.containers import read_legacy
 
         return read_legacy(file, size, unwrap=unwrap)
     raise FormatError(f"this is {_describe(start)}")

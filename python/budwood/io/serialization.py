@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from budwood.errors import DTypeError, FormatError, InvalidArgumentError
 from budwood.io.atomic import write_json
 from budwood.io.checkpoint import open_checkpoint
-from budwood.io.metadata import (
+from budwood.io.paths import StrPath, as_path, excerpt
+from budwood.io.safetensors.metadata import (
     HEADER_KEY,
     ModelMetadata,
     header_fields,
@@ -15,8 +16,7 @@ from budwood.io.metadata import (
     read_sidecar,
     sidecar_path,
 )
-from budwood.io.paths import StrPath, as_path, excerpt
-from budwood.io.writer import Savable, check_metadata, write_tensors
+from budwood.io.safetensors.writer import Savable, check_metadata, write_tensors
 
 if TYPE_CHECKING:
     from budwood.tensors import Tensor

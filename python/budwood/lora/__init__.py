@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from budwood.lora.adapter import Adapter, Module, Problem
-    from budwood.lora.analysis import analyze
-    from budwood.lora.baking import bake
-    from budwood.lora.checking import check
-    from budwood.lora.comparing import diff
-    from budwood.lora.conversion import convert
-    from budwood.lora.extraction import extract
-    from budwood.lora.listing import list_adapters
-    from budwood.lora.merging import merge
-    from budwood.lora.reading import load
-    from budwood.lora.report import Report
-    from budwood.lora.resizing import resize
-    from budwood.lora.stripping import strip
+    from budwood.lora.formats.reading import load
+    from budwood.lora.report.analysis import analyze
+    from budwood.lora.report.findings import Report
+    from budwood.lora.tools.baking import bake
+    from budwood.lora.tools.checking import check
+    from budwood.lora.tools.comparing import diff
+    from budwood.lora.tools.conversion import convert
+    from budwood.lora.tools.extraction import extract
+    from budwood.lora.tools.listing import list_adapters
+    from budwood.lora.tools.merging import merge
+    from budwood.lora.tools.resizing import resize
+    from budwood.lora.tools.stripping import strip
 
 __all__ = [
     "Adapter",
@@ -43,18 +43,18 @@ _HOMES = {
     "Adapter": "adapter",
     "Module": "adapter",
     "Problem": "adapter",
-    "Report": "report",
-    "analyze": "analysis",
-    "bake": "baking",
-    "check": "checking",
-    "convert": "conversion",
-    "diff": "comparing",
-    "extract": "extraction",
-    "list_adapters": "listing",
-    "load": "reading",
-    "merge": "merging",
-    "resize": "resizing",
-    "strip": "stripping",
+    "Report": "report.findings",
+    "analyze": "report.analysis",
+    "bake": "tools.baking",
+    "check": "tools.checking",
+    "convert": "tools.conversion",
+    "diff": "tools.comparing",
+    "extract": "tools.extraction",
+    "list_adapters": "tools.listing",
+    "load": "formats.reading",
+    "merge": "tools.merging",
+    "resize": "tools.resizing",
+    "strip": "tools.stripping",
 }
 
 

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from budwood.errors import FormatError, InvalidArgumentError, ShapeError, UnsupportedError
-from budwood.lora.changes import Array, Change, Dense
-from budwood.lora.kinds import COMPUTED_KINDS, Shape, build_change, matrix_shape
-from budwood.lora.names import Target
+from budwood.lora.algebra.changes import Array, Change, Dense
+from budwood.lora.algebra.kinds import COMPUTED_KINDS, Shape, build_change, matrix_shape
+from budwood.lora.targets.names import Target
 
 
 @dataclass(frozen=True, slots=True)

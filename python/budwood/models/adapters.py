@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from budwood import _core, nn
 from budwood.errors import InvalidArgumentError, ShapeError
 from budwood.models.causal_lm import CausalLM
-from budwood.models.weights import listing
+from budwood.models.loading.weights import listing
 from budwood.nn.parameter import dense
 from budwood.tensors import Tensor, no_grad
 

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from budwood import _core, nn
 from budwood.models.config import Config
-from budwood.models.parts import Pass, linear
+from budwood.models.layers import Pass, linear
 from budwood.nn.module import revision
 from budwood.tensors import Tensor
 
@@ -81,7 +81,7 @@ class CausalLM(nn.Module):
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write a new folder that transformers and Budwood can load, with the tokenizer's files."""
-        from budwood.models.saving import save_model
+        from budwood.models.loading.saving import save_model
 
         save_model(self, Path(folder))
 

@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 from budwood import _core, nn
 from budwood.models.causal_lm import CausalLM
 from budwood.models.config import Config
-from budwood.models.parts import ACTIVATIONS, MAX_LAYERS, MAX_WIDTH, Pass, embedding, linear, placeholder
+from budwood.models.layers import ACTIVATIONS, MAX_LAYERS, MAX_WIDTH, Pass, embedding, linear, placeholder
 from budwood.models.rope import Rotary, read_rotary
 from budwood.tensors import Tensor
 

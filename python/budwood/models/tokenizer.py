@@ -134,7 +134,7 @@ class Tokenizer:
         self, messages: Messages, add_generation_prompt: bool = False, **options: Any
     ) -> tuple[str, list[Span]]:
         """`render_chat`, and the spans inside `{% generation %}` tags (none, for most templates)."""
-        from budwood.models.chat_template import render
+        from budwood.chat.template import render
 
         source = self._template(options.pop("chat_template", None), options.get("tools") is not None)
         return render(

@@ -1,9 +1,9 @@
 """Fine-tuning and evaluation."""
 
 from budwood.training.config import DataConfig, FinetuneConfig
+from budwood.training.data.preview import DataPreview, preview_data
 from budwood.training.evaluation import Evaluation, evaluate
 from budwood.training.finetuning import FinetuneResult, finetune
-from budwood.training.preview import DataPreview, preview_data
 
 __all__ = [
     "DataConfig",

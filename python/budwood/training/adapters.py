@@ -9,7 +9,7 @@ from typing import Any
 
 from budwood import nn
 from budwood.errors import InvalidArgumentError, UnsupportedError
-from budwood.lora.peft import LowRank, save_peft
+from budwood.lora.formats.peft import LowRank, save_peft
 from budwood.models import CausalLM
 from budwood.models.adapters import check_adapter
 from budwood.tensors.random import keyed

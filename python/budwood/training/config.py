@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from budwood.errors import DTypeError, InvalidArgumentError
-from budwood.training.layouts import Columns
+from budwood.training.data.layouts import Columns
 
 _LORA_SHAPE = ("rank", "alpha", "target_modules", "layers", "rslora", "dora")
 

@@ -13,19 +13,19 @@ from budwood.errors import InvalidArgumentError, StateError
 from budwood.generation import LLM
 from budwood.io.hub import find_adapter, find_model
 from budwood.io.paths import StrPath
-from budwood.lora.peft import load_for_model
+from budwood.lora.formats.peft import load_for_model
 from budwood.models import CausalLM, load_model
 from budwood.models.adapters import build_adapter
+from budwood.mpi import Ranks, join_ranks
+from budwood.progress import Progress
 from budwood.tensors import no_grad
 from budwood.tensors.threads import thread_limit
-from budwood.training.batching import Steps, prefetch
 from budwood.training.config import DataConfig
-from budwood.training.corpus import Corpus
-from budwood.training.inputs import open_renderer
-from budwood.training.mpi import Ranks, join_ranks
-from budwood.training.progress import Progress
-from budwood.training.sources import Data, Split, open_source
-from budwood.training.trainer import Totals
+from budwood.training.data.batching import Steps, prefetch
+from budwood.training.data.corpus import Corpus
+from budwood.training.data.inputs import open_renderer
+from budwood.training.data.sources import Data, Split, open_source
+from budwood.training.loop.trainer import Totals
 
 _ROWS_PER_RANK = 16  # between reports of progress
 _SPARE_TOKENS = 16  # a model may spell the right reply in more tokens than the tokenizer does

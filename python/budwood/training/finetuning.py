@@ -11,24 +11,24 @@ from typing import Any
 from budwood.errors import StateError
 from budwood.io.hub import find_adapter, find_model
 from budwood.io.paths import StrPath, as_path
-from budwood.lora.peft import load_for_model
+from budwood.lora.formats.peft import load_for_model
 from budwood.models import load_model
+from budwood.mpi import Ranks, join_ranks
+from budwood.progress import Progress
 from budwood.tensors.threads import thread_limit
 from budwood.training.adapters import add_adapter, continue_adapter, save_adapter
-from budwood.training.batching import Steps
-from budwood.training.checkpoint import Checkpoint
+from budwood.training.artifacts.checkpoint import Checkpoint
+from budwood.training.artifacts.metrics import Record
+from budwood.training.artifacts.output import RunFolder
+from budwood.training.artifacts.plot import plot_losses, will_plot
 from budwood.training.config import FinetuneConfig
-from budwood.training.corpus import Corpus
-from budwood.training.inputs import model_fingerprint, open_corpora, paths_among
-from budwood.training.metrics import Record
-from budwood.training.mpi import Ranks, join_ranks
-from budwood.training.output import RunFolder
-from budwood.training.plot import plot_losses, will_plot
-from budwood.training.progress import Progress
-from budwood.training.run import Run
-from budwood.training.schedule import planned_steps
-from budwood.training.signals import StopRequests, raise_for
-from budwood.training.sources import Data
+from budwood.training.data.batching import Steps
+from budwood.training.data.corpus import Corpus
+from budwood.training.data.inputs import model_fingerprint, open_corpora, paths_among
+from budwood.training.data.sources import Data
+from budwood.training.loop.run import Run
+from budwood.training.loop.schedule import planned_steps
+from budwood.training.loop.signals import StopRequests, raise_for
 
 # The settings that decide the result and need no normalising; see `_identity` for the rest.
 _DECISIVE = (

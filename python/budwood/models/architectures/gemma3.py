@@ -5,7 +5,7 @@ from dataclasses import replace
 from budwood import _core
 from budwood.models.config import Config
 from budwood.models.decoder import DecoderLayer, DecoderLM, DecoderSpec, read_windows
-from budwood.models.parts import Pass
+from budwood.models.layers import Pass
 from budwood.models.rope import read_rotary
 from budwood.tensors import Tensor
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from budwood import _core, nn
 from budwood.models.causal_lm import CausalLM
 from budwood.models.config import Config
-from budwood.models.parts import ACTIVATIONS, MAX_LAYERS, MAX_WIDTH, Pass, embedding, linear
+from budwood.models.layers import ACTIVATIONS, MAX_LAYERS, MAX_WIDTH, Pass, embedding, linear
 from budwood.tensors import Tensor
 
 

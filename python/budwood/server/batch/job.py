@@ -16,12 +16,12 @@ from budwood.generation.config import with_defaults
 from budwood.io.atomic import protect_inputs
 from budwood.io.hub import find_adapter
 from budwood.io.paths import StrPath, as_path
+from budwood.mpi import Ranks, join_ranks
+from budwood.progress import Progress
 from budwood.server.batch.output import Output, open_output
 from budwood.server.batch.source import Row, open_rows
 from budwood.server.batch.worker import Result, RowDefaults, Worker
-from budwood.server.protocol import ServedModel
-from budwood.training.mpi import Ranks, join_ranks
-from budwood.training.progress import Progress
+from budwood.server.openai.protocol import ServedModel
 
 _ROUND_SECONDS = 0.25  # between two exchanges among the ranks, and two writes
 _WINDOW_BATCHES = 16  # how far work may run ahead of a slow row; a kill costs at most that much

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from budwood.errors import FormatError
 from budwood.io.text import open_text
-from budwood.server.limits import MAX_BODY_BYTES
+from budwood.server.openai.limits import MAX_BODY_BYTES
 
 MAX_ROW_CHARACTERS = MAX_BODY_BYTES
 

@@ -12,15 +12,15 @@ from budwood.errors import BudwoodError
 from budwood.generation import BatchScheduler, Completion, GenerateConfig, RequestId
 from budwood.generation.config import with_defaults
 from budwood.io.text import parse_json
-from budwood.server import limits
 from budwood.server.batch.output import encode_row
 from budwood.server.batch.source import MAX_ROW_CHARACTERS, Row
-from budwood.server.errors import ApiError, as_api_error
-from budwood.server.fields import Fields, wrong
-from budwood.server.logprobs import finite
-from budwood.server.protocol import Order, ServedModel
-from budwood.server.responses import Answer, count_tokens
-from budwood.server.settings import read_settings
+from budwood.server.openai import limits
+from budwood.server.openai.errors import ApiError, as_api_error
+from budwood.server.openai.fields import Fields, wrong
+from budwood.server.openai.logprobs import finite
+from budwood.server.openai.protocol import Order, ServedModel
+from budwood.server.openai.responses import Answer, count_tokens
+from budwood.server.openai.settings import read_settings
 
 _LABELS = ("id", "custom_id", "metadata")
 

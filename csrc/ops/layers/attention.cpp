@@ -1,0 +1,223 @@
+#include "ops/layers/attention.h"
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "autograd/tape.h"
+#include "ops/tensor/checks.h"
+#include "ops/tensor/softmax.h"
+#include "runtime/thread_pool.h"
+#include "tensor/product.h"
+
+namespace budwood {
+namespace {
+
+// Queries are taken this many at a time, so memory grows with the length and not with its square.
+constexpr int64_t kQueryBlock = 96;
+
+// A sequence's keys are the batch's first `shared` rows, then its own.
+struct Span {
+  int64_t first_row;
+  int64_t tokens;
+  int64_t shared;
+  int64_t first_key;  // among all the sequences' keys
+
+  int64_t keys() const { return shared + tokens; }
+  int64_t row_of_key(int64_t key) const { return key < shared ? key : first_row + key - shared; }
+};
+
+std::vector<Span> spans_of(const Batch& batch) {
+  std::vector<Span> spans;
+  int64_t keys = 0;
+  for (const Batch::Sequence& sequence : batch.sequences()) {
+    const int64_t available = spans.empty() ? 0 : spans.front().tokens;
+    require(sequence.start <= available, Fault::kArgument,
+            "attention: without a KV cache, a sequence cannot start at ", sequence.start,
+            ", since the batch holds only ", available, " tokens for it to continue");
+    spans.push_back({sequence.first_row, sequence.tokens, sequence.start, keys});
+    keys += spans.back().keys();
+  }
+  return spans;
+}
+
+// One head of one sequence: the unit of work, forward and backward.
+class Head {
+ public:
+  Head(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionShape& shape, const Span& span,
+       int64_t head)
+      : shape_(shape),
+        span_(span),
+        scratch_(Buffer::of<float>(2 * span.keys() * (shape.head_dim + kQueryBlock))),
+        queries_(shape.head_of(q, head, span.first_row, span.tokens)),
+        keys_(gather(k, head / shape.group(), 0)),
+        values_(gather(v, head / shape.group(), 1)) {}
+
+  // out = P V
+  void forward(float* out, int64_t stride) const {
+    for_each_block([&](const Block& block) {
+      multiply(block.weights, block.of(values_), {out + block.first * stride, stride});
+    });
+  }
+
+  // dV = P^T dO;  dS = P (dO V^T - rowsum(P dO V^T));  dQ = dS K;  dK = dS^T Q.  dk and dv start at zero.
+  void backward(const MatrixView& dout, float* dq, float* dk, float* dv) const {
+    const int64_t dim = shape_.head_dim;
+    for_each_block([&](const Block& block) {
+      const MatrixView& p = block.weights;
+      const MatrixView grad = row_range(dout, block.first, p.rows);
+      float* ds = scores() + kQueryBlock * span_.keys();
+      multiply(transposed(p), grad, adding_to(dv + block.first_key * dim, dim));
+      multiply(grad, transposed(block.of(values_)), {ds, p.columns});
+      for (int64_t start = 0; start < p.rows * p.columns; start += p.columns) {
+        float mean = 0;
+        kernels().dot_rows(p.data + start, ds + start, 1, p.columns, &mean);
+        for (int64_t i = start; i < start + p.columns; ++i) ds[i] = p.data[i] * (ds[i] - mean) * shape_.scale;
+      }
+      const MatrixView dscores = {ds, p.rows, p.columns, p.columns, 1};
+      multiply(dscores, block.of(keys_), {dq + block.first * dout.row_stride, dout.row_stride});
+      multiply(transposed(dscores), row_range(queries_, block.first, p.rows),
+               adding_to(dk + block.first_key * dim, dim));
+    });
+  }
+
+ private:
+  // The attention weights P of some queries, over the keys that any of them sees.
+  struct Block {
+    int64_t first;
+    int64_t first_key;
+    MatrixView weights;
+
+    MatrixView of(const MatrixView& keys) const { return row_range(keys, first_key, weights.columns); }
+  };
+
+  template <class Body>
+  void for_each_block(const Body& body) const {
+    const auto first_seen = [&](int64_t query) {
+      return shape_.window > 0 ? std::max<int64_t>(0, span_.shared + query + 1 - shape_.window) : 0;
+    };
+    for (int64_t first = 0; first < span_.tokens; first += kQueryBlock) {
+      const int64_t rows = std::min(kQueryBlock, span_.tokens - first);
+      const int64_t count = span_.shared + first + rows - first_seen(first);
+      const Block block = {first, first_seen(first), {scores(), rows, count, count, 1}};
+      multiply(row_range(queries_, first, rows), transposed(block.of(keys_)),
+               {scores(), count, shape_.scale});
+      for (int64_t row = 0; row < rows; ++row) {
+        float* p = scores() + row * count;
+        const int64_t begin = first_seen(first + row) - block.first_key;
+        const int64_t end = count - (rows - 1 - row);
+        softmax_row(p + begin, end - begin, 1, p + begin);
+        std::fill(p, p + begin, 0);
+        std::fill(p + end, p + count, 0);
+      }
+      body(block);
+    }
+  }
+
+  MatrixView gather(const Tensor& x, int64_t kv_head, int64_t slot) const {
+    const int64_t dim = shape_.head_dim;
+    float* out = scratch_.data<float>() + slot * span_.keys() * dim;
+    for (int64_t key = 0; key < span_.keys(); ++key) {
+      std::memcpy(out + key * dim, shape_.head_of(x, kv_head, span_.row_of_key(key), 1).data,
+                  dim * sizeof(float));
+    }
+    return {out, span_.keys(), dim, dim, 1};
+  }
+
+  float* scores() const { return scratch_.data<float>() + 2 * span_.keys() * shape_.head_dim; }
+
+  AttentionShape shape_;
+  Span span_;
+  Buffer scratch_;  // keys, values, then two blocks of scores
+  MatrixView queries_;
+  MatrixView keys_;
+  MatrixView values_;
+};
+
+// Calls body(span, head) in parallel. Heads vary slowest, so each thread gets its share of long sequences.
+template <class Body>
+void for_each_head(const std::vector<Span>& spans, const AttentionShape& shape, const Body& body) {
+  double nanoseconds = 0;
+  for (const Span& span : spans) {
+    nanoseconds += 0.04 * static_cast<double>(span.tokens * span.keys()) *
+                   static_cast<double>(shape.heads * shape.head_dim);
+  }
+  const int64_t count = std::ssize(spans);
+  parallel_for(count * shape.heads, nanoseconds,
+               [&](int64_t task) { body(spans[task % count], task / count); });
+}
+
+// Sums [heads, keys, head_dim] over the heads and the sequences that share each row of k or v, in a fixed
+// order.
+Tensor collect(const Tensor& by_head, const std::vector<Span>& spans, const AttentionShape& shape,
+               const Dims& to) {
+  Tensor out = Tensor::zeros(to);
+  const int64_t dim = shape.head_dim;
+  parallel_for(shape.kv_heads, 0.2 * static_cast<double>(by_head.numel()), [&](int64_t kv_head) {
+    for (int64_t head = kv_head * shape.group(); head < (kv_head + 1) * shape.group(); ++head) {
+      for (const Span& span : spans) {
+        for (int64_t key = 0; key < span.keys(); ++key) {
+          kernels().add_scaled(by_head.data() + (head * by_head.size(1) + span.first_key + key) * dim, 1, dim,
+                               out.data() + span.row_of_key(key) * to[1] + kv_head * dim);
+        }
+      }
+    }
+  });
+  return out;
+}
+
+Tensors attention_backward(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& dout,
+                           const AttentionShape& shape, const std::vector<Span>& spans) {
+  const int64_t keys = spans.empty() ? 0 : spans.back().first_key + spans.back().keys();
+  const Tensor dq = Tensor::empty(q.shape());
+  const Tensor dk = Tensor::zeros({shape.heads, keys, shape.head_dim});
+  const Tensor dv = Tensor::zeros(dk.shape());
+  for_each_head(spans, shape, [&](const Span& span, int64_t head) {
+    const int64_t at = (head * keys + span.first_key) * shape.head_dim;
+    Head(q, k, v, shape, span, head)
+        .backward(shape.head_of(dout, head, span.first_row, span.tokens),
+                  dq.data() + span.first_row * q.size(1) + head * shape.head_dim, dk.data() + at,
+                  dv.data() + at);
+  });
+  return {dq, collect(dk, spans, shape, k.shape()), collect(dv, spans, shape, k.shape())};
+}
+
+}  // namespace
+
+// Saves q, k and v, and finds the attention weights again.
+Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Batch& batch, const KVCache* cache,
+                 int64_t layer, int64_t head_dim, float scale, int64_t window) {
+  require(q.ndim() == 2 && k.ndim() == 2 && k.shape() == v.shape() && q.size(0) == batch.size() &&
+              k.size(0) == batch.size() && head_dim > 0 && k.size(1) > 0 && k.size(1) % head_dim == 0 &&
+              q.size(1) > 0 && q.size(1) % k.size(1) == 0,
+          Fault::kShape, "attention: queries ", q.shape(), ", keys ", k.shape(), " and values ", v.shape(),
+          " do not fit ", batch.size(), " tokens and heads of ", head_dim);
+  require(window >= 0, Fault::kArgument, "attention: a window cannot be ", window);
+  const AttentionShape shape = {q.size(1) / head_dim, k.size(1) / head_dim, head_dim, scale, window};
+  const Tensor queries = float_input("attention", q);
+  const Tensor keys = float_input("attention", k);
+  const Tensor values = float_input("attention", v);
+  const bool tracked = any_tracked(q, k, v);
+  if (cache != nullptr) {
+    require(!tracked, Fault::kAutograd, "attention over a KV cache has no gradient; run it under no_grad()");
+    return paged_attention(queries, keys, values, shape, batch, *cache, layer);
+  }
+
+  const std::vector<Span> spans = spans_of(batch);
+  Tensor out = Tensor::empty(q.shape());
+  for_each_head(spans, shape, [&](const Span& span, int64_t head) {
+    Head(queries, keys, values, shape, span, head)
+        .forward(out.data() + span.first_row * out.size(1) + head * head_dim, out.size(1));
+  });
+  if (tracked) {
+    record("attention", {out}, {q, k, v},
+           [shape, spans,
+            saved = std::array{SavedTensor(queries), SavedTensor(keys), SavedTensor(values)}](Gradients& g) {
+             g.of_inputs = attention_backward(saved[0].get(), saved[1].get(), saved[2].get(),
+                                              dense(g.incoming()), shape, spans);
+           });
+  }
+  return out;
+}
+
+}  // namespace budwood

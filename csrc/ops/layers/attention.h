@@ -1,0 +1,35 @@
+// Causal grouped-query attention on ragged [tokens, heads * head_dim] tensors.
+#pragma once
+
+#include <cstdint>
+
+#include "kv/cache.h"
+#include "ops/step/batch.h"
+#include "tensor/tensor.h"
+
+namespace budwood {
+
+// With a cache: paged_attention.cpp, for generation. Without: attention.cpp, which has a gradient.
+Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Batch& batch, const KVCache* cache,
+                 int64_t layer, int64_t head_dim, float scale, int64_t window);
+
+struct AttentionShape {
+  int64_t heads;
+  int64_t kv_heads;
+  int64_t head_dim;
+  float scale;
+  int64_t window;  // counts the token itself; 0: none
+
+  int64_t group() const { return heads / kv_heads; }
+
+  // Some rows of one head of a contiguous tensor.
+  MatrixView head_of(const Tensor& x, int64_t head, int64_t first_row, int64_t rows) const {
+    return column_range(row_range(rows_of(x), first_row, rows), head * head_dim, head_dim);
+  }
+};
+
+// The tensors are contiguous f32, and fit the shape and the batch.
+Tensor paged_attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionShape& shape,
+                       const Batch& batch, const KVCache& cache, int64_t layer);
+
+}  // namespace budwood

@@ -1,0 +1,33 @@
+// Matrix products and the layers made of them.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <tuple>
+#include <variant>
+#include <vector>
+
+#include "autograd/tape.h"
+#include "ops/step/batch.h"
+#include "tensor/packed_weight.h"
+
+namespace budwood {
+
+// An [outputs, inputs] matrix, trainable or frozen.
+using Weight = std::variant<Tensor, PackedWeight>;
+
+// A weight, its bias, and the site at which a batch's adapters change it.
+using Projection = std::tuple<Weight, std::optional<Tensor>, int64_t>;
+
+Dims shape_of(const Weight& weight);
+
+// The weight as an input of the tape: undefined if it is frozen.
+Tensor tensor_of(const Weight& weight);
+
+Tensor matmul(const Tensor& a, const Tensor& b);
+Tensor linear(const Tensor& x, const Weight& weight, const std::optional<Tensor>& bias);
+Tensors project(const Tensor& x, const std::vector<Projection>& projections,
+                const std::optional<Tensor>& residual, const Batch* batch);
+Tensor add_low_rank(const Tensor& y, const Tensor& x, const Tensor& down, const Tensor& up, float scale);
+
+}  // namespace budwood

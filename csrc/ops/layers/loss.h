@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstdint>
+
+#include "ops/layers/linear.h"
+#include "tensor/tensor.h"
+
+namespace budwood {
+
+Tensor cross_entropy(const Tensor& logits, const Tensor& targets, int64_t ignore_index, bool mean);
+Tensor mse_loss(const Tensor& prediction, const Tensor& target);
+
+// The summed cross-entropy of hidden W^T, holding only a chunk of the logits at a time.
+Tensor head_loss(const Tensor& hidden, const Weight& weight, const Tensor& targets);
+
+}  // namespace budwood

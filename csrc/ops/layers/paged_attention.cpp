@@ -1,0 +1,153 @@
+// Shares attention over the KV cache among threads. A long prompt gives each tile of queries to one thread;
+// a few new tokens give each span of keys to one. Spans merge in order either way, so the bits are the same.
+#include <algorithm>
+#include <atomic>
+#include <vector>
+
+#include "ops/layers/attention.h"
+#include "runtime/arithmetic.h"
+#include "runtime/thread_pool.h"
+
+namespace budwood {
+namespace {
+
+// A sequence with more tiles than this for each head already has enough tasks.
+constexpr int64_t kSplitUpToTiles = 4;
+
+// Rows [first, first + rows) of one sequence's queries for one KV head, numbered token by token, head by
+// head.
+struct Tile {
+  const Batch::Sequence* sequence;
+  int64_t kv_head;
+  int64_t first;
+  int64_t rows;
+  int64_t first_span;
+  int64_t spans;
+  int64_t first_state;  // in rows of the shared buffer; -1 if one task takes all the spans
+  int64_t unfinished;
+};
+
+struct Task {
+  int64_t tile;
+  int64_t span;
+};
+
+class PagedAttention {
+ public:
+  PagedAttention(const Tensor& q, const AttentionShape& shape, const Batch& batch, const KVCache& cache,
+                 int64_t layer)
+      : q_(q), shape_(shape), batch_(batch), cache_(cache), layer_(layer), out_(Tensor::empty(q.shape())) {}
+
+  void store(const Tensor& k, const Tensor& v) const {
+    const int64_t tasks = std::ssize(batch_.sequences()) * shape_.kv_heads;
+    parallel_for(tasks, 2.0 * static_cast<double>(k.numel()), [&](int64_t task) {
+      const Batch::Sequence& sequence = batch_.sequences()[task / shape_.kv_heads];
+      const int64_t head = task % shape_.kv_heads;
+      if (sequence.tokens == 0) return;
+      kernels().store_kv(cache_.head(sequence.pages, layer_, head), sequence.start,
+                         shape_.head_of(k, head, sequence.first_row, sequence.tokens),
+                         shape_.head_of(v, head, sequence.first_row, sequence.tokens));
+    });
+  }
+
+  Tensor attend() {
+    for (const Batch::Sequence& sequence : batch_.sequences()) plan(sequence);
+    states_ = Buffer::of<float>(state_rows_ * state_size());
+    parallel_for(std::ssize(tasks_), nanoseconds_, [&](int64_t task) { run(tasks_[task]); });
+    return out_;
+  }
+
+ private:
+  int64_t state_size() const { return cache_.padded_dim() + kAttentionStateTail; }
+
+  void plan(const Batch::Sequence& sequence) {
+    const int64_t rows = sequence.tokens * shape_.group();
+    const int64_t tiles = ceil_div(rows, kernels().tile_rows);
+    for (int64_t kv_head = 0; kv_head < shape_.kv_heads; ++kv_head) {
+      for (int64_t index = 0; index < tiles; ++index) {
+        const int64_t first = rows * index / tiles;
+        const int64_t count = rows * (index + 1) / tiles - first;
+        const int64_t earliest = sequence.start + first / shape_.group();
+        const int64_t end = sequence.start + (first + count - 1) / shape_.group() + 1;
+        const int64_t begin = shape_.window > 0 ? std::max<int64_t>(0, earliest + 1 - shape_.window) : 0;
+        const int64_t spans = ceil_div(end, kAttentionSpan) - begin / kAttentionSpan;
+        const bool split = tiles <= kSplitUpToTiles && spans > 1;
+        for (int64_t span = 0; span < (split ? spans : 1); ++span)
+          tasks_.push_back({std::ssize(tiles_), span});
+        tiles_.push_back({&sequence, kv_head, first, count, begin / kAttentionSpan, spans,
+                          split ? state_rows_ : -1, spans});
+        if (split) state_rows_ += spans * count;
+        nanoseconds_ += 300 + static_cast<double>((end - begin) * shape_.head_dim) *
+                                  (0.15 + 0.03 * static_cast<double>(count));
+      }
+    }
+  }
+
+  // Where a tile's row lies in q, and in the output.
+  int64_t offset_of(const Tile& tile, int64_t row) const {
+    const int64_t token = tile.sequence->first_row + (tile.first + row) / shape_.group();
+    return (token * shape_.heads + tile.kv_head * shape_.group() + (tile.first + row) % shape_.group()) *
+           shape_.head_dim;
+  }
+
+  void run(const Task& task) {
+    Tile& tile = tiles_[task.tile];
+    const PagedHead head = cache_.head(tile.sequence->pages, layer_, tile.kv_head);
+    QueryTile queries = {{}, {}, tile.rows, shape_.window, shape_.scale};
+    for (int64_t row = 0; row < tile.rows; ++row) {
+      queries.queries[row] = q_.data() + offset_of(tile, row);
+      queries.positions[row] = tile.sequence->start + (tile.first + row) / shape_.group();
+    }
+    if (tile.first_state < 0) {
+      alignas(64) std::array<float, kMaxTileRows*(kMaxHeadDim + kAttentionStateTail)> states;
+      kernels().attend(head, queries, tile.first_span, tile.first_span + tile.spans, states.data());
+      return finish(tile, states.data());
+    }
+
+    float* states = states_.data<float>() + tile.first_state * state_size();
+    const int64_t span = tile.first_span + task.span;
+    kernels().attend(head, queries, span, span + 1, states + task.span * tile.rows * state_size());
+    if (std::atomic_ref(tile.unfinished).fetch_sub(1, std::memory_order_acq_rel) > 1) return;
+    for (int64_t later = tile.rows; later < tile.spans * tile.rows; ++later) {
+      kernels().merge_attention(states + later % tile.rows * state_size(), states + later * state_size(),
+                                head.padded_dim);
+    }
+    finish(tile, states);
+  }
+
+  void finish(const Tile& tile, const float* states) const {
+    for (int64_t row = 0; row < tile.rows; ++row, states += state_size()) {
+      kernels().scale(states, 1 / states[cache_.padded_dim() + 1], shape_.head_dim,
+                      out_.data() + offset_of(tile, row));
+    }
+  }
+
+  const Tensor& q_;
+  const AttentionShape& shape_;
+  const Batch& batch_;
+  const KVCache& cache_;
+  int64_t layer_;
+  Tensor out_;
+  std::vector<Tile> tiles_;
+  std::vector<Task> tasks_;
+  int64_t state_rows_ = 0;
+  Buffer states_;
+  double nanoseconds_ = 0;
+};
+
+}  // namespace
+
+Tensor paged_attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionShape& shape,
+                       const Batch& batch, const KVCache& cache, int64_t layer) {
+  require(shape.kv_heads == cache.kv_heads() && shape.head_dim == cache.head_dim(), Fault::kShape,
+          "attention: ", shape.kv_heads, " KV heads of ", shape.head_dim, " do not fit a cache for ",
+          cache.kv_heads(), " of ", cache.head_dim());
+  require(layer >= 0 && layer < cache.layers(), Fault::kRange, "attention: a cache of ", cache.layers(),
+          " layers has no layer ", layer);
+  batch.check_cache(cache);
+  PagedAttention attention(q, shape, batch, cache, layer);
+  attention.store(k, v);  // even new keys are read back from the cache, rounded as later steps will see them
+  return attention.attend();
+}
+
+}  // namespace budwood

@@ -1,0 +1,1 @@
+"""The scheduler, its requests, the prefix cache and the model runner."""

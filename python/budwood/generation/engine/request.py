@@ -1,0 +1,176 @@
+"""The state of a request, and of each of its samples."""
+
+import time
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from budwood.generation.engine.detokenizer import TextStream
+from budwood.generation.engine.runner import BoundAdapter, Context
+from budwood.generation.results import (
+    Completion,
+    FinishReason,
+    PromptScores,
+    RequestId,
+    SpeculationStats,
+    Update,
+)
+from budwood.generation.sampling.sampler import Draw, SamplingPolicy, score_tokens
+from budwood.tensors import Tensor
+
+if TYPE_CHECKING:
+    from budwood.generation.sampling.constraint import Constraint
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Request:
+    """A checked prompt with its settings. The first sample computes the prompt for all."""
+
+    id: RequestId
+    prompt: list[int]
+    adapter: BoundAdapter | None
+    policy: SamplingPolicy
+    seed: int
+    max_length: int  # of prompt and new tokens together
+    end_tokens: frozenset[int]
+    logprobs: int | None
+    prompt_logprobs: int | None
+    scores: PromptScores | None
+    streams: bool  # whether each step reports, or only a sample's last
+    samples: list["Sample"] = field(default_factory=list)
+    followers: list["Sample"] = field(default_factory=list)  # the samples that wait for the prompt
+    completions: list[Completion] = field(default_factory=list)
+    scored: int = 0  # prompt tokens whose logits have been used for `scores`
+    cached_tokens: int = 0
+    submitted: float = field(default_factory=time.perf_counter)
+
+    def score_prompt(self, logits: Tensor, row: int, start: int, end: int) -> None:
+        """Take in the logits of prompt tokens `start` to `end`, which begin at `row`."""
+        scores, first = self.scores, max(start, self.scored)
+        if scores is None or first >= end:
+            return
+        rows = range(row + first - start, row + end - start)
+        if scores.logits is not None:
+            scores.logits[first:end] = np.asarray(logits)[rows.start : rows.stop]
+        if scores.logprobs is not None and (targets := self.prompt[first + 1 : end + 1]):
+            asks = [(rows[place], token, self.prompt_logprobs or 0) for place, token in enumerate(targets)]
+            for logprob, likeliest in score_tokens(logits, asks):
+                scores.logprobs.append(logprob)
+                if scores.top_logprobs is not None:
+                    scores.top_logprobs.append(likeliest)
+        self.scored = end
+
+
+class Sample:
+    """One growing sequence of a request."""
+
+    def __init__(
+        self, request: Request, index: int, text: TextStream | None, constraint: "Constraint | None"
+    ) -> None:
+        self.request = request
+        self.index = index
+        self.tokens = request.prompt  # shared until the first new token, so a queued sample costs little
+        self.sampler = request.policy.sampler(request.seed, index)
+        self.context: Context | None = None  # None unless it is running
+        self.finish_reason: FinishReason | None = None
+        self.speculation = SpeculationStats()
+        self._text = text
+        self._constraint = constraint
+        self._pieces: list[str] = []  # one for each new token, and one at the end
+        self._logprobs: list[float] = []
+        self._top_logprobs: list[dict[int, float]] = []
+        self._reported = 0  # new tokens that an update has carried
+        self._first_token_time = 0.0
+
+    @property
+    def remaining(self) -> int:
+        """The most tokens that may still be added."""
+        return self.request.max_length - len(self.tokens)
+
+    @property
+    def first_wanted(self) -> int:
+        """The first token whose logits are needed. All before it may come from the prefix cache."""
+        request, last = self.request, len(self.tokens) - 1
+        return min(request.scored, last) if request.scores and request.scored < len(request.prompt) else last
+
+    def draw(self, row: int) -> Draw:
+        """The choice of the next token from this row of logits."""
+        policy = self.request.policy
+        return Draw(row, self.tokens, policy, self.sampler, policy.processors, self._constraint)
+
+    def append(self, token: int) -> None:
+        """Add a new token, and finish if it is the last."""
+        ends = token in self.request.end_tokens
+        if self._constraint and not ends:
+            self._constraint.accept(token)
+        if self.tokens is self.request.prompt:
+            self.tokens = self.tokens[:]
+        self.tokens.append(token)
+        self._first_token_time = self._first_token_time or time.perf_counter()
+        if self._text and self._text.stop:
+            self._decode()
+        if ends or (self._text and self._text.stopped):
+            self.finish("stop")
+        elif not self.remaining:
+            self.finish("length")
+
+    def add_score(self, logprob: float, likeliest: dict[int, float]) -> None:
+        """Record the log-probabilities that belong to the latest token."""
+        self._logprobs.append(logprob)
+        if self.request.logprobs:
+            self._top_logprobs.append(likeliest)
+
+    def finish(self, reason: FinishReason) -> None:
+        """Release the last of the text."""
+        self._first_token_time = self._first_token_time or time.perf_counter()
+        if self._text:
+            self._decode()
+            self._pieces.append(self._text.finish())
+        self.finish_reason = "stop" if self._text and self._text.stopped else reason
+
+    def take_update(self) -> Update | None:
+        """All that is new since the last update, if anything is."""
+        request, start = self.request, self._reported
+        if not request.streams and not self.finish_reason:
+            return None
+        tokens = self.tokens[len(request.prompt) + start :]
+        if not tokens and not self.finish_reason:
+            return None
+        self._reported += len(tokens)
+        self._decode()
+        update = Update(request.id, self.index, "".join(self._pieces[start:]), tokens)
+        if request.logprobs is not None:
+            update.logprobs = self._logprobs[start:]
+            update.top_logprobs = self._top_logprobs[start:] if request.logprobs else None
+        if not start:
+            update.prompt = request.scores
+        if self.finish_reason:
+            update.finish_reason = self.finish_reason
+            update.completion = self._completion(self.finish_reason)
+        return update
+
+    def _decode(self) -> None:
+        """Bring the text up to date. It waits until needed, as each pass leaves the CPU's caches cold."""
+        if self._text:
+            for token in self.tokens[len(self.request.prompt) + len(self._pieces) :]:
+                self._pieces.append("" if token in self.request.end_tokens else self._text.push(token))
+
+    def _completion(self, reason: FinishReason) -> Completion:
+        request = self.request
+        return Completion(
+            text="".join(self._pieces),
+            token_ids=self.tokens[len(request.prompt) :],
+            finish_reason=reason,
+            logprobs=None if request.logprobs is None else self._logprobs,
+            top_logprobs=self._top_logprobs if request.logprobs else None,
+            prompt_token_ids=request.prompt,
+            prompt_scores=request.scores,
+            index=self.index,
+            request_id=request.id,
+            seed=request.seed,
+            cached_tokens=request.cached_tokens,
+            speculation=self.speculation,
+            first_token_seconds=self._first_token_time - request.submitted,
+            seconds=time.perf_counter() - request.submitted,
+        )

@@ -1,0 +1,1 @@
+"""From logits to tokens: penalties, constraints and the sampler."""

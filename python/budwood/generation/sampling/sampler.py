@@ -1,0 +1,146 @@
+"""From logits to tokens and log-probabilities. The passes over the vocabulary are the core's."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from budwood import _core
+from budwood.checks import real_number, refusal, token_ids, whole_number
+from budwood.errors import DTypeError, ShapeError, StateError
+from budwood.generation.config import GenerateConfig, Logits, LogitsProcessor
+from budwood.tensors import Tensor
+
+if TYPE_CHECKING:
+    from budwood.generation.sampling.constraint import Constraint
+
+
+class SamplingPolicy:
+    """A request's checked sampling settings. It keeps no state, so samples and drafts can share it."""
+
+    def __init__(self, config: GenerateConfig, vocab_size: int, prompt_length: int) -> None:
+        self._filters = (
+            real_number("temperature", _either(config.temperature, 0), least=0),
+            min(whole_number("top_k", _either(config.top_k, 0), least=0), vocab_size),
+            real_number("top_p", _either(config.top_p, 1), 0, 1),
+            real_number("min_p", _either(config.min_p, 0), 0, 1),
+        )
+        self._repetition = real_number("repetition_penalty", _either(config.repetition_penalty, 1))
+        if self._repetition <= 0:
+            raise refusal("repetition_penalty", "above 0 (1 is no penalty)", config.repetition_penalty)
+        self._presence = real_number("presence_penalty", _either(config.presence_penalty, 0))
+        self._frequency = real_number("frequency_penalty", _either(config.frequency_penalty, 0))
+        self._biased, self._bias = _checked_bias(config.logit_bias, vocab_size)
+        self._prompt_length = prompt_length
+        self.processors = _checked_processors(config.logits_processors)
+        self.penalizes = bool(self._repetition != 1 or self._presence or self._frequency or self._biased.size)
+
+    def sampler(self, seed: int, index: int) -> _core.Sampler:
+        """The filters, with the random stream of one sample."""
+        return _core.Sampler(*self._filters, seed % 2**64, index)
+
+    def penalize(self, logits: Logits, tokens: list[int]) -> None:
+        """Apply the bias and the penalties in place, given the tokens so far."""
+        with np.errstate(over="ignore", invalid="ignore"):  # a row that overflows is reported by the draw
+            if self._biased.size:
+                logits[self._biased] += self._bias
+            if self._repetition != 1:
+                seen = np.array(tokens)
+                values = logits[seen]
+                logits[seen] = np.where(values < 0, values * self._repetition, values / self._repetition)
+            if (self._presence or self._frequency) and len(tokens) > self._prompt_length:
+                seen, counts = np.unique(tokens[self._prompt_length :], return_counts=True)
+                logits[seen] -= (self._presence + self._frequency * counts).astype(np.float32)
+
+
+class Draw(NamedTuple):
+    """The choice of the token that follows `tokens`, from one row of logits."""
+
+    row: int
+    tokens: list[int]
+    policy: SamplingPolicy
+    sampler: _core.Sampler
+    processors: Sequence[LogitsProcessor] = ()
+    constraint: "Constraint | None" = None
+
+
+def choose_tokens(logits: Tensor, draws: Sequence[Draw]) -> list[int | Exception]:
+    """Each draw's token, or the error that it alone ran into. `logits` are left as they are."""
+    plain = [not (draw.policy.penalizes or draw.processors or draw.constraint) for draw in draws]
+    if all(plain):
+        return _choose(logits, [(draw.row, draw) for draw in draws])
+
+    # Rows are changed in a copy: samples share them, and log-probabilities come from the originals.
+    copies = np.asarray(logits)[[draw.row for draw in draws]]
+    errors: dict[int, Exception] = {}
+    for row, draw in enumerate(draws):
+        try:
+            if not plain[row]:
+                _adjust(copies[row], draw)
+        except Exception as error:
+            errors[row] = error
+    tokens = _choose(_core.from_buffer(copies, _core.DType.float32), list(enumerate(draws)))
+    return [errors.get(row, token) for row, token in enumerate(tokens)]
+
+
+def score_tokens(
+    logits: Tensor, asks: Sequence[tuple[int, int, int]]
+) -> list[tuple[float, dict[int, float]]]:
+    """For each (row, token, count), the log-probabilities of the token and of the `count` likeliest."""
+    values = np.asarray(logits)
+    scores = []
+    totals = _core.log_normalizers(logits, [row for row, _, _ in asks])
+    for (row, token, count), total in zip(asks, totals, strict=True):
+        likeliest = _core.top_tokens(logits, row, count) if count else ()
+        others = {other: values.item(row, other) - total for other in likeliest}
+        scores.append((values.item(row, token) - total, others))
+    return scores
+
+
+def _choose(logits: Tensor, draws: list[tuple[int, Draw]]) -> list[int | Exception]:
+    tokens = _core.choose_tokens(logits, [(row, draw.sampler, len(draw.tokens)) for row, draw in draws])
+    return [token if token >= 0 else _no_token() for token in tokens]
+
+
+def _no_token() -> StateError:
+    return StateError(
+        "no token can be chosen: the logits hold a NaN or +inf, or every token is ruled out; "
+        "check the weights, the adapter, the penalties, logit_bias and any logits processor"
+    )
+
+
+def _adjust(logits: Logits, draw: Draw) -> None:
+    if draw.policy.penalizes:
+        draw.policy.penalize(logits, draw.tokens)
+    for processor in draw.processors:
+        result = processor(draw.tokens[:], logits)
+        if result is not None:
+            if np.shape(result) != logits.shape:
+                raise ShapeError(
+                    f"a logits processor returned the shape {list(np.shape(result))}; it must return "
+                    f"[{len(logits)}], or None after changing the logits in place"
+                )
+            logits[:] = result
+    if draw.constraint:
+        draw.constraint.mask(logits)
+
+
+def _either(value: float | None, default: float) -> float:
+    return default if value is None else value
+
+
+def _checked_bias(bias: Mapping[int, float] | None, vocab_size: int) -> tuple[np.ndarray, Logits]:
+    if not isinstance(bias, Mapping | None):
+        raise refusal("logit_bias", "a mapping from token ids to numbers", bias)
+    bias = bias or {}
+    values = [value if value == -math.inf else real_number("a logit_bias", value) for value in bias.values()]
+    return np.array(token_ids("logit_bias", list(bias), vocab_size), np.intp), np.array(values, np.float32)
+
+
+def _checked_processors(processors: Sequence[LogitsProcessor] | None) -> tuple[LogitsProcessor, ...]:
+    if processors is None:
+        return ()
+    if not isinstance(processors, Sequence) or not all(map(callable, processors)):
+        raise DTypeError("logits_processors must be a list of functions of (token_ids, logits)")
+    return tuple(processors)

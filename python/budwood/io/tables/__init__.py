@@ -1,0 +1,1 @@
+"""Rows from JSON Lines, JSON, CSV and plain text."""

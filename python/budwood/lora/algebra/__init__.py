@@ -1,0 +1,1 @@
+"""The arithmetic of weight changes, done on their factors."""

@@ -1,0 +1,1 @@
+"""Adapter files: each convention's keys, config and container, read and written."""

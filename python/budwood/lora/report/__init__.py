@@ -1,0 +1,1 @@
+"""The analysis of an adapter, and its forms for the terminal, HTML and JSON."""

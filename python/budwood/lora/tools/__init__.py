@@ -1,0 +1,1 @@
+"""The `budwood lora` operations, one in each module."""

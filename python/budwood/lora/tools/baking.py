@@ -1,0 +1,282 @@
+"""`bake`: a copy of a checkpoint with an adapter added in, written one tensor at a time."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from budwood.errors import InvalidArgumentError, UnsupportedError
+from budwood.io.atomic import atomic_folder, copy_file, write_json
+from budwood.io.checkpoint import INDEX_SUFFIX, Checkpoint
+from budwood.io.dtypes import ELEMENTS, is_float
+from budwood.io.paths import StrPath
+from budwood.io.reader import TensorFile
+from budwood.io.safetensors.writer import stream_tensors
+from budwood.lora.adapter import Adapter, counted, some
+from budwood.lora.algebra.changes import Array, Dense
+from budwood.lora.formats.reading import opened
+from budwood.lora.formats.writing import DType, check_output, may_replace, rounded, stored_dtype
+from budwood.lora.progress import Progress
+from budwood.lora.targets.base import HEAD, Base, Match, Placement, open_base, require_float, with_prefix
+from budwood.lora.text import percent, table, wrapped
+
+# Other copies of the weights, which would be stale beside the baked ones.
+_WEIGHT_SUFFIXES = (
+    ".safetensors",
+    ".bin",
+    ".pt",
+    ".pth",
+    ".ckpt",
+    ".h5",
+    ".msgpack",
+    ".onnx",
+    ".gguf",
+    ".ot",
+    ".tflite",
+)
+_NOTABLE_LOSS = 0.05
+_WORST_SHOWN = 5
+
+
+class Rounding(NamedTuple):
+    """The norm of one tensor's change, and of the part that its stored type could not hold."""
+
+    key: str
+    dtype: str
+    norm: float
+    lost: float
+    changed: int  # elements that should have moved
+    unmoved: int  # those of them that rounded back to where they were
+
+    @property
+    def error(self) -> float:
+        """What was lost, relative to the change."""
+        return self.lost / self.norm if self.norm else 0.0
+
+
+@dataclass(frozen=True)
+class Baked:
+    """A checkpoint that has been written with an adapter in it."""
+
+    path: Path
+    tensors: Sequence[Rounding]
+    notes: Sequence[str]
+
+    @property
+    def rounding_error(self) -> float:
+        """The norm of what rounding lost, relative to that of the whole change."""
+        total = math.hypot(*(tensor.norm for tensor in self.tensors))
+        return math.hypot(*(tensor.lost for tensor in self.tensors)) / total if total else 0.0
+
+    @property
+    def unmoved(self) -> float:
+        """The share of the changed elements that rounding put back where they were."""
+        return sum(t.unmoved for t in self.tensors) / max(sum(t.changed for t in self.tensors), 1)
+
+    def __str__(self) -> str:
+        dtypes = ", ".join(sorted({tensor.dtype for tensor in self.tensors}))
+        lines = wrapped(f"Wrote {self.path}: {counted(len(self.tensors), 'tensor')} changed")
+        lines += wrapped(
+            f"Rounding to {dtypes} lost {percent(self.rounding_error)} of the change (by norm); "
+            f"{percent(self.unmoved)} of the changed values did not move."
+        )
+        if self.rounding_error > _NOTABLE_LOSS:
+            worst = sorted(self.tensors, key=lambda tensor: -tensor.error)[:_WORST_SHOWN]
+            lines += ["", *table(("Largest losses", "Lost"), [(t.key, percent(t.error)) for t in worst]), ""]
+            lines += wrapped("pass --dtype f32 to keep all of the change", "note: ")
+        return "\n".join(lines + [line for note in self.notes for line in wrapped(note, "note: ")])
+
+    def to_dict(self) -> dict[str, Any]:
+        """As plain JSON values."""
+        return {
+            "output": str(self.path),
+            "rounding_error": self.rounding_error,
+            "unmoved": self.unmoved,
+            "tensors": [
+                {"name": t.key, "dtype": t.dtype, "norm": t.norm, "rounding_error": t.error}
+                for t in self.tensors
+            ],
+            "notes": list(self.notes),
+        }
+
+
+def bake(
+    adapter: Adapter | StrPath,
+    base: StrPath,
+    output: StrPath,
+    *,
+    strength: float = 1.0,
+    dtype: DType | None = None,
+    prefix: str | None = None,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> Baked:
+    """Write `base` with `strength` times the adapter's change added: a folder for a folder, else a file.
+
+    Sums are made in f32 and rounded once, to `dtype` or else to each tensor's own type. Every module must
+    match. A tied head is untied if the adapter changes it or the embedding.
+    """
+    if not math.isfinite(strength):
+        raise InvalidArgumentError(f"the strength must be finite, not {strength}")
+    source = with_prefix(opened(adapter, base), prefix)
+    model = open_base(base)
+    path = check_output(output, [source.path, model.path], overwrite)
+    source.require_usable("bake")
+    if source.convention == "cloneofsimo":
+        raise UnsupportedError(
+            f"cannot bake {source.path}: cloneofsimo numbers its layers and does not name them"
+        )
+    oven = _Oven(
+        model, model.match_all(source.modules.values(), "bake"), strength, stored_dtype(dtype), progress
+    )
+    notes = [str(problem) for problem in source.problems]
+    if oven.untied:
+        notes.append("the head was tied to the embedding, and now has its own weight")
+    if model.path.is_dir():
+        marker = "config.json" if model.config else "model_index.json"
+        with atomic_folder(path, overwrite=may_replace(path, marker, overwrite)) as folder:
+            notes += oven.write_folder(folder, path)
+    elif len(model.checkpoints[0].files) > 1:
+        raise InvalidArgumentError(f"{model.path} is an index of shards; name its folder")
+    else:
+        oven.write_file(model.checkpoints[0], model.checkpoints[0].files[0], path)
+    return Baked(path, oven.roundings, notes)
+
+
+class _Oven:
+    """Copies a base's files, changing the tensors that modules land on."""
+
+    def __init__(
+        self, base: Base, matches: list[Match], strength: float, dtype: str | None, progress: Progress | None
+    ) -> None:
+        self._base, self._strength, self._dtype, self._progress = base, strength, dtype, progress
+        self._work: dict[tuple[Checkpoint, str], list[tuple[Match, Placement]]] = defaultdict(list)
+        for match in matches:
+            for place in match.placements:
+                require_float(place.layer)
+                if match.module.shape is not None:
+                    self._work[place.layer.checkpoint, place.layer.key].append((match, place))
+                if match.module.changes_bias:
+                    self._work[place.layer.checkpoint, place.layer.bias_key].append((match, place))
+        touched = {place.layer for match in matches for place in match.placements}
+        self._head = next((layer for name, layer in base.layers.items() if name.endswith(HEAD)), None)
+        self.untied = base.tied is not None and not touched.isdisjoint((base.tied, self._head))
+        self.roundings: list[Rounding] = []
+        self._done, self._total = 0, sum(len(checkpoint.entries) for checkpoint in base.checkpoints)
+
+    def write_folder(self, folder: Path, destination: Path) -> list[str]:
+        """Write every set of weights, copy the files around them, and return notes on any left behind."""
+        base = self._base
+        skipped = self._copy_companions(folder, destination)
+        for checkpoint in base.checkpoints:
+            home = folder / checkpoint.path.parent.relative_to(base.path)
+            weight_map: dict[str, str] = {}
+            size = 0
+            for file in checkpoint.files:
+                name = _safetensors_name(file.path.name)
+                sizes = self.write_file(checkpoint, file, home / name)
+                weight_map |= dict.fromkeys(sizes, name)
+                size += sum(sizes.values())
+            if checkpoint.path.name.endswith(INDEX_SUFFIX):
+                name = _safetensors_name(checkpoint.path.name.removesuffix(INDEX_SUFFIX)) + INDEX_SUFFIX
+                write_json(home / name, {"metadata": {"total_size": size}, "weight_map": weight_map})
+        if base.config and (self.untied or self._dtype):
+            write_json(folder / "config.json", self._updated(base.config))
+        return [f"did not copy other forms of the weights: {some(skipped)}"] if skipped else []
+
+    def write_file(self, checkpoint: Checkpoint, file: TensorFile, path: Path) -> dict[str, int]:
+        """Write one file, and return the bytes of each of its tensors."""
+        sources = {key: key for key in file.entries}
+        tied, head = self._base.tied, self._head
+        if self.untied and tied and head and tied.key in file and head.key not in checkpoint:
+            sources[head.key] = tied.key
+        entries = {}
+        for key, source in sources.items():
+            own, shape, _ = file.entries[source]
+            entries[key] = (self._dtype if self._dtype and is_float(own) else own, shape)
+        metadata = file.metadata if file.format == "safetensors" else {}
+        metadata = {"format": "pt"} | {k: v for k, v in metadata.items() if k != "modelspec.hash_sha256"}
+        with stream_tensors(path, entries, metadata) as writer:
+            for key, source in sources.items():
+                dtype = entries[key][0]
+                if work := self._work.get((checkpoint, key)):
+                    writer.write(key, self._changed(key, file.float32(source), work, dtype))
+                elif dtype == file.entries[source].dtype:
+                    writer.write(key, file.raw(source))
+                else:
+                    writer.write(key, rounded(file.float32(source), dtype, key))
+                file.release()
+                self._done += key == source
+                if self._progress:
+                    self._progress("Baking", self._done, self._total)
+        return {key: math.prod(shape) * ELEMENTS[dtype].bits // 8 for key, (dtype, shape) in entries.items()}
+
+    def _changed(self, key: str, stored: Array, work: list[tuple[Match, Placement]], dtype: str) -> Array:
+        change = np.zeros_like(stored)
+        for match, (layer, layer_rows, module_rows) in work:
+            delta = (
+                _weight_change(match)
+                if key == layer.key
+                else np.asarray(match.module.bias_delta(match.bias()))
+            )
+            view = change.T if layer.transposed and key == layer.key else change
+            delta = delta if module_rows is None else delta[module_rows]
+            view[... if layer_rows is None else layer_rows] += delta.reshape(-1, *view.shape[1:])
+        change *= np.float32(self._strength)
+        result = rounded(stored + change, dtype, key)
+        moved = np.subtract(result, stored, out=stored)
+        changed, unmoved = np.count_nonzero(change), np.count_nonzero((moved == 0) & (change != 0))
+        lost = np.subtract(moved, change, out=moved)
+        norms = (Dense(values.reshape(1, -1)).norm() for values in (change, lost))
+        self.roundings.append(Rounding(key, dtype, next(norms), next(norms), int(changed), int(unmoved)))
+        return result
+
+    def _updated(self, config: dict[str, Any]) -> dict[str, Any]:
+        config = dict(config)
+        if self.untied:
+            config["tie_word_embeddings"] = False
+        if self._dtype:
+            config |= {
+                name: ELEMENTS[self._dtype].name for name in ("dtype", "torch_dtype") if name in config
+            }
+        if isinstance(config.get("text_config"), dict):
+            config["text_config"] = self._updated(config["text_config"])
+        return config
+
+    def _copy_companions(self, folder: Path, destination: Path) -> list[str]:
+        root = self._base.path
+        homes = {checkpoint.path.parent for checkpoint in self._base.checkpoints}
+        rewritten = {path for c in self._base.checkpoints for path in (c.path, *(f.path for f in c.files))}
+        outputs = {folder.resolve(), destination.resolve()}  # either may lie inside the base's folder
+        skipped = []
+        for item in sorted(root.rglob("*")):
+            relative = item.relative_to(root)
+            hidden = any(part.startswith(".") for part in relative.parts)
+            is_output = any(map(item.parent.resolve().is_relative_to, outputs))
+            if hidden or is_output or item in rewritten or not item.is_file():
+                continue
+            is_weights = item.name.removesuffix(INDEX_SUFFIX).endswith(_WEIGHT_SUFFIXES)
+            if is_weights and (item.parent in homes or root in homes or item.parent == root):
+                skipped.append(str(relative))
+            else:
+                copy_file(item, folder / relative)
+        return skipped
+
+
+def _weight_change(match: Match) -> Array:
+    module = match.module
+    if "base" in module.tensors and module.fits(module.tensors["base"].shape):
+        saved = module.tensors["base"].read()  # PEFT loads this in place of the model's own
+        return saved - match.weight() + module.delta(saved)
+    return module.delta(match.weight() if module.needs_base else None)
+
+
+def _safetensors_name(name: str) -> str:
+    if name.endswith(".safetensors"):
+        return name
+    return re.sub("^pytorch_model", "model", Path(name).stem) + ".safetensors"

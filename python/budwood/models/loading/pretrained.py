@@ -1,0 +1,64 @@
+"""From a model's name or folder to a model that is ready to run."""
+
+import os
+from pathlib import Path
+from typing import get_args
+
+from budwood.errors import InvalidArgumentError, NotFoundError, UnsupportedError
+from budwood.io.checkpoint import open_checkpoint
+from budwood.io.hub import find_model
+from budwood.models.architectures import build
+from budwood.models.causal_lm import CausalLM
+from budwood.models.config import read_config
+from budwood.models.loading.weights import WeightFormat, load_weights
+from budwood.models.tokenizer import Tokenizer
+
+
+def load_model(
+    name_or_folder: str | os.PathLike[str], weights: WeightFormat = "auto", trainable: bool = False
+) -> CausalLM:
+    """Load a model from the Hugging Face hub or a folder, in evaluation mode.
+
+    Args:
+        name_or_folder: Such as "HuggingFaceTB/SmolLM2-135M-Instruct".
+        weights: "auto" keeps them as stored; "int8" and "int4" quantise them as they are read.
+        trainable: Make every weight an f32 parameter, for full fine-tuning. Otherwise all are frozen.
+    """
+    _check_options(weights, trainable)
+    return _load(find_model(name_or_folder), weights, trainable)
+
+
+def load_model_and_tokenizer(
+    name_or_folder: str | os.PathLike[str], weights: WeightFormat = "auto", trainable: bool = False
+) -> tuple[CausalLM, Tokenizer]:
+    """`load_model` and `load_tokenizer`, from the same revision."""
+    _check_options(weights, trainable)
+    folder = find_model(name_or_folder)
+    return _load(folder, weights, trainable), Tokenizer(folder)
+
+
+def _check_options(weights: str, trainable: bool) -> None:
+    if weights not in get_args(WeightFormat):
+        raise InvalidArgumentError(
+            f"weights must be one of {', '.join(get_args(WeightFormat))}, not {weights!r}"
+        )
+    if trainable and weights not in ("auto", "f32"):
+        raise InvalidArgumentError(
+            f"{weights} weights cannot be trained; use f32, or train an adapter on them"
+        )
+
+
+def _load(folder: Path, weights: WeightFormat, trainable: bool) -> CausalLM:
+    if not (folder / "config.json").exists():
+        open_checkpoint(folder)  # recognises an adapter, or GGUF, given as a model
+        raise NotFoundError(f"{folder} has weights but no config.json; copy that from the same model")
+    config = read_config(folder / "config.json")
+    if config.has("quantization_config"):
+        method = config.section("quantization_config").get("quant_method", "an unnamed method")
+        raise UnsupportedError(
+            f"{folder} is already quantised ({method!a:.40}), which Budwood cannot read; "
+            "load the original model with weights int8 or int4"
+        )
+    model = build(config, folder)
+    load_weights(model, open_checkpoint(folder), weights, trainable)
+    return model.eval()

@@ -1,0 +1,1 @@
+"""Serving over HTTP: the application, its transport and its lifecycle."""

@@ -1,0 +1,68 @@
+"""uvicorn, with a shutdown that lets every request finish and still cannot hang."""
+
+import asyncio
+import socket
+import sys
+import time
+from collections.abc import Callable
+from types import FrameType
+
+import uvicorn
+
+from budwood.generation import BatchScheduler
+from budwood.server.http.app import create_app
+from budwood.server.openai.protocol import ServedModel
+
+READER_GRACE_SECONDS = 10.0  # at shutdown, from the last token to dropping the clients that do not read
+
+_KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep an idle connection
+
+
+class Server(uvicorn.Server):
+    """The first signal stops new requests and finishes the others. A second drops them."""
+
+    def __init__(
+        self, model: ServedModel, scheduler: BatchScheduler, api_key: str | None, on_ready: Callable[[], None]
+    ) -> None:
+        config = uvicorn.Config(
+            create_app(model, scheduler, api_key),
+            lifespan="on",
+            ws="none",
+            log_level="warning",
+            access_log=False,
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+        super().__init__(config)
+        self._scheduler = scheduler
+        self._on_ready = on_ready
+        self._impatient = False
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        """Begin to listen, and say so."""
+        await super().startup(sockets)
+        self._on_ready()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Note a signal. uvicorn would raise it again at the end, and so turn a clean stop into a failure."""
+        self._impatient = self.should_exit
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Wait for the requests, then stop the engine."""
+        if not self._scheduler.idle:
+            print("finishing the running requests; a second signal drops them", file=sys.stderr, flush=True)
+        reaper = asyncio.create_task(self._drop_stragglers())
+        try:
+            await super().shutdown(sockets)
+        finally:
+            reaper.cancel()
+
+    async def _drop_stragglers(self) -> None:
+        busy_at = time.monotonic()
+        while not self._impatient and time.monotonic() - busy_at < READER_GRACE_SECONDS:
+            await asyncio.sleep(0.05)
+            if not self._scheduler.idle:
+                busy_at = time.monotonic()
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()

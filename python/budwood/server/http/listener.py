@@ -1,0 +1,74 @@
+"""Starting the server. This module imports no web library, so a missing extra gets a plain message."""
+
+import errno
+import ipaddress
+import socket
+import sys
+
+from budwood.errors import InvalidArgumentError, import_extra
+from budwood.generation import LLM
+from budwood.server.openai.protocol import ServedModel
+from budwood.terminal import printable
+
+
+def serve(
+    llm: LLM, name: str, *, host: str = "127.0.0.1", port: int = 8000, api_key: str | None = None
+) -> None:
+    """Serve a model and its adapters through the OpenAI API, until SIGTERM or Ctrl-C.
+
+    Args:
+        llm: The model, with its adapters, its draft and its limits.
+        name: What requests call the model. Its adapters go by their own names.
+        host: The address to listen on.
+        port: The port; 0 takes a free one.
+        api_key: What requests must present as their bearer token.
+    """
+    check_setup(api_key)
+    with bind(host, port) as listener:
+        serve_on(listener, llm, name, api_key)
+
+
+def check_setup(api_key: str | None) -> None:
+    """Refuse what would stop the server, or lock everyone out, before a model is loaded."""
+    for module in ("fastapi", "uvicorn", "prometheus_client", "llguidance"):
+        import_extra(module, "serve")
+    if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
+        raise InvalidArgumentError("the API key must be one or more ASCII characters, with no spaces")
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """A socket that holds the address. It refuses connections until the server is ready."""
+    listener = None
+    try:
+        # asyncio turns Nagle's delay off only for sockets that name their protocol.
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
+        family, kind, protocol, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        if listener:
+            listener.close()
+        about_port = getattr(error, "errno", None) in (errno.EADDRINUSE, errno.EACCES)
+        raise InvalidArgumentError(
+            f"cannot listen on {host}:{port}: {getattr(error, 'strerror', error)}; "
+            f"choose another {'port' if about_port else 'host, such as 127.0.0.1'}"
+        ) from None
+    return listener
+
+
+def serve_on(listener: socket.socket, llm: LLM, name: str, api_key: str | None) -> None:
+    """`serve`, on a socket that is bound already."""
+    from budwood.server.http.lifecycle import Server
+
+    scheduler = llm.scheduler()
+    model = ServedModel(llm, name, scheduler)
+    host, port = listener.getsockname()[:2]
+    url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
+
+    def announce() -> None:
+        print(printable(f"serving {', '.join(model.names)} at {url}"), file=sys.stderr, flush=True)
+
+    if api_key is None and not ipaddress.ip_address(host).is_loopback:
+        print("warning: anyone who can reach this address may use the model; set an API key", file=sys.stderr)
+    Server(model, scheduler, api_key, announce).run([listener])

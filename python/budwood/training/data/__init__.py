@@ -1,0 +1,1 @@
+"""From rows to the token batches of each step."""

@@ -1,0 +1,1 @@
+"""Steps, their schedule, and stopping between them."""

@@ -1,0 +1,220 @@
+"""The training loop: steps, with validation, checkpoints and metrics between them."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NoReturn
+
+from budwood.errors import StateError, WriteError
+from budwood.models import CausalLM
+from budwood.mpi import Ranks
+from budwood.progress import Progress
+from budwood.training.artifacts.checkpoint import Checkpoint, RunState, write_checkpoint
+from budwood.training.artifacts.metrics import MetricsLog, Record
+from budwood.training.artifacts.output import RunFolder
+from budwood.training.config import FinetuneConfig
+from budwood.training.data.batching import Steps, prefetch
+from budwood.training.data.corpus import Corpus
+from budwood.training.evaluation import measure_loss
+from budwood.training.loop.schedule import learning_rate, planned_steps
+from budwood.training.loop.signals import StopRequests
+from budwood.training.loop.trainer import Trainer
+
+
+@dataclass
+class Run:
+    """A run on one rank. Every rank keeps the same state and makes the same choices; the first writes.
+
+    Attributes:
+        identity: What decides the result, which a resumed run must share.
+        export: Writes the adapter or the model, as it is after those steps and epochs, into an empty folder.
+        total: The step at which the run ends.
+    """
+
+    model: CausalLM
+    steps: Steps
+    valid: Corpus | None
+    config: FinetuneConfig
+    identity: Mapping[str, Any]
+    export: Callable[[Path, int, float], None]
+    folder: RunFolder
+    ranks: Ranks
+    progress: Progress
+    stop: StopRequests
+    state: RunState = field(default_factory=RunState)
+
+    def __post_init__(self) -> None:
+        self.trainer = Trainer(self.model, self.config, self.ranks, self.stop)
+        self.total = planned_steps(self.config, self.steps.per_epoch)
+        self.skipped = 0  # rows found empty only when their turn came
+        self._saved_step: int | None = None
+        self._metrics: MetricsLog | None = None
+
+    @property
+    def records(self) -> list[Record]:
+        """The lines of metrics.jsonl; only the first rank has them."""
+        return self._metrics.records if self._metrics else []
+
+    def restore(self, checkpoint: Checkpoint | None) -> None:
+        """Take up the first rank's checkpoint, if it has one. The others need not see its file."""
+        saved = self.ranks.broadcast((checkpoint.state, checkpoint.identity) if checkpoint else None)
+        if saved is None:
+            return
+        self.state, identity = saved
+        arrays = self.trainer.arrays(self.state.updates)
+        if checkpoint:
+            checkpoint.read_into(arrays)
+        for array in arrays.values():
+            self.ranks.broadcast_array(array)
+        self._saved_step = self.state.step
+        # What follows matters only where --allow-changes has let something differ.
+        changed = {name for name in self.identity if identity.get(name) != self.identity[name]}
+        if "data" in changed:
+            self.state.epoch = self.state.row = 0
+        if changed & {"valid", "eval_rows", "max_length"}:
+            self.state.validated_step = self.state.valid_loss = self.state.best_step = (
+                self.state.best_loss
+            ) = None
+        if self.config.steps is None:
+            self.total += self.state.step - self._next_index()
+        if self.total < self.state.step:
+            raise StateError(
+                f"cannot resume: the run is at step {self.state.step}, and these settings end at step "
+                f"{self.total}; raise --steps or --epochs"
+            )
+        self.progress.say(f"resuming after step {self.state.step} of {self.total}")
+
+    def train(self) -> int:
+        """Train until the end, `stop_after` or a signal, and save. Returns the signal's number, or 0."""
+        try:
+            if self.ranks.is_first:
+                self._metrics = MetricsLog(self.folder.metrics, self.state.step)
+            signal = self._loop(min(self.total, self.config.stop_after or self.total))
+            self._save()
+            if self.ranks.is_first and self.state.step == self.total and not signal:
+                self.folder.publish_result(self._write_weights)
+        except WriteError as error:
+            raise WriteError(f"{error}. {self._what_is_left()}; go on with --resume") from error
+        return signal
+
+    def _loop(self, last: int) -> int:
+        state, first = self.state, self._next_index()
+        if signal := self._validate_if_due():
+            return signal
+        indices = range(first, first + last - state.step)
+        with (
+            closing(prefetch(self.steps, indices, self.config.workers)) as shares,
+            self.progress.task("step", self.total, state.step) as task,
+        ):
+            for index in indices:
+                started = time.perf_counter()
+                totals = self.trainer.accumulate(next(shares), state.step + 1)
+                if totals.signal:
+                    return totals.signal
+                norm = self.trainer.normalize(totals.targets) if totals.targets else 0.0
+                if not math.isfinite(totals.loss + norm):
+                    self._diverge("gradient" if math.isfinite(totals.loss) else "loss", state.step + 1)
+                seconds = time.perf_counter() - started
+
+                # The last step's checkpoint has waited until its weights were seen to give a finite loss.
+                if _due(state.step, self.config.save_every) and state.step != self._saved_step:
+                    self._save()
+
+                started = time.perf_counter()
+                lr = learning_rate(self.config, state.step, self.total)
+                if totals.targets:
+                    self.trainer.update(lr)
+                    state.updates += 1
+                state.step += 1
+                state.epoch, state.row = self.steps.position(index + 1)
+                self.skipped += totals.skipped
+                seconds += time.perf_counter() - started
+
+                loss = totals.loss / totals.targets if totals.targets else None
+                if self._metrics:
+                    record: Record = {
+                        "step": state.step,
+                        "loss": loss,
+                        "tokens": totals.tokens,
+                        "seconds": seconds,
+                    }
+                    self._metrics.append(record | {"lr": lr, "grad_norm": norm, "epoch": self._epochs_done()})
+                task.update(state.step, totals.tokens, loss)
+                if signal := self._validate_if_due():
+                    return signal
+        # No later step will vouch for the last update.
+        if (
+            indices
+            and state.validated_step != last
+            and not self.trainer.gives_finite_loss(self.steps[indices[-1]])
+        ):
+            self._diverge("loss after the update", last)
+        return 0
+
+    def _next_index(self) -> int:
+        return self.steps.index(self.state.epoch, self.state.row)
+
+    def _epochs_done(self) -> float:
+        return round(self._next_index() / self.steps.per_epoch, 4)
+
+    def _validate_if_due(self) -> int:
+        state, config = self.state, self.config
+        due = _due(state.step, config.eval_every) or state.step == self.total
+        if self.valid is None or not due or state.validated_step == state.step:
+            return 0
+        totals = measure_loss(
+            self.model,
+            self.valid,
+            self.ranks,
+            Progress(False),
+            max_rows=config.eval_rows,
+            signal=lambda: self.stop.received,
+        )
+        if totals.signal or not totals.targets:
+            return totals.signal  # a resumed run validates again
+        loss = totals.loss / totals.targets
+        if not math.isfinite(loss):
+            self._diverge("validation loss", state.step)
+        if self._metrics:
+            self._metrics.amend({"valid_loss": loss})
+        self.progress.say(f"step {state.step}: validation loss {loss:.4f}")
+        state.validated_step, state.valid_loss = state.step, loss
+        if state.best_loss is None or loss < state.best_loss:
+            state.best_step, state.best_loss = state.step, loss
+            if config.keep_best and self.ranks.is_first:
+                self.folder.publish_best(self._write_weights)
+        return 0
+
+    def _write_weights(self, folder: Path) -> None:
+        self.export(folder, self.state.step, self._epochs_done())
+
+    def _save(self) -> None:
+        if not self.trainer.is_finite():
+            self._diverge("update", self.state.step)
+        if self.ranks.is_first:
+            arrays = self.trainer.arrays(self.state.updates)
+            write_checkpoint(self.folder.checkpoint, self.state, self.identity, arrays)
+        self._saved_step = self.state.step
+
+    def _diverge(self, quantity: str, step: int) -> NoReturn:
+        if not self.state.updates:
+            raise StateError(
+                f"the {quantity} is not finite before any update: the model's weights are damaged"
+            )
+        cure = "--overwrite" if self._saved_step is None else "--resume --allow-changes"
+        raise StateError(
+            f"the {quantity} at step {step} is not finite, so training stopped. {self._what_is_left()}; "
+            f"try again with a lower --lr and {cure}"
+        )
+
+    def _what_is_left(self) -> str:
+        if self._saved_step is None:
+            return "No checkpoint had been saved"
+        return f"The checkpoint of step {self._saved_step} is intact"
+
+
+def _due(step: int, every: int) -> bool:
+    return step > 0 and every > 0 and step % every == 0
