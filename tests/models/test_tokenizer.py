@@ -268,7 +268,7 @@ def test_a_template_that_fails(byte_level, template, error, message):
     ],
 )
 def test_a_template_that_would_run_for_hours_is_stopped(byte_level, monkeypatch, template):
-    monkeypatch.setattr("budwood.chat.template.MAX_SECONDS", 0.01)
+    monkeypatch.setattr("budwood.chat.sandbox.MAX_SECONDS", 0.01)
     with pytest.raises(InvalidArgumentError, match="ran for more than"):
         byte_level.render_chat(HELLO, chat_template=template)
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from budwood.chat.messages import Example, Message
+from budwood.chat.templates import Span
+from budwood.chat.tokenizer import ChatTokenizer
 from budwood.errors import UnsupportedError
-from budwood.models.tokenizer import Span, Tokenizer
-from budwood.training.data.layouts import Example, Message
 
 
 @dataclass(frozen=True)
@@ -23,10 +24,10 @@ class TokenRow:
 class Renderer:
     """Writes examples as one model reads them. Several threads may use it at once."""
 
-    def __init__(self, tokenizer: Tokenizer, max_length: int, chat_template: bool = True) -> None:
+    def __init__(self, tokenizer: ChatTokenizer, max_length: int, chat_template: bool = True) -> None:
         self.tokenizer = tokenizer
         self.max_length = max_length
-        self.uses_template = chat_template and tokenizer.has_chat_template
+        self.uses_template = chat_template and bool(tokenizer.templates.sources)
 
     def __call__(self, example: Example) -> TokenRow:
         """Tokenise and label an example, and cut it to the length limit."""
@@ -46,7 +47,7 @@ class Renderer:
     def prompt(self, example: Example) -> list[int]:
         """The tokens from which a model would generate the example's last reply."""
         if self.uses_template:
-            return self.tokenizer.encode_chat(example.messages[:-1], True, tools=example.tools)
+            return self.tokenizer.encode(self._render(example.messages[:-1], example.tools, True), False)
         return self.tokenizer.encode(self._plain_prompt(example))
 
     def _ended(self, tokens: list[int]) -> list[int]:
@@ -63,7 +64,7 @@ class Renderer:
 
     def _continuation(self, example: Example) -> tuple[list[int], Sequence[int]]:
         text, reply = self._plain_prompt(example), example.messages[-1]["content"]
-        prompt, tokens = self.tokenizer.encode_batch([text, text + reply])
+        prompt, tokens = self.tokenizer.encode(text), self.tokenizer.encode(text + reply)
         if tokens[: len(prompt)] != prompt:
             # A token straddles the join, which generation from this prompt could never produce.
             tokens = prompt + self.tokenizer.encode(reply, special=False)
@@ -87,7 +88,7 @@ class Renderer:
         return tokens, sorted(targets)
 
     def _render(self, messages: Sequence[Message], tools: list[Any] | None, prompt: bool = False) -> str:
-        return self.tokenizer.render_chat(messages, prompt, tools=tools)
+        return self.tokenizer.templates.render(messages, prompt, tools=tools)
 
     def _reply_span(self, example: Example, reply: int, text: str) -> Span:
         """Where a reply stands in `text`: what changes when a marker takes its place.

@@ -4,12 +4,14 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from budwood.errors import DTypeError, InvalidArgumentError, OutOfRangeError, UnsupportedError
+from budwood.chat.messages import Messages as Messages
+from budwood.chat.templates import ChatTemplates, Span
+from budwood.errors import DTypeError, InvalidArgumentError, OutOfRangeError
 from budwood.io.hub import find_model
 from budwood.models.config import read_end_tokens
 from budwood.models.tokenizer_files import (
@@ -20,12 +22,8 @@ from budwood.models.tokenizer_files import (
     read_settings,
 )
 
-Messages = Sequence[Mapping[str, Any]]
-Span = tuple[int, int]
-
 _CANNOT_ENCODE = "the model's tokenizer cannot encode this text"
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_CONTINUE = "\ue000continue\ue000 "  # the space shows whether the template trims a message
 
 
 @cache
@@ -63,9 +61,10 @@ class Tokenizer:
         settings = read_settings(folder)
         self.folder = folder
         self.chat_templates = read_chat_templates(folder, settings)
-        self._named = read_named_tokens(folder, settings)
-        self._backend = read_backend(folder, settings, self._named.values())
-        ids = {role: self.token_id(token) for role, token in self._named.items()}
+        named = read_named_tokens(folder, settings)
+        self.templates = ChatTemplates(self.chat_templates, named)
+        self._backend = read_backend(folder, settings, named.values())
+        ids = {role: self.token_id(token) for role, token in named.items()}
         ends = [token for token in (ids.get("eos_token"), *read_end_tokens(folder)) if token is not None]
         self.bos_token_id: int | None = ids.get("bos_token")
         self.eos_token_id: int | None = ends[0] if ends else None
@@ -116,55 +115,19 @@ class Tokenizer:
         Options are those of transformers' `apply_chat_template`: `tools`, `documents`, `chat_template` (a
         name, or Jinja source), `continue_final_message`, and the template's own variables.
         """
-        if not options.pop("continue_final_message", False):
-            return self.render_chat_with_spans(messages, add_generation_prompt, **options)[0]
-        self.render_chat(messages, False, **options)  # refuses malformed messages
-        *earlier, last = messages
-        if not isinstance(last.get("content"), str):
-            raise InvalidArgumentError("continue_final_message needs a last message whose content is text")
-        text = self.render_chat(
-            [*earlier, {**last, "content": last["content"] + _CONTINUE}], False, **options
-        )
-        before, marker, after = text.rpartition(_CONTINUE.rstrip())
-        if not marker:
-            raise InvalidArgumentError("the chat template drops the last message, so it cannot be continued")
-        return before if after.startswith(" ") else before.rstrip()
+        return self.templates.render(messages, add_generation_prompt, **options)
 
     def render_chat_with_spans(
         self, messages: Messages, add_generation_prompt: bool = False, **options: Any
     ) -> tuple[str, list[Span]]:
         """`render_chat`, and the spans inside `{% generation %}` tags (none, for most templates)."""
-        from budwood.chat.template import render
-
-        source = self._template(options.pop("chat_template", None), options.get("tools") is not None)
-        return render(
-            source, messages, self._named | options | {"add_generation_prompt": add_generation_prompt}
-        )
+        return self.templates.render_with_spans(messages, add_generation_prompt, **options)
 
     def encode_chat(
         self, messages: Messages, add_generation_prompt: bool = True, **options: Any
     ) -> list[int]:
         """The ids of `render_chat`'s text. The template alone places special tokens."""
         return self.encode(self.render_chat(messages, add_generation_prompt, **options), special=False)
-
-    def _template(self, choice: str | None, has_tools: bool) -> str:
-        templates = self.chat_templates
-        if choice is None:
-            choice = "tool_use" if has_tools and "tool_use" in templates else "default"
-        if not isinstance(choice, str):
-            raise InvalidArgumentError("chat_template must be a template's name or its source")
-        if choice in templates:
-            return templates[choice]
-        if "{" in choice:
-            return choice
-        if not templates:
-            raise UnsupportedError(
-                "this model has no chat template; give it a plain prompt, or use an instruction-tuned model"
-            )
-        raise InvalidArgumentError(
-            f"this model has no chat template called {choice!r}; pass one of {sorted(templates)} "
-            "as chat_template"
-        )
 
     @cached_property
     def vocab_size(self) -> int:

@@ -1,7 +1,4 @@
-"""Chat templates: Jinja from a model's folder, run in a sandbox with the settings of transformers.
-
-Importing this module imports jinja2, so the tokenizer puts that off until the first conversation.
-"""
+"""Jinja from a model's folder, run in a sandbox with the settings of transformers."""
 
 import functools
 import json
