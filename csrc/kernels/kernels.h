@@ -113,8 +113,8 @@ struct Kernels {
   void (*expand_panel)(const Panel& panel, std::byte* int16_panel);  // null where it would not pay
 
   // Products. `next` is the panel to prefetch meanwhile; a row's two panels have one format and depth.
-  void (*multiply_panel)(const Tiles& tiles, const Panel& panel, const Panel& next, const Epilogue& epilogue);
-  void (*multiply_row)(const Tiles& row, const Panel (&panels)[2], const Epilogue (&epilogues)[2]);
+  void (*gemm)(const Tiles& tiles, const Panel& panel, const Panel& next, const Epilogue& epilogue);
+  void (*gemv)(const Tiles& row, const Panel (&panels)[2], const Epilogue (&epilogues)[2]);
   void (*dot_rows)(const float* x, const float* matrix, int64_t rows, int64_t depth, float* out);
 
   // Attention. `attend` leaves the state of spans [first, last) for each row; `merge_attention` appends one.

@@ -4,11 +4,11 @@
 #include "kernels/kernels.h"
 #include "kernels/loops/activations.h"
 #include "kernels/loops/attention.h"
+#include "kernels/loops/gemm.h"
+#include "kernels/loops/gemv.h"
 #include "kernels/loops/layers.h"
 #include "kernels/loops/packing.h"
-#include "kernels/loops/product.h"
 #include "kernels/loops/quantize.h"
-#include "kernels/loops/row_product.h"
 #include "kernels/loops/sampling.h"
 #include "kernels/loops/vectors.h"
 
@@ -26,8 +26,8 @@ constinit const Kernels kTable = {
     .encode_panel = encode_panel,
     .decode_panel = decode_panel,
     .expand_panel = kByteProducts ? nullptr : expand_panel,
-    .multiply_panel = multiply_panel,
-    .multiply_row = multiply_row,
+    .gemm = gemm,
+    .gemv = gemv,
     .dot_rows = dot_rows,
     .store_kv = store_kv,
     .attend = attend,

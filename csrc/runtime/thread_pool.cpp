@@ -27,13 +27,13 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr int kMaxThreads = 256;
-constexpr double kShareNanoseconds = 1'500;    // the least work that repays handing it to another core
+constexpr double kGrainNanoseconds = 1'500;    // the least work that repays handing it to another core
 constexpr double kRangeNanoseconds = 4'000;    // a range long enough to hide the cost of claiming it
 constexpr double kUnlockNanoseconds = 20'000;  // shorter jobs keep the GIL, which is slow to win back
 constexpr auto kSpinTime = 50us;               // covers the gap between two launches of a step
 constexpr auto kYieldTime = 500us;             // covers the Python between two steps
 
-constexpr int64_t kFetchAheadBytes = 384 << 10;  // fits L2
+constexpr int64_t kPrefetchBytes = 384 << 10;  // fits L2
 
 thread_local int thread_limit = 0;
 
@@ -52,8 +52,8 @@ bool wait_briefly(const Ready& ready, const Idle& idle) {
   }
 }
 
-// Each thread owns a run of consecutive tasks, so that it streams consecutive memory, and then takes what
-// is left of the others' runs. A launch ends when its tasks do: a worker that never wakes delays no one.
+// Work stealing. Each thread queues consecutive tasks, so that it streams consecutive memory, and then steals
+// from the others. A launch ends when its tasks do: a worker that never wakes delays no one.
 class ThreadPool {
  public:
   // False if another launch has the pool.
@@ -64,15 +64,15 @@ class ThreadPool {
     body_ = body;
     width_ = width;
     for (int i = width - 1; i >= 0; --i) {
-      Lane& lane = lanes_[i];
-      lane.end = ceil_div(tasks * (i + 1), width);
-      lane.unclaimed.store(lane.end - ceil_div(tasks * i, width));
-      if (lane.asleep.load()) {
-        const std::scoped_lock lock(lane.mutex);
-        lane.wake.notify_one();
+      WorkQueue& queue = queues_[i];
+      queue.end = ceil_div(tasks * (i + 1), width);
+      queue.unclaimed.store(queue.end - ceil_div(tasks * i, width));
+      if (queue.asleep.load()) {
+        const std::scoped_lock lock(queue.mutex);
+        queue.wake.notify_one();
       }
     }
-    work(0, drain(lanes_[0]));
+    steal(0, drain(queues_[0]));
     while (!wait_briefly([&] { return unfinished_.load(std::memory_order_acquire) == 0; }, cpu_relax)) {
       std::this_thread::sleep_for(50us);  // frees this core for the descheduled worker that holds a task
     }
@@ -82,15 +82,15 @@ class ThreadPool {
     return true;
   }
 
-  void expect(int lane, const std::byte* address) {
-    lanes_[lane].expected.store(reinterpret_cast<uintptr_t>(address), std::memory_order_relaxed);
+  void set_prefetch_hint(int queue, const std::byte* address) {
+    queues_[queue].prefetch_hint.store(reinterpret_cast<uintptr_t>(address), std::memory_order_relaxed);
   }
 
  private:
-  struct alignas(128) Lane {
+  struct alignas(128) WorkQueue {
     std::atomic<int64_t> unclaimed{0};
     int64_t end = 0;
-    std::atomic<uintptr_t> expected{0};  // only ever prefetched, so it may dangle
+    std::atomic<uintptr_t> prefetch_hint{0};  // only ever prefetched, so it may dangle
     std::atomic<bool> asleep{false};
     std::mutex mutex;
     std::condition_variable wake;
@@ -98,49 +98,49 @@ class ThreadPool {
 
   int start_workers(int width) {
     try {
-      for (; started_ < width; ++started_) std::thread(&ThreadPool::serve, this, started_).detach();
+      for (; started_ < width; ++started_) std::thread(&ThreadPool::worker_loop, this, started_).detach();
     } catch (const std::system_error&) {
       return started_;  // out of threads: carry on with those we have
     }
     return width;
   }
 
-  [[noreturn]] void serve(int index) {
+  [[noreturn]] void worker_loop(int index) {
     const KernelFloatMode mode;
     thread_limit = 1;
-    Lane& lane = lanes_[index];
-    const auto has_work = [&] { return lane.unclaimed.load() > 0; };
-    uintptr_t expected = 0;
+    WorkQueue& queue = queues_[index];
+    const auto has_work = [&] { return queue.unclaimed.load() > 0; };
+    uintptr_t prefetch_hint = 0;
     int64_t fetched = 0;
-    const auto fetch_ahead = [&] {
-      const uintptr_t latest = lane.expected.load(std::memory_order_relaxed);
-      if (std::exchange(expected, latest) != latest) fetched = 0;
-      if (expected == 0 || fetched >= kFetchAheadBytes) return cpu_relax();
+    const auto prefetch_next = [&] {
+      const uintptr_t latest = queue.prefetch_hint.load(std::memory_order_relaxed);
+      if (std::exchange(prefetch_hint, latest) != latest) fetched = 0;
+      if (prefetch_hint == 0 || fetched >= kPrefetchBytes) return cpu_relax();
       for (int line = 0; line < 8; ++line, fetched += 64) {
-        __builtin_prefetch(reinterpret_cast<const void*>(expected + fetched), 0, 3);
+        __builtin_prefetch(reinterpret_cast<const void*>(prefetch_hint + fetched), 0, 3);
       }
       cpu_relax();
     };
     while (true) {
-      if (!wait_briefly(has_work, fetch_ahead)) {
-        std::unique_lock lock(lane.mutex);
-        lane.asleep.store(true);
-        // One wait, not a loop: even if the run has been taken, more launches are likely to follow.
-        if (!has_work()) lane.wake.wait(lock);
-        lane.asleep.store(false);
+      if (!wait_briefly(has_work, prefetch_next)) {
+        std::unique_lock lock(queue.mutex);
+        queue.asleep.store(true);
+        // One wait, not a loop: even if its tasks have been stolen, more launches are likely to follow.
+        if (!has_work()) queue.wake.wait(lock);
+        queue.asleep.store(false);
       }
-      if (const int64_t finished = drain(lane); finished > 0) work(index, finished);
+      if (const int64_t finished = drain(queue); finished > 0) steal(index, finished);
     }
   }
 
   // A claimed task keeps its launch open until it is reported, so only then may the launch's fields be read.
-  int64_t drain(Lane& lane) {
+  int64_t drain(WorkQueue& queue) {
     int64_t finished = 0;
-    while (lane.unclaimed.load(std::memory_order_relaxed) > 0) {
-      const int64_t left = lane.unclaimed.fetch_sub(1, std::memory_order_acquire);
+    while (queue.unclaimed.load(std::memory_order_relaxed) > 0) {
+      const int64_t left = queue.unclaimed.fetch_sub(1, std::memory_order_acquire);
       if (left <= 0) break;
       try {
-        body_(lane.end - left);
+        body_(queue.end - left);
       } catch (...) {
         const std::scoped_lock lock(error_mutex_);
         error_ = std::current_exception();
@@ -150,18 +150,18 @@ class ThreadPool {
     return finished;
   }
 
-  // Helps the other lanes, then reports.
-  void work(int index, int64_t finished) {
-    for (int step = 1; step < width_; ++step) finished += drain(lanes_[(index + step) % width_]);
+  // Steals from the other queues, then reports how many tasks it ran.
+  void steal(int index, int64_t finished) {
+    for (int step = 1; step < width_; ++step) finished += drain(queues_[(index + step) % width_]);
     unfinished_.fetch_sub(finished, std::memory_order_release);
   }
 
-  std::array<Lane, kMaxThreads> lanes_;
+  std::array<WorkQueue, kMaxThreads> queues_;
   alignas(128) std::atomic<int64_t> unfinished_{0};
   alignas(128) FunctionRef<void(int64_t)> body_;
   int width_ = 0;
   alignas(128) std::atomic<bool> busy_{false};
-  int started_ = 1;  // lane 0 is the caller's
+  int started_ = 1;  // queue 0 is the caller's
   std::mutex error_mutex_;
   std::exception_ptr error_;
 };
@@ -203,7 +203,7 @@ void parallel_for(int64_t tasks, double nanoseconds, FunctionRef<void(int64_t)> 
   if (tasks <= 0) return;
   const HostUnlocked unlocked(nanoseconds >= kUnlockNanoseconds);
   const KernelFloatMode mode;
-  const double worthwhile = std::min(nanoseconds / kShareNanoseconds, static_cast<double>(tasks));
+  const double worthwhile = std::min(nanoseconds / kGrainNanoseconds, static_cast<double>(tasks));
   const auto width = static_cast<int>(std::min<double>(worthwhile, launch_width()));
   if (width > 1 && shared_pool().try_run(tasks, width, body)) return;
   for (int64_t task = 0; task < tasks; ++task) body(task);
@@ -215,15 +215,15 @@ void parallel_ranges(int64_t count, double nanoseconds_each, FunctionRef<void(in
                [&](int64_t task) { body(task * length, std::min(count, (task + 1) * length)); });
 }
 
-void expect_streams(std::span<const std::span<const std::byte>> regions, int streams) {
+void prefetch_streams(std::span<const std::span<const std::byte>> regions, int streams) {
   size_t total = 0;
   for (const auto& region : regions) total += region.size() / streams;
   const int width = launch_width();
   size_t passed = 0;
-  int lane = 1;
+  int queue = 1;
   for (const auto& region : regions) {
-    for (; lane < width && total * lane / width < passed + region.size(); ++lane) {
-      shared_pool().expect(lane, region.data() + (total * lane / width - passed));
+    for (; queue < width && total * queue / width < passed + region.size(); ++queue) {
+      shared_pool().set_prefetch_hint(queue, region.data() + (total * queue / width - passed));
     }
     passed += region.size();
   }

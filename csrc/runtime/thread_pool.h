@@ -10,7 +10,7 @@
 namespace budwood {
 
 // Runs body(0) to body(tasks - 1), on the caller and on as many workers as the work is worth.
-// `nanoseconds` is a rough guess at the whole job on one thread. Nested launches run inline.
+// `nanoseconds` is a rough estimate of the whole job on one thread. Nested launches run inline.
 void parallel_for(int64_t tasks, double nanoseconds, FunctionRef<void(int64_t)> body);
 
 // Runs body(begin, end) over [0, count) in ranges whose bounds depend only on the arguments.
@@ -19,7 +19,7 @@ void parallel_ranges(int64_t count, double nanoseconds_each, FunctionRef<void(in
 // Says that a coming launch will read these regions as so many equal streams, each shared out in order.
 // Waiting workers fetch the start of their shares, which keeps the memory bus busy while the caller does the
 // small steps in between.
-void expect_streams(std::span<const std::span<const std::byte>> regions, int streams);
+void prefetch_streams(std::span<const std::span<const std::byte>> regions, int streams);
 
 int num_threads();
 void set_num_threads(int count);

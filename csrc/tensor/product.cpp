@@ -10,10 +10,10 @@
 namespace budwood {
 namespace {
 
-// A band is the rows that one task multiplies by one panel. With frozen weights it should stay in L2 while
-// the panels stream past. Plain operands are packed again for each band, so theirs are taller.
-constexpr int64_t kFrozenBandBytes = 384 << 10;
-constexpr int64_t kPlainBandBytes = 2 << 20;
+// A row block is the rows that one task multiplies by one panel. With frozen weights it should stay in L2
+// while the panels stream past. Plain operands are packed again for each row block, so theirs are taller.
+constexpr int64_t kFrozenRowBlockBytes = 384 << 10;
+constexpr int64_t kPlainRowBlockBytes = 2 << 20;
 
 // Products other than x W^T add up slices of this depth, in order, which keeps a packed panel in L2.
 constexpr int64_t kDepthSlice = 1024;
@@ -43,19 +43,19 @@ class PanelScratch {
   Buffer large_;
 };
 
-// A matrix's rows, copied into tiles of equal height and grouped into bands.
+// A matrix's rows, copied into tiles of equal height and grouped into row blocks.
 class TiledRows {
  public:
-  TiledRows(const MatrixView& x, bool quantized, int64_t band_bytes, int64_t panels)
+  TiledRows(const MatrixView& x, bool quantized, int64_t row_block_bytes, int64_t panels)
       : rows_(x.rows),
         row_words_(ceil_div(x.columns, block_depth(quantized ? Format::kInt16 : Format::kF32)) * kBlockSteps),
         height_(ceil_div(rows_, ceil_div(rows_, kernels().tile_rows))),
         memory_(Buffer::of<float>(rows_ * (row_words_ + 1))) {
     const int64_t tiles = ceil_div(rows_, height_);
-    // With few panels, it is the bands that give every thread some work.
-    const int64_t wanted = std::max(ceil_div(rows_ * row_words_ * 4, band_bytes),
+    // With few panels, it is the row blocks that give every thread some work.
+    const int64_t wanted = std::max(ceil_div(rows_ * row_words_ * 4, row_block_bytes),
                                     ceil_div(2 * int64_t{launch_width()} - 1, panels));
-    band_rows_ = ceil_div(tiles, std::min(wanted, tiles)) * height_;
+    block_rows_ = ceil_div(tiles, std::min(wanted, tiles)) * height_;
 
     parallel_for(tiles, (quantized ? 0.3 : 0.15) * static_cast<double>(rows_ * x.columns), [&](int64_t tile) {
       const int64_t row = tile * height_;
@@ -65,12 +65,12 @@ class TiledRows {
     });
   }
 
-  int64_t bands() const { return ceil_div(rows_, band_rows_); }
-  int64_t first_row(int64_t band) const { return band * band_rows_; }
+  int64_t row_blocks() const { return ceil_div(rows_, block_rows_); }
+  int64_t first_row(int64_t row_block) const { return row_block * block_rows_; }
 
-  Tiles band(int64_t index) const {
+  Tiles row_block(int64_t index) const {
     const int64_t row = first_row(index);
-    return {words(row), scales(row), std::min(band_rows_, rows_ - row), height_};
+    return {words(row), scales(row), std::min(block_rows_, rows_ - row), height_};
   }
 
  private:
@@ -80,7 +80,7 @@ class TiledRows {
   int64_t rows_;
   int64_t row_words_;
   int64_t height_;
-  int64_t band_rows_;
+  int64_t block_rows_;
   Buffer memory_;
 };
 
@@ -106,15 +106,15 @@ void multiply_packing(const MatrixView& a, int64_t outputs, int64_t slice, Panel
   for (int64_t first = 0; first == 0 || first < a.columns; first += slice) {
     const int64_t depth = std::min(slice, a.columns - first);
     const int64_t blocks = ceil_div(depth, kBlockSteps);
-    const TiledRows rows(column_range(a, first, depth), false, kPlainBandBytes, panels);
-    parallel_for(rows.bands() * panels, product_nanoseconds(a.rows, depth, panels * k.panel_width),
+    const TiledRows rows(column_range(a, first, depth), false, kPlainRowBlockBytes, panels);
+    parallel_for(rows.row_blocks() * panels, product_nanoseconds(a.rows, depth, panels * k.panel_width),
                  [&](int64_t task) {
-                   const int64_t band = task / panels;
+                   const int64_t row_block = task / panels;
                    PanelScratch scratch(Format::kF32, blocks);
                    pack(first, depth, task % panels * k.panel_width, scratch.floats());
                    const Panel panel = {scratch.bytes(), Format::kF32, blocks, nullptr};
-                   k.multiply_panel(rows.band(band), panel, panel,
-                                    epilogue_for(to, rows.first_row(band), task % panels, outputs));
+                   k.gemm(rows.row_block(row_block), panel, panel,
+                          epilogue_for(to, rows.first_row(row_block), task % panels, outputs));
                  });
     to.bias = nullptr;
     to.residual = to.out;
@@ -171,15 +171,15 @@ class FrozenPanels {
 };
 
 // Each task takes a panel from either half, so that a thread's run of tasks reads two long streams.
-void multiply_row(const Tiles& row, const FrozenPanels& panels, double nanoseconds) {
+void gemv(const Tiles& row, const FrozenPanels& panels, double nanoseconds) {
   const int64_t half = ceil_div(panels.count(), 2);
   parallel_for(half, nanoseconds, [&](int64_t first) {
     const int64_t second = first + half;
     if (second == panels.count()) {
-      return kernels().multiply_panel(row, panels[first], panels[first], panels.epilogue(0, first));
+      return kernels().gemm(row, panels[first], panels[first], panels.epilogue(0, first));
     }
-    kernels().multiply_row(row, {panels[first], panels[second]},
-                           {panels.epilogue(0, first), panels.epilogue(0, second)});
+    kernels().gemv(row, {panels[first], panels[second]},
+                   {panels.epilogue(0, first), panels.epilogue(0, second)});
   });
 }
 
@@ -187,14 +187,14 @@ void multiply_frozen(const MatrixView& x, const FrozenPanels& panels) {
   if (panels.count() == 0) return;
   const Kernels& k = kernels();
   const bool quantized = is_quantized(panels[0].format);
-  const TiledRows rows(x, quantized, kFrozenBandBytes, panels.count());
+  const TiledRows rows(x, quantized, kFrozenRowBlockBytes, panels.count());
   const double nanoseconds = product_nanoseconds(x.rows, x.columns, panels.count() * k.panel_width);
-  if (weight_streams(x.rows) == 2) return multiply_row(rows.band(0), panels, nanoseconds);
+  if (weight_streams(x.rows) == 2) return gemv(rows.row_block(0), panels, nanoseconds);
 
-  parallel_for(rows.bands() * panels.count(), nanoseconds, [&](int64_t task) {
-    const int64_t band = task / panels.count();
+  parallel_for(rows.row_blocks() * panels.count(), nanoseconds, [&](int64_t task) {
+    const int64_t row_block = task / panels.count();
     const int64_t index = task % panels.count();
-    const Tiles tiles = rows.band(band);
+    const Tiles tiles = rows.row_block(row_block);
     Panel panel = panels[index];
     const bool expands =
         quantized && k.expand_panel != nullptr && ceil_div(tiles.rows, tiles.height) >= kExpandFromTiles;
@@ -203,8 +203,8 @@ void multiply_frozen(const MatrixView& x, const FrozenPanels& panels) {
       k.expand_panel(panel, expanded.bytes());
       panel = {expanded.bytes(), Format::kInt16, panel.blocks, panel.scales};
     }
-    k.multiply_panel(tiles, panel, panels[(index + 1) % panels.count()],
-                     panels.epilogue(rows.first_row(band), index));
+    k.gemm(tiles, panel, panels[(index + 1) % panels.count()],
+           panels.epilogue(rows.first_row(row_block), index));
   });
 }
 

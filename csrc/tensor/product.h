@@ -1,4 +1,4 @@
-// Matrix products: how the work is cut into tasks for the microkernel. Nothing here touches the tape.
+// GEMM and GEMV: how the work is partitioned into tasks for the microkernel. Nothing here touches the tape.
 #pragma once
 
 #include <cstdint>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/kernels.h"
-#include "kernels/loops/product.h"
+#include "kernels/loops/gemm.h"
 
 namespace budwood::BUDWOOD_ISA {
 

@@ -82,12 +82,12 @@ class AdaptedRows {
   }
 
   // Rows are taken adapter by adapter, so that a factor is read by one thread, and is fetched in one sweep.
-  void project_down(const MatrixView& x, int64_t turn) {
-    const int64_t row = order_[turn];
+  void project_down(const MatrixView& x, int64_t index) {
+    const int64_t row = order_[index];
     const LowRank* change = changes_[row];
     if (change == nullptr) return;
     const float* down = change->down.data();
-    if (turn == 0 || changes_[order_[turn - 1]] != change) {
+    if (index == 0 || changes_[order_[index - 1]] != change) {
       for (int64_t i = 0, count = change->down.numel(); i < count; i += 16) __builtin_prefetch(down + i);
     }
     kernels().dot_rows(x.data + row * x.row_stride, down, change->rank(), x.columns,
@@ -246,8 +246,8 @@ Tensors project(const Tensor& x, const std::vector<Projection>& projections,
   const MatrixView rows = rows_of(input);
   double nanoseconds = 0;
   for (const AdaptedRows& each : adapted) nanoseconds += each.nanoseconds(rows.columns);
-  parallel_for(adapted.empty() ? 0 : rows.rows, nanoseconds, [&](int64_t turn) {
-    for (AdaptedRows& each : adapted) each.project_down(rows, turn);
+  parallel_for(adapted.empty() ? 0 : rows.rows, nanoseconds, [&](int64_t index) {
+    for (AdaptedRows& each : adapted) each.project_down(rows, index);
   });
   multiply_by_weights(rows, products);
 

@@ -49,7 +49,7 @@ Tensor Recording::replay(const Batch& batch, const KVCache* cache) const {
   for (const Call& call : std::span(calls_).first(calls_.size() - 1)) {
     call.run(frame);
     if (!call.weights.empty())
-      expect_streams(calls_[call.next_product].weights, weight_streams(batch.size()));
+      prefetch_streams(calls_[call.next_product].weights, weight_streams(batch.size()));
     for (const size_t slot : call.dead_slots) frame.slots[slot] = {};
   }
   return output_(frame);

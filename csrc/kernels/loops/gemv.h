@@ -1,13 +1,13 @@
-// One row by two panels at once, which is the work of decoding a single request. It waits for memory, and a
-// core reads two distant streams faster than one. The sums are those of product.h, bit for bit.
+// GEMV: one row by two panels at once, as in decoding a single request. It is bound by memory, and a
+// core reads two distant streams faster than one. The sums are those of gemm.h, bit for bit.
 #pragma once
 
-#include "kernels/loops/product.h"
+#include "kernels/loops/gemm.h"
 
 namespace budwood::BUDWOOD_ISA {
 
 // Two blocks of 16-bit weights. Further ahead, these prefetches get in the way of the CPU's own.
-inline constexpr int64_t kRowLead = kWidth * 64;
+inline constexpr int64_t kGemvPrefetchDistance = kWidth * 64;
 
 template <Format kFormat>
 BUDWOOD_INLINE void add_block(const std::byte* block, const float* words, Sum<kFormat> (&sums)[2]) {
@@ -55,7 +55,7 @@ BUDWOOD_INLINE void add_block<Format::kInt4>(const std::byte* block, const float
 }
 
 template <Format kFormat>
-void multiply_row_as(const float* words, const Panel (&panels)[2], float (&out)[2][kWidth]) {
+void gemv_as(const float* words, const Panel (&panels)[2], float (&out)[2][kWidth]) {
   constexpr int64_t kBlockBytes = block_bytes(kFormat) * kWidth;
   Sum<kFormat> sums[2][2] = {};
   for (int64_t index = 0; index < panels[0].blocks; ++index, words += kBlockSteps) {
@@ -64,7 +64,7 @@ void multiply_row_as(const float* words, const Panel (&panels)[2], float (&out)[
       const std::byte* block = panels[panel].data + index * kBlockBytes;
 #pragma GCC unroll 32
       for (int64_t line = 0; line < kBlockBytes; line += kCacheLine) {
-        prefetch(reinterpret_cast<uintptr_t>(block) + kRowLead + line);
+        prefetch(reinterpret_cast<uintptr_t>(block) + kGemvPrefetchDistance + line);
       }
       add_block<kFormat>(block, words, sums[panel]);
     }
@@ -73,14 +73,14 @@ void multiply_row_as(const float* words, const Panel (&panels)[2], float (&out)[
   for (int64_t i = 0; i < 4; ++i) store(out[i / 2] + i % 2 * kLanes, value_of(sums[i / 2][i % 2]));
 }
 
-inline void multiply_row(const Tiles& row, const Panel (&panels)[2], const Epilogue (&epilogues)[2]) {
+inline void gemv(const Tiles& row, const Panel (&panels)[2], const Epilogue (&epilogues)[2]) {
   if (kByteProducts && is_quantized(panels[0].format)) {
-    for (int i = 0; i < 2; ++i) multiply_panel(row, panels[i], panels[i], epilogues[i]);
+    for (int i = 0; i < 2; ++i) gemm(row, panels[i], panels[i], epilogues[i]);
     return;
   }
   alignas(kCacheLine) float sums[2][kWidth];
   for (const Epilogue& epilogue : epilogues) prefetch_adapters(epilogue, 0, 1);
-  visit_format(panels[0].format, [&](auto tag) { multiply_row_as<tag.kFormat>(row.words, panels, sums); });
+  visit_format(panels[0].format, [&](auto tag) { gemv_as<tag.kFormat>(row.words, panels, sums); });
   for (int i = 0; i < 2; ++i) finish_sums(sums[i], row, 0, 1, panels[i], epilogues[i]);
 }
 

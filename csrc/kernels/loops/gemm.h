@@ -1,4 +1,4 @@
-// The microkernel behind matrix products, attention's included.
+// GEMM: the microkernel behind matrix products, attention's included.
 #pragma once
 
 #include <type_traits>
@@ -8,15 +8,15 @@
 #include "runtime/arithmetic.h"
 
 #if defined(BUDWOOD_BYTE_PRODUCTS)
-#include "kernels/loops/byte_product.h"
+#include "kernels/loops/gemm_sdot.h"
 #endif
 
 namespace budwood::BUDWOOD_ISA {
 
 inline constexpr int64_t kCacheLine = 64;
 
-// How far ahead a lone tile prefetches: memory's latency times one core's bandwidth, with room to spare.
-inline constexpr int64_t kStreamLead = 4096;
+// How far ahead a single tile prefetches: memory's latency times one core's bandwidth, with room to spare.
+inline constexpr int64_t kPrefetchDistance = 4096;
 
 // The address is a number, since it may lie past the end of everything.
 BUDWOOD_INLINE void prefetch(uintptr_t address) {
@@ -30,7 +30,7 @@ struct Segment {
   uintptr_t ahead;
 };
 
-struct TileProduct {
+struct MicrokernelArgs {
   const float* tile;
   const Segment* segments;
   int64_t segment_count;
@@ -55,17 +55,16 @@ BUDWOOD_INLINE Floats value_of(Words sum) { return to_floats(as<Ints>(sum)); }
 
 // Every sum is one chain of multiply-adds in order of depth, so a row's result is the same in any tile.
 template <Format kFormat, int kRows, int kVectors>
-void multiply_tile(const TileProduct& product) {
+void microkernel(const MicrokernelArgs& args) {
   constexpr int64_t kBlockBytes = block_bytes(kFormat) * kWidth;
   constexpr int64_t kQuadLines = ceil_div(kBlockBytes / 4, kCacheLine);
   // Integer sums are exact, so a short tile may split them to cover the multiplier's latency.
   constexpr int kChains = is_quantized(kFormat) && kRows <= kTileRows / 6 ? 2 : 1;
   Sum<kFormat> sums[kChains][kRows][kVectors] = {};
 
-  const float* words = product.tile;
-  const int64_t prefetch_stride = product.prefetch_stride;
-  for (const Segment* segment = product.segments; segment < product.segments + product.segment_count;
-       ++segment) {
+  const float* words = args.tile;
+  const int64_t prefetch_stride = args.prefetch_stride;
+  for (const Segment* segment = args.segments; segment < args.segments + args.segment_count; ++segment) {
     uintptr_t ahead = segment->ahead;
     const std::byte* end = segment->data + segment->blocks * kBlockBytes;
     for (const std::byte* block = segment->data; block < end; block += kBlockBytes) {
@@ -96,8 +95,8 @@ void multiply_tile(const TileProduct& product) {
     }
   }
 
-  float* out = product.sums;
-  const int64_t stride = product.stride;
+  float* out = args.sums;
+  const int64_t stride = args.stride;
 #pragma GCC unroll 12
   for (int row = 0; row < kRows; ++row) {
 #pragma GCC unroll 2
@@ -109,11 +108,11 @@ void multiply_tile(const TileProduct& product) {
   }
 }
 
-using TileKernel = void (*)(const TileProduct&);
+using TileKernel = void (*)(const MicrokernelArgs&);
 
 template <Format kFormat, int kVectors, int... kIndex>
 TileKernel tile_kernel(int64_t rows, std::integer_sequence<int, kIndex...>) {
-  static constexpr TileKernel kByRows[] = {multiply_tile<kFormat, kIndex + 1, kVectors>...};
+  static constexpr TileKernel kByRows[] = {microkernel<kFormat, kIndex + 1, kVectors>...};
   return kByRows[rows - 1];
 }
 
@@ -182,15 +181,15 @@ BUDWOOD_INLINE void finish_sums(float* sums, const Tiles& tiles, int64_t first_r
   write_sums(sums, first_row, rows, epilogue);
 }
 
-inline void multiply_panel(const Tiles& tiles, const Panel& panel, const Panel& next,
-                           const Epilogue& epilogue) {
-  // A lone tile streams its own panel. Several read theirs from cache, and each fetches a share of the next.
+inline void gemm(const Tiles& tiles, const Panel& panel, const Panel& next, const Epilogue& epilogue) {
+  // A single tile streams its own panel. Several read theirs from cache, and each fetches a share of the
+  // next.
   const int64_t tile_count = ceil_div(tiles.rows, tiles.height);
   const int64_t share = next.blocks * block_bytes(next.format) * kWidth / tile_count;
   const int64_t panel_lines = ceil_div(panel.blocks * block_bytes(panel.format) * kWidth, kCacheLine);
   const bool streaming = tile_count == 1 && panel.data != next.data;
   Segment segment = {panel.data, panel.blocks,
-                     streaming ? reinterpret_cast<uintptr_t>(panel.data) + kStreamLead
+                     streaming ? reinterpret_cast<uintptr_t>(panel.data) + kPrefetchDistance
                                : reinterpret_cast<uintptr_t>(next.data)};
   const int64_t prefetch_stride = streaming ? kCacheLine : ceil_div(share, max<int64_t>(panel_lines, 1));
 
@@ -200,8 +199,8 @@ inline void multiply_panel(const Tiles& tiles, const Panel& panel, const Panel& 
     const float* tile = tiles.words + row * panel.blocks * kBlockSteps;
     prefetch_adapters(epilogue, row, rows);
 #if defined(BUDWOOD_BYTE_PRODUCTS)
-    if (panel.format == Format::kInt8) multiply_bytes<Format::kInt8>(tile, rows, panel, sums);
-    if (panel.format == Format::kInt4) multiply_bytes<Format::kInt4>(tile, rows, panel, sums);
+    if (panel.format == Format::kInt8) sdot_microkernel<Format::kInt8>(tile, rows, panel, sums);
+    if (panel.format == Format::kInt4) sdot_microkernel<Format::kInt4>(tile, rows, panel, sums);
 #endif
     if (!kByteProducts || !is_quantized(panel.format)) {
       tile_kernel(panel.format, rows, epilogue.columns)({tile, &segment, 1, prefetch_stride, sums, kWidth});

@@ -20,7 +20,7 @@ BUDWOOD_INLINE Words byte_codes(const BlockReader<kFormat>& reader, int64_t quad
 
 // A block's codes stay in 16 registers while the rows pass by.
 template <Format kFormat>
-void multiply_bytes(const float* words, int64_t rows, const Panel& panel, float* out) {
+void sdot_microkernel(const float* words, int64_t rows, const Panel& panel, float* out) {
   Words totals[kTileRows][2] = {};
   for (int64_t block = 0; block < panel.blocks; ++block) {
     const BlockReader<kFormat> reader{panel.data + block * block_bytes(kFormat) * kWidth};
