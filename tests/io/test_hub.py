@@ -212,10 +212,10 @@ def test_gated(hub, monkeypatch):
     assert files_in(find_model("owner/model")) == NEEDED
 
 
-@pytest.mark.parametrize(("status", "cure"), [(401, "token is wrong"), (429, "later"), (503, "later")])
-def test_the_hubs_refusals(hub, status, cure):
+@pytest.mark.parametrize(("status", "hint"), [(401, "token is wrong"), (429, "later"), (503, "later")])
+def test_the_hubs_refusals(hub, status, hint):
     hub.status = status
-    with pytest.raises(DownloadError, match=f"HTTP {status}.*{cure}"):
+    with pytest.raises(DownloadError, match=f"HTTP {status}.*{hint}"):
         find_model("owner/model")
 
 

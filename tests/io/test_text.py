@@ -33,6 +33,20 @@ def test_utf16_with_little_ascii_and_no_mark(path):
     assert text.read_text(path) == line
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("line", ["一个社区很好", "Привет мир", "😊 yes"])
+def test_unmarked_text_need_not_start_in_ascii(path, encoding, line):
+    path.write_bytes((f"{line}\n" * 9).encode(encoding))
+    assert text.read_text(path) == f"{line}\n" * 9
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32-le"])
+def test_json_is_parsed_from_bytes(encoding):
+    assert text.parse_json('["é"]'.encode(encoding), "it") == ["é"]
+    with pytest.raises(FormatError, match="0xe9 on line 2"):
+        text.parse_json('[\n"é"]'.encode("cp1252"), "it")
+
+
 def test_a_stray_zero_byte_does_not_make_a_file_wide(path):
     path.write_bytes(b"ab\0cdefg")
     assert text.read_text(path) == "ab\0cdefg"
@@ -64,12 +78,12 @@ def test_length_limits(path):
     ("content", "message"),
     [
         (" \n", "is empty"),
-        ('{\n"a": 1\n"b": 2}', "line 3, column 1"),
-        ('{"a": 1,}', "remove the trailing comma"),
-        ("// note\n{}", "remove the comment at line 1"),
-        ("```json\n{}\n```", "Markdown fence"),
+        ('{\n"a": 1\n"b": 2}', "line 3 column 1"),
+        ('{"a": 1,}', "not valid JSON: .* line 1 column [89]"),
+        ("// note\n{}", "not valid JSON: .* line 1 column 1"),
+        ("```json\n{}\n```", "not valid JSON: .* line 1 column 1"),
         ("{'a': 1}", "double quotes"),
-        ('{"a": None}', "true, false or null"),
+        ('{"a": None}', "not valid JSON: .* line 1 column 7"),
         ("[1]", "should hold a JSON object"),
         ("version https://git-lfs.github.com/spec/v1", "Git LFS"),
         ("<html></html>", "web page"),

@@ -1,6 +1,5 @@
 """The element types of safetensors, and conversions for the floats that NumPy lacks."""
 
-import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,13 +43,6 @@ ELEMENTS = {
 }
 BY_NAME = {element.name: dtype for dtype, element in ELEMENTS.items()}
 
-_FLOAT8_LAYOUTS = {  # mantissa bits, exponent bias, the codes that mean NaN
-    "F8_E4M3": (3, 7, [0x7F, 0xFF]),
-    "F8_E5M2": (2, 15, [0x7D, 0x7E, 0x7F, 0xFD, 0xFE, 0xFF]),
-    "F8_E4M3FNUZ": (3, 8, [0x80]),
-    "F8_E5M2FNUZ": (2, 16, [0x80]),
-}
-
 
 def is_float(dtype: str) -> bool:
     """Whether a safetensors dtype is a real floating-point type."""
@@ -73,8 +65,7 @@ def decode(raw: NDArray[Any], dtype: str) -> NDArray[np.float32]:
         bits <<= 16
         return bits.view(np.float32)
     if dtype.startswith("F8"):
-        values: NDArray[np.float32] = _float8_values(dtype)[raw.reshape(-1)]
-        return values.reshape(raw.shape)
+        raw = raw.view(_float8(dtype))
     with np.errstate(all="ignore"):  # an f64 beyond f32's range becomes infinite
         return raw.astype(np.float32, order="C")
 
@@ -91,23 +82,11 @@ def encode(values: NDArray[Any], dtype: str) -> NDArray[Any]:
             rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
             return np.where(np.isnan(singles), 0x7FC0, rounded).astype(storage)
         if dtype.startswith("F8"):
-            import ml_dtypes  # takes a second to import
-
-            return values.astype(getattr(ml_dtypes, ELEMENTS[dtype].name)).view(storage)
+            return values.astype(_float8(dtype)).view(storage)
         return values.astype(storage, copy=False)
 
 
-@functools.cache
-def _float8_values(dtype: str) -> NDArray[np.float32]:
-    codes = np.arange(256)
-    if dtype == "F8_E8M0":
-        return np.where(codes == 255, np.nan, np.ldexp(1.0, codes - 127)).astype(np.float32)
-    mantissa_bits, bias, nans = _FLOAT8_LAYOUTS[dtype]
-    exponent, mantissa = np.divmod(codes & 0x7F, 1 << mantissa_bits)
-    significand = (exponent > 0) + mantissa / (1 << mantissa_bits)
-    values: NDArray[np.float32] = np.ldexp(significand, np.maximum(exponent, 1) - bias).astype(np.float32)
-    if dtype == "F8_E5M2":
-        values[[0x7C, 0xFC]] = np.inf
-    values[0x80:] *= -1
-    values[nans] = np.nan
-    return values
+def _float8(dtype: str) -> Any:
+    import ml_dtypes  # takes up to a second to import
+
+    return getattr(ml_dtypes, ELEMENTS[dtype].name)

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from budwood.errors import BudwoodError, DownloadError, InvalidArgumentError, NotFoundError, WriteError
-from budwood.io.atomic import write_text
 from budwood.io.checkpoint import INDEX_SUFFIX, WEIGHT_FILES, choose_weights, read_index
 from budwood.io.paths import StrPath, as_path
 from budwood.io.text import read_json_object
@@ -171,9 +170,8 @@ def _download(name: str, revision: str, repository: Path, kind: _Kind) -> Path:
     import huggingface_hub
 
     def fetch(file: str) -> Path:
-        # By commit, so that the files belong together even if the branch moves meanwhile.
         return Path(
-            huggingface_hub.hf_hub_download(name, file, revision=info.sha, cache_dir=repository.parent)
+            huggingface_hub.hf_hub_download(name, file, revision=revision, cache_dir=repository.parent)
         )
 
     try:
@@ -182,8 +180,9 @@ def _download(name: str, revision: str, repository: Path, kind: _Kind) -> Path:
         weights = _weight_files(listed, kind)
         if kind.config not in listed or (kind.weights and not weights):
             raise _unusable(name, listed, kind)
-        # Weights go last, so a snapshot that has them is never the remains of an interrupted download.
         snapshot = fetch(kind.config).parent
+        revision = snapshot.name  # the commit, so that the files belong together even if the branch moves
+        # Weights go last, so a snapshot that has them is never the remains of an interrupted download.
         for file in _small_files(listed, kind):
             fetch(file)
         for file in weights:
@@ -193,8 +192,6 @@ def _download(name: str, revision: str, repository: Path, kind: _Kind) -> Path:
         raise
     except Exception as error:  # the HTTP client's errors differ between versions, and share no other base
         raise _explain(error, name, revision, kind) from error
-    if revision != snapshot.name:
-        write_text(repository / "refs" / revision, snapshot.name)
     return snapshot
 
 
@@ -229,10 +226,10 @@ def _explain(error: Exception, name: str, revision: str, kind: _Kind) -> Budwood
                 f"{name} is neither a folder nor a hub {kind.noun}{at}; check the spelling, "
                 f"or if it is private, {log_in}"
             )
-        cure = "try again later" if status == 429 or status >= 500 else f"check the name, and {log_in}"
+        hint = "try again later" if status == 429 or status >= 500 else f"check the name, and {log_in}"
         if status == 401:
-            cure = f"the token is wrong or has expired; {log_in}"
-        return DownloadError(f"{name} is not a folder, and the hub answered HTTP {status} for it; {cure}")
+            hint = f"the token is wrong or has expired; {log_in}"
+        return DownloadError(f"{name} is not a folder, and the hub answered HTTP {status} for it; {hint}")
     if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
         return WriteError(
             f"cannot store {name} in {cache_folder()}: {error.strerror}; set HF_HOME to use another folder"

@@ -5,7 +5,6 @@ import io
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, TextIO
 
 import numpy as np
@@ -19,13 +18,9 @@ MAX_JSON_DEPTH = 100
 MAX_JSON_VALUES = 4_000_000  # twice the largest tokenizer.json; a parsed value can cost 70 bytes
 
 _CHUNK_CHARACTERS = 1 << 20
-_ENCODINGS = (
-    "utf-8",
-    "utf-32-le",
-    "utf-32-be",
-    "utf-16-le",
-    "utf-16-be",
-)  # UTF-32's mark starts with UTF-16's
+# UTF-32 goes first, since its byte order mark starts with UTF-16's.
+_CODECS = ["utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"]
+_SAMPLE_BYTES = 512
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 
 
@@ -37,13 +32,13 @@ def open_text(path: StrPath, *, newline: str | None = None) -> Iterator[TextIO]:
     """
     path = as_path(path)
     with open_input(path) as file:
-        encoding, mark_length = detect_encoding(file.peek(512))
+        encoding, mark_length = detect_encoding(file.peek(_SAMPLE_BYTES))
         file.read(mark_length)
         with io.TextIOWrapper(file, encoding=encoding, newline=newline) as text:
             try:
                 yield text
             except UnicodeDecodeError as error:
-                raise _undecodable(path, file, encoding, error) from None
+                raise _undecodable(str(path), error, _line_of(error, file, encoding)) from None
 
 
 def read_text(path: StrPath, *, max_characters: int = MAX_TEXT_CHARACTERS) -> str:
@@ -68,34 +63,31 @@ def read_lines(path: StrPath, *, max_characters: int = MAX_JSON_CHARACTERS) -> I
             yield number, line.removeprefix("\ufeff")  # `cat` leaves each file's mark behind
 
 
-def read_json(path: StrPath, *, max_characters: int = MAX_JSON_CHARACTERS) -> Any:
-    """The value in a JSON file."""
-    return parse_json(read_text(path, max_characters=max_characters), str(path))
-
-
 def read_json_object(path: StrPath, *, max_characters: int = MAX_JSON_CHARACTERS) -> dict[str, Any]:
     """The object in a JSON file, such as a config; any other value is refused."""
-    value = read_json(path, max_characters=max_characters)
+    value = parse_json(read_text(path, max_characters=max_characters), str(path))
     if not isinstance(value, dict):
         raise FormatError(f"{path} should hold a JSON object, in braces")
     return value
 
 
 def parse_json(
-    text: str, source: str, *, object_pairs_hook: Callable[[list[tuple[str, Any]]], Any] | None = None
+    text: str | bytes, source: str, *, object_pairs_hook: Callable[[list[tuple[str, Any]]], Any] | None = None
 ) -> Any:
     """`json.loads` within the limits on depth and values. `source` names the text in errors."""
-    check_structure(text, source)
     try:
+        if isinstance(text, bytes):
+            text = text.decode(json.detect_encoding(text))
+        check_structure(text, source)
         return json.loads(text.lstrip("\ufeff"), object_pairs_hook=object_pairs_hook)
+    except UnicodeDecodeError as error:
+        raise _undecodable(source, error, error.object.count(b"\n", 0, error.start) + 1) from None
     except json.JSONDecodeError as error:
-        if not text.strip():
+        if not error.doc.strip():
             raise FormatError(f"{source} is empty, and should be JSON") from None
-        if advice := describe_failed_download(text[:200].encode(errors="replace")):
+        if advice := describe_failed_download(error.doc[:200].encode(errors="replace")):
             raise FormatError(f"{source} is {advice}") from None
-        line = f"line {error.lineno}, " if "\n" in text.rstrip() else ""
-        place = f"{line}column {error.colno}"
-        raise FormatError(f"{source} is not valid JSON: {describe_json_error(error)} at {place}") from None
+        raise FormatError(f"{source} is not valid JSON: {error}") from None
     except FormatError:
         raise
     except ValueError:  # Python's limit on an integer's digits
@@ -103,40 +95,22 @@ def parse_json(
 
 
 def describe_json_error(error: json.JSONDecodeError) -> str:
-    """What is wrong, naming the usual slips of a hand or a chat window."""
-    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 5]
-    if rest.startswith(("//", "/*", "#")):
-        return "remove the comment"
-    if rest.startswith("```"):
-        return "remove the Markdown fence"
-    if rest.startswith(("'", "\u201c")):
-        return "use straight double quotes"
-    if rest.startswith(("True", "False", "None")):
-        return "write true, false or null"
-    if (before.endswith(",") and rest.startswith(("]", "}"))) or "trailing comma" in error.msg:
-        return "remove the trailing comma"
-    return error.msg.removesuffix(" at").lower()
+    """The parser's message, without the place."""
+    return error.msg.removesuffix(" at")
 
 
 def detect_encoding(start: bytes) -> tuple[str, int]:
     """From a file's first bytes: its codec, with an explicit byte order, and the length of its mark."""
-    for encoding in _ENCODINGS:
-        if start.startswith(mark := "\ufeff".encode(encoding)):
-            return encoding, len(mark)
-    # With no mark, the wide encodings show in the zero bytes of their ASCII characters.
-    start = start[:512]
-    if len(start) >= 4 and any(start):
-        for top_byte, encoding in ((3, "utf-32-le"), (0, "utf-32-be")):
-            if not any(start[top_byte::4]) and max(start[top_byte ^ 1 :: 4]) <= 0x10:
-                return encoding, 0
-    for high, low, encoding in (
-        (start[1::2], start[::2], "utf-16-le"),
-        (start[::2], start[1::2], "utf-16-be"),
-    ):
-        starts_as_ascii = high[:2] == b"\0\0" and all(low[:2])
-        if starts_as_ascii or high.count(0) > max(1, len(start) // 16, 4 * low.count(0)):
-            return encoding, 0
-    return "utf-8", 0
+    for codec in _CODECS:
+        if start.startswith(mark := "\ufeff".encode(codec)):
+            return codec, len(mark)
+    # Almost any bytes decode as UTF-16, a legacy code page's too. Real UTF-16 has zeros in its line ends.
+    if start.count(0, 0, _SAMPLE_BYTES) < 2:
+        return "utf-8", 0
+    import charset_normalizer
+
+    match = charset_normalizer.from_bytes(start[:_SAMPLE_BYTES], cp_isolation=_CODECS).best()
+    return codecs.lookup(match.encoding if match else "utf-8").name, 0
 
 
 def check_structure(text: str, source: str) -> None:
@@ -162,23 +136,23 @@ def check_structure(text: str, source: str) -> None:
             raise FormatError(f"{source} holds more than {MAX_JSON_VALUES:,} values")
 
 
-def _undecodable(
-    path: Path, file: io.BufferedReader, encoding: str, error: UnicodeDecodeError
-) -> FormatError:
-    place = ""
-    if file.seekable():
-        # The decoder failed within the bytes that it read last, so count the lines before them.
-        remaining = file.tell() - len(error.object) + error.start
-        file.seek(0)
-        lines = io.IncrementalNewlineDecoder(
-            codecs.getincrementaldecoder(encoding)("replace"), translate=True
-        )
-        number = 1
-        while remaining > 0 and (chunk := file.read(min(remaining, _CHUNK_CHARACTERS))):
-            remaining -= len(chunk)
-            number += lines.decode(chunk, final=remaining == 0).count("\n")
-        place = f" on line {number}"
+def _line_of(error: UnicodeDecodeError, file: io.BufferedReader, encoding: str) -> int | None:
+    """The line on which decoding failed, unless the file is a pipe."""
+    if not file.seekable():
+        return None
+    # The decoder failed within the bytes that it read last, so count the lines before them.
+    remaining = file.tell() - len(error.object) + error.start
+    file.seek(0)
+    lines = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)("replace"), translate=True)
+    number = 1
+    while remaining > 0 and (chunk := file.read(min(remaining, _CHUNK_CHARACTERS))):
+        remaining -= len(chunk)
+        number += lines.decode(chunk, final=remaining == 0).count("\n")
+    return number
+
+
+def _undecodable(source: str, error: UnicodeDecodeError, line: int | None) -> FormatError:
+    byte = f"byte 0x{error.object[error.start]:02x}" + (f" on line {line}" if line else "")
     return FormatError(
-        f"{path} is not {encoding.upper()} text: byte 0x{error.object[error.start]:02x}{place} does not fit; "
-        "save the file as UTF-8"
+        f"{source} is not {error.encoding.upper()} text: {byte} does not fit; save the file as UTF-8"
     )

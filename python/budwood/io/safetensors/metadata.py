@@ -1,11 +1,11 @@
 """A model's dimensions, kept in a safetensors header or in the sidecar of the rusty-gradients crate."""
 
 import dataclasses
-import numbers
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from budwood.checks import real_number, whole_number
 from budwood.errors import FormatError, InvalidArgumentError, UnsupportedError
 from budwood.io.paths import excerpt
 from budwood.io.text import parse_json, read_json_object
@@ -35,13 +35,8 @@ class ModelMetadata:
             size = getattr(self, name)
             if isinstance(size, float) and size.is_integer():  # JSON does not tell 65.0 from 65
                 size = int(size)
-            if isinstance(size, bool) or not isinstance(size, numbers.Integral) or not 0 <= int(size) < 2**63:
-                raise InvalidArgumentError(f"{name} must be a whole number from 0 up, not {excerpt(size)}")
-            object.__setattr__(self, name, int(size))
-        dropout: Any = self.dropout
-        if isinstance(dropout, bool) or not isinstance(dropout, numbers.Real) or not 0 <= self.dropout <= 1:
-            raise InvalidArgumentError(f"dropout must be a number from 0 to 1, not {excerpt(dropout)}")
-        object.__setattr__(self, "dropout", float(dropout))
+            object.__setattr__(self, name, whole_number(name, size, 0, 2**63 - 1))
+        object.__setattr__(self, "dropout", real_number("dropout", self.dropout, 0, 1))
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> Self:

@@ -144,8 +144,8 @@ def stored_view(name: str, value: Savable) -> tuple[NDArray[Any], str]:
 
     if not isinstance(value, Tensor):
         kind = f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
-        cure = "flatten the names" if isinstance(value, Mapping) else "convert it, or put it in the metadata"
-        raise DTypeError(f"{name!r} is a {kind}, not a Budwood tensor or a NumPy array; {cure}")
+        hint = "flatten the names" if isinstance(value, Mapping) else "convert it, or put it in the metadata"
+        raise DTypeError(f"{name!r} is a {kind}, not a Budwood tensor or a NumPy array; {hint}")
     return raw_array(value), BY_NAME[value.dtype.name]
 
 
