@@ -3,12 +3,15 @@ PYTHON := $(shell command -v python3)
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 CMAKE_FLAGS ?=
 ARGS ?=
+# One folder or file of tests/, as in `make test PART=lora`.
+PART ?=
 
 BIN := $(CURDIR)/.venv/bin
 # The peers and linters live apart, so that `make test` shows that nothing depends on them.
 DEV := $(CURDIR)/.venv-dev/bin
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc tests/native benchmarks/native -name '*.cpp' -o -name '*.h')
+IN_PARALLEL = --numprocesses $(JOBS) --dist loadfile
 export PATH := $(BIN):$(PATH)
 export CMAKE_ARGS := $(CMAKE_FLAGS)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
@@ -19,11 +22,11 @@ demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 test: .venv/test-installed
-	$(BIN)/pytest -q -m "not compare" $(ARGS)
+	$(BIN)/pytest -q -m "not compare" $(if $(PART),tests/$(PART),$(IN_PARALLEL)) $(ARGS)
 
 # Against PyTorch, transformers, PEFT, LyCORIS, llama.cpp and lm-eval, and under MPI.
 compare: .venv-dev/installed
-	PATH="$(DEV):$$PATH" $(DEV)/pytest -q -m compare --no-skips $(ARGS)
+	PATH="$(DEV):$$PATH" $(DEV)/pytest -q -m compare --no-skips tests/$(PART) $(ARGS)
 
 lint: .venv-dev/installed
 	$(DEV)/ruff check .
@@ -87,8 +90,9 @@ microbench: .venv/tools
 	$(call build,microbench,-DBUDWOOD_BENCHMARKS=ON)
 	build/microbench/microbenchmarks --benchmark_min_time=0.3 $(ARGS)
 
-# An sdist, and the wheel that the tests run on, repaired for manylinux, in dist/.
-wheel: build/wheel/built
+# An sdist, and a manylinux wheel with the core that the tests ran on, in dist/.
+wheel: build/core/built
+	$(call build_wheel,build/wheel)
 	$(PYTHON) -m venv build/package && build/package/bin/pip install -qU pip
 	build/package/bin/pip install -q --group package
 	rm -rf dist && build/package/bin/python -m build --sdist
@@ -98,7 +102,7 @@ test-wheel: wheel
 	.ci/check_install dist/*.whl
 
 clean:
-	rm -rf .venv .venv-dev build dist out
+	rm -rf .venv .venv-dev build dist out python/budwood/*.so
 
 .venv/tools: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -106,18 +110,24 @@ clean:
 	$(BIN)/pip install -q --group build
 	touch $@
 
-# Compiled once, here, and installed into both environments.
-build/wheel/built: .venv/tools $(NATIVE) $(shell find python -type f ! -name '*.pyc')
+build_wheel = rm -rf $1 && $(BIN)/pip wheel -q --no-deps --no-build-isolation -Cbuild-dir=build/python -w $1 .
+
+# The core is compiled once, and put beside the Python sources.
+build/core/built: .venv/tools $(NATIVE)
 	@echo "Building Budwood; the first time takes a minute or two."
-	rm -rf build/wheel
-	$(BIN)/pip wheel -q --no-deps --no-build-isolation -Cbuild-dir=build/python -w build/wheel .
+	$(call build_wheel,build/core)
+	$(BIN)/python -m zipfile --extract build/core/*.whl build/core
+	mv build/core/budwood/_core.*.so python/budwood
 	touch $@
 
-# $(call install,BIN,EXTRAS AND GROUPS): the second pip replaces an earlier build of the same version.
-install = $1/pip install -q "$$(echo build/wheel/*.whl)"$2 && \
-	$1/pip install -q --no-deps --force-reinstall build/wheel/*.whl
+# $(call install,BIN,EXTRAS AND GROUPS) installs the dependencies and the command. The package itself is imported
+# from python/, so that a change to it needs no build.
+install = $1/pip install -q --no-deps --force-reinstall build/core/*.whl && \
+	$1/pip install -q "$$(echo build/core/*.whl)"$2 && \
+	site=$$($1/python -c 'import site; print(site.getsitepackages()[0])') && \
+	rm -rf "$$site/budwood" && echo "$(CURDIR)/python" > "$$site/budwood.pth"
 
-.venv/installed: build/wheel/built
+.venv/installed: .venv/tools | build/core/built
 	$(call install,$(BIN),)
 	touch $@
 
@@ -134,6 +144,6 @@ install = $1/pip install -q "$$(echo build/wheel/*.whl)"$2 && \
 		$(DEV)/pip install -q --group test --group compare --group lint
 	touch $@
 
-.venv-dev/installed: .venv-dev/peers build/wheel/built
+.venv-dev/installed: .venv-dev/peers | build/core/built
 	$(call install,$(DEV),'[serve$(COMMA)plot$(COMMA)gguf$(COMMA)mpi]')
 	touch $@
