@@ -112,7 +112,7 @@ class BackwardPass {
     if (!retain_) node.recompute = nullptr;
 
     Gradients grads = {std::move(pending.grads), Tensors(edges.size()), {}};
-    for (const Node::Edge& edge : edges) grads.wanted.push_back(leads_on(edge) || is_target(edge));
+    for (const Node::Edge& edge : edges) grads.wanted.push_back(should_propagate(edge) || is_target(edge));
     (*function)(grads);
     function.reset();
     grads.of_outputs.clear();
@@ -126,7 +126,7 @@ class BackwardPass {
   }
 
   // When capturing, only a node newer than a target can lead to it. The rest of the graph is left intact.
-  bool leads_on(const Node::Edge& edge) const {
+  bool should_propagate(const Node::Edge& edge) const {
     if (!capturing_) return edge.producer != nullptr || edge.leaf;
     return edge.producer != nullptr && std::ranges::any_of(targets_, [&](const Node::Edge& target) {
              return target.leaf || target.producer->order < edge.producer->order;
@@ -137,7 +137,7 @@ class BackwardPass {
     for (size_t i = 0; i < targets_.size(); ++i) {
       if (same(edge, targets_[i])) accumulate(captured_[i], copy_as(grad, DType::kFloat32));
     }
-    if (!leads_on(edge)) return;
+    if (!should_propagate(edge)) return;
     if (edge.producer != nullptr) {
       Pending& pending = pending_[edge.producer->order];
       if (pending.node == nullptr) pending = {edge.producer, Tensors(edge.producer->outputs)};
@@ -157,7 +157,7 @@ class BackwardPass {
 
 }  // namespace
 
-// Dismantles the nodes that die with this one in a loop; a long chain would overflow the stack in recursion.
+// Destroys the nodes that die with this one in a loop; a long chain would overflow the stack in recursion.
 Node::~Node() {
   std::vector<Edge> orphans = std::move(inputs);
   while (!orphans.empty()) {

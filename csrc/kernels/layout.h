@@ -55,8 +55,9 @@ inline constexpr float kWeightNorm = 65'000;
 // with head_dim padded to a multiple of 32.
 inline constexpr int64_t kPageTokens = 32;
 
-// Each run of this many keys yields its own maximum, sum and output, and the runs merge in order.
-inline constexpr int64_t kAttentionSpan = 256;
+// Online softmax: each partition of this many keys yields its own maximum, sum and output; they merge in
+// order.
+inline constexpr int64_t kAttentionPartition = 256;
 inline constexpr int64_t kMaxHeadDim = 512;
 
 }  // namespace budwood

@@ -21,25 +21,25 @@ class PageStore : public std::enable_shared_from_this<PageStore> {
 
   int64_t free_pages() const {
     const std::scoped_lock lock(mutex_);
-    return pages_ - touched_ + static_cast<int64_t>(returned_.size());
+    return pages_ - touched_ + static_cast<int64_t>(free_list_.size());
   }
 
   // The lowest free page, which keeps the committed part small.
-  std::shared_ptr<std::byte> take() {
+  std::shared_ptr<std::byte> allocate() {
     std::unique_lock lock(mutex_);
-    require(!returned_.empty() || touched_ < pages_, Fault::kMemory, "the KV cache is full: all ", pages_,
+    require(!free_list_.empty() || touched_ < pages_, Fault::kMemory, "the KV cache is full: all ", pages_,
             " pages of ", kPageTokens, " tokens are in use");
-    const int64_t index = returned_.empty() ? touched_++ : returned_.extract(returned_.begin()).value();
+    const int64_t index = free_list_.empty() ? touched_++ : free_list_.extract(free_list_.begin()).value();
     lock.unlock();
     return {memory_.data() + index * page_bytes_, [store = shared_from_this(), index](std::byte*) {
               const std::scoped_lock relock(store->mutex_);
-              store->returned_.insert(index);
+              store->free_list_.insert(index);
             }};
   }
 
   void trim() const {
     const std::scoped_lock lock(mutex_);
-    for (const int64_t index : returned_) memory_.discard(index * page_bytes_, page_bytes_);
+    for (const int64_t index : free_list_) memory_.discard(index * page_bytes_, page_bytes_);
   }
 
  private:
@@ -47,8 +47,8 @@ class PageStore : public std::enable_shared_from_this<PageStore> {
   int64_t pages_;
   Mapping memory_;
   mutable std::mutex mutex_;
-  int64_t touched_ = 0;  // pages from here on have never been handed out
-  std::set<int64_t> returned_;
+  int64_t touched_ = 0;  // pages from here on have never been allocated
+  std::set<int64_t> free_list_;
 };
 
 bool KVSequence::last_page_is_shared() const {
@@ -64,12 +64,12 @@ int64_t KVSequence::pages_needed(int64_t tokens) const {
 std::vector<std::byte*> KVSequence::reserve(int64_t tokens) {
   if (tokens > 0 && last_page_is_shared()) {
     std::shared_ptr<std::byte>& last = pages_[length_ / kPageTokens];
-    std::shared_ptr<std::byte> copy = store_->take();
+    std::shared_ptr<std::byte> copy = store_->allocate();
     std::memcpy(copy.get(), last.get(), store_->page_bytes());
     last = std::move(copy);
-    ++epoch_;
+    ++version_;
   }
-  while (std::ssize(pages_) * kPageTokens < length_ + tokens) pages_.push_back(store_->take());
+  while (std::ssize(pages_) * kPageTokens < length_ + tokens) pages_.push_back(store_->allocate());
   std::vector<std::byte*> addresses(pages_.size());
   std::ranges::transform(pages_, addresses.begin(), [](const auto& page) { return page.get(); });
   return addresses;
@@ -77,7 +77,7 @@ std::vector<std::byte*> KVSequence::reserve(int64_t tokens) {
 
 void KVSequence::advance(int64_t tokens) {
   length_ += tokens;
-  ++epoch_;
+  ++version_;
 }
 
 void KVSequence::truncate(int64_t length) {
@@ -85,7 +85,7 @@ void KVSequence::truncate(int64_t length) {
           " tokens to ", length);
   length_ = length;
   pages_.resize(ceil_div(length, kPageTokens));
-  ++epoch_;
+  ++version_;
 }
 
 std::shared_ptr<KVSequence> KVSequence::fork() const {

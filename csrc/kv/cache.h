@@ -29,11 +29,11 @@ class KVSequence {
   const std::shared_ptr<PageStore>& store() const { return store_; }
 
   // Changes whenever a Batch that was built on this sequence becomes out of date.
-  int64_t epoch() const { return epoch_; }
+  int64_t version() const { return version_; }
 
   int64_t pages_needed(int64_t tokens) const;
 
-  // Makes room for more tokens, and returns the address of every page.
+  // Makes room for more tokens, and returns the page table.
   std::vector<std::byte*> reserve(int64_t tokens);
   void advance(int64_t tokens);
   void truncate(int64_t length);
@@ -48,7 +48,7 @@ class KVSequence {
   std::shared_ptr<PageStore> store_;
   std::vector<std::shared_ptr<std::byte>> pages_;
   int64_t length_ = 0;
-  std::atomic<int64_t> epoch_ = 0;
+  std::atomic<int64_t> version_ = 0;
 };
 
 // A handle: copies refer to the same pages.

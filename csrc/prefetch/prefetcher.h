@@ -19,7 +19,7 @@
 
 namespace budwood {
 
-// Hands out fetch(0) to fetch(count - 1) in order, while workers compute at most `depth` of them ahead.
+// Yields fetch(0) to fetch(count - 1) in order, while workers compute at most `depth` of them ahead.
 // Idle workers sleep. With none, each item is fetched when it is asked for.
 template <class Item>
 class Prefetcher {
@@ -55,8 +55,8 @@ class Prefetcher {
       return s.fetch(index);
     }
     while (!s.ended() && !s.head().ready()) {
-      lock.unlock();  // never wait for the host's lock while holding ours
-      wait_a_moment();
+      lock.unlock();  // never wait for the GIL while holding ours
+      wait_for_item();
       poll();
       lock.lock();
     }
@@ -67,7 +67,7 @@ class Prefetcher {
     const int64_t depth = std::ssize(s.slots);
     const bool wake = !s.fetches_are_quick || 2 * (s.claimed - s.delivered) <= depth;
     lock.unlock();
-    if (wake) s.room.notify_one();
+    if (wake) s.not_full.notify_one();
     if (slot.error) std::rethrow_exception(slot.error);
     return std::move(slot.item);
   }
@@ -78,8 +78,8 @@ class Prefetcher {
     shared_->closed = true;
     std::vector<std::thread> workers = std::exchange(workers_, {});
     lock.unlock();
-    shared_->room.notify_all();
-    shared_->arrived.notify_all();
+    shared_->not_full.notify_all();
+    shared_->not_empty.notify_all();
     {
       const HostUnlocked unlocked(!workers.empty());
       // A worker may itself drop the last reference, by running Python's garbage collector.
@@ -106,8 +106,8 @@ class Prefetcher {
     std::function<Item(int64_t)> fetch;
     int64_t count = 0;
     std::mutex mutex;
-    std::condition_variable room;
-    std::condition_variable arrived;
+    std::condition_variable not_full;
+    std::condition_variable not_empty;
     std::vector<Slot> slots;  // item i waits in slot i % depth
     int64_t claimed = 0;
     int64_t delivered = 0;
@@ -118,11 +118,11 @@ class Prefetcher {
     Slot& head() { return slots[delivered % slots.size()]; }
   };
 
-  void wait_a_moment() {
+  void wait_for_item() {
     const HostUnlocked unlocked;
     Shared& s = *shared_;
     std::unique_lock lock(s.mutex);
-    s.arrived.wait_for(lock, std::chrono::milliseconds(50), [&] { return s.ended() || s.head().ready(); });
+    s.not_empty.wait_for(lock, std::chrono::milliseconds(50), [&] { return s.ended() || s.head().ready(); });
   }
 
   static void work(Shared& s) {
@@ -131,10 +131,10 @@ class Prefetcher {
     std::unique_lock lock(s.mutex);
     const auto has_room = [&] { return s.claimed - s.delivered < std::ssize(s.slots); };
     while (true) {
-      s.room.wait(lock, [&] { return s.closed || has_room(); });
+      s.not_full.wait(lock, [&] { return s.closed || has_room(); });
       if (s.closed || s.claimed == s.count) return;
       const int64_t index = s.claimed++;
-      if (has_room() && !s.fetches_are_quick) s.room.notify_one();
+      if (has_room() && !s.fetches_are_quick) s.not_full.notify_one();
       lock.unlock();
       const auto start = Clock::now();
       Slot slot;
@@ -146,7 +146,7 @@ class Prefetcher {
       lock.lock();
       s.fetches_are_quick = Clock::now() - start < std::chrono::microseconds(20);
       s.slots[index % s.slots.size()] = std::move(slot);
-      if (index == s.delivered) s.arrived.notify_all();
+      if (index == s.delivered) s.not_empty.notify_all();
     }
   }
 

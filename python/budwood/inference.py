@@ -79,7 +79,7 @@ class _Model(Protocol):
     def modules(self) -> Iterator[_Model]: ...
 
 
-class _Laps:
+class _PhaseTimer:
     """Charges the time since the previous lap to a phase."""
 
     def __init__(self) -> None:
@@ -113,25 +113,25 @@ def predict_batches(model: _Model, loader: Iterable[Any]) -> list[Any]:
 
     A batch is the input itself, a tuple or list that starts with it, or a dict of keyword arguments.
     """
-    laps = _Laps()
+    timer = _PhaseTimer()
     outputs: list[Any] = []
     samples = 0
     in_training = [module for module in model.modules() if module.training]
     try:
         model.eval()
         with no_grad():
-            laps.lap("graph_setup", calls=0)
+            timer.lap("graph_setup", calls=0)
             for batch in loader:
-                laps.lap("data_loading")
+                timer.lap("data_loading")
                 args, kwargs = _arguments(batch)
                 rows = next((len(x) for x in (*args, *kwargs.values()) if getattr(x, "shape", None)), 1)
-                laps.lap("graph_setup")
+                timer.lap("graph_setup")
                 outputs.append(model(*args, **kwargs))
                 samples += rows
-                laps.lap("forward")
-            laps.lap("data_loading", calls=0)
+                timer.lap("forward")
+            timer.lap("data_loading", calls=0)
     finally:
         for module in in_training:
             module.training = True
-        _thread.metrics += laps.metrics(len(outputs), samples)
+        _thread.metrics += timer.metrics(len(outputs), samples)
     return outputs

@@ -61,6 +61,7 @@ inline void store_kv(const PagedHead& head, int64_t position, const MatrixView& 
                               : store_kv_as<float>({head}, position, keys, values);
 }
 
+// The online softmax's update: appends a later partition's state to a row's.
 inline void merge_attention(float* state, const float* later, int64_t padded_dim) {
   float& peak = state[padded_dim];
   float& sum = state[padded_dim + 1];
@@ -87,8 +88,8 @@ BUDWOOD_INLINE int64_t first_visible(const QueryTile& tile, int64_t row) {
 
 // Turns one row's scores [0, count), of which [from, to) are visible, into its row of a tile of weights.
 // A key keeps its lane whatever the tile, and hidden keys add exact zeros, so the sum is always the same.
-BUDWOOD_INLINE void softmax_span(float* scores, int64_t count, int64_t from, int64_t to, int64_t rows,
-                                 float* weights, float* peak_and_sum) {
+BUDWOOD_INLINE void softmax_partition(float* scores, int64_t count, int64_t from, int64_t to, int64_t rows,
+                                      float* weights, float* peak_and_sum) {
   Floats peaks = splat(-kInfinity);
   for (int64_t i = 0; i < count; i += kLanes) {
     Floats score = load(scores + i);
@@ -120,10 +121,10 @@ BUDWOOD_INLINE void prefetch_keys(const HeadPanels<Element>& panels, int64_t tok
   }
 }
 
-// Attends to the keys [begin, end) of one span, where `begin` starts a page.
+// Attends to the keys [begin, end) of one partition, where `begin` starts a page.
 template <class Element>
-void attend_span(const HeadPanels<Element>& panels, const QueryTile& tile, const float* queries,
-                 int64_t begin, int64_t end, float* states) {
+void attend_partition(const HeadPanels<Element>& panels, const QueryTile& tile, const float* queries,
+                      int64_t begin, int64_t end, float* states) {
   const int64_t dim = panels.head.padded_dim;
   const int64_t stride = dim + kAttentionStateTail;
   const int64_t count = round_up(end - begin, kBlockSteps);
@@ -131,28 +132,28 @@ void attend_span(const HeadPanels<Element>& panels, const QueryTile& tile, const
   const TileKernel multiply = tile_kernel(panels.head.format, tile.rows);
   const auto bytes = [](const Element* p) { return reinterpret_cast<const std::byte*>(p); };
   const auto address = [](const Element* p) { return reinterpret_cast<uintptr_t>(p); };
-  alignas(kCacheLine) float scores[kTileRows * kAttentionSpan];
-  alignas(kCacheLine) float weights[kTileRows * kAttentionSpan];
+  alignas(kCacheLine) float scores[kTileRows * kAttentionPartition];
+  alignas(kCacheLine) float weights[kTileRows * kAttentionPartition];
 
-  // A decoding token's first keys have left the cache, and no span comes before them to fetch them.
+  // A decoding token's first keys have left the cache, and no partition comes before them to fetch them.
   if (begin == 0 && tile.positions[0] == last) prefetch_keys(panels, end);
-  // The two halves prefetch for each other: this span's values here, the next span's keys below.
+  // The two halves prefetch for each other: this partition's values here, the next partition's keys below.
   for (int64_t token = begin; token < end; token += kWidth) {
     const Element* keys = panels.keys(token);
     const Segment segment = {bytes(keys), dim / kBlockSteps, address(keys + kPageTokens * dim)};
-    multiply({queries, &segment, 1, kCacheLine, scores + token - begin, kAttentionSpan});
+    multiply({queries, &segment, 1, kCacheLine, scores + token - begin, kAttentionPartition});
   }
   for (int64_t row = 0; row < tile.rows; ++row) {
-    softmax_span(scores + row * kAttentionSpan, count, first_visible(tile, row) - begin,
-                 tile.positions[row] + 1 - begin, tile.rows, weights + row * kBlockSteps,
-                 states + row * stride + dim);
+    softmax_partition(scores + row * kAttentionPartition, count, first_visible(tile, row) - begin,
+                      tile.positions[row] + 1 - begin, tile.rows, weights + row * kBlockSteps,
+                      states + row * stride + dim);
   }
   for (int64_t feature = 0; feature < dim; feature += kWidth) {
-    Segment segments[kAttentionSpan / kPageTokens];
+    Segment segments[kAttentionPartition / kPageTokens];
     int64_t pages = 0;
     for (int64_t token = begin; token < end; token += kPageTokens) {
       const Element* values = panels.values(token, feature);
-      const int64_t later = token + kAttentionSpan;
+      const int64_t later = token + kAttentionPartition;
       segments[pages++] = {bytes(values), min(kPageTokens, begin + count - token) / kBlockSteps,
                            address(later <= last ? panels.page(later) + feature * kPageTokens : values)};
     }
@@ -172,13 +173,14 @@ inline void attend(const PagedHead& head, const QueryTile& tile, int64_t first, 
       store(queries + tile_index(tile.rows, row, i), query * tile.scale);
     }
   }
-  for (int64_t span = first; span < last; ++span) {
-    const int64_t begin = max(span * kAttentionSpan, first_visible(tile, 0) / kPageTokens * kPageTokens);
-    const int64_t end = min((span + 1) * kAttentionSpan, tile.positions[tile.rows - 1] + 1);
-    float* target = span == first ? states : later;
-    head.format == Format::kF16 ? attend_span<uint16_t>({head}, tile, queries, begin, end, target)
-                                : attend_span<float>({head}, tile, queries, begin, end, target);
-    for (int64_t row = 0; span != first && row < tile.rows; ++row) {
+  for (int64_t partition = first; partition < last; ++partition) {
+    const int64_t begin =
+        max(partition * kAttentionPartition, first_visible(tile, 0) / kPageTokens * kPageTokens);
+    const int64_t end = min((partition + 1) * kAttentionPartition, tile.positions[tile.rows - 1] + 1);
+    float* target = partition == first ? states : later;
+    head.format == Format::kF16 ? attend_partition<uint16_t>({head}, tile, queries, begin, end, target)
+                                : attend_partition<float>({head}, tile, queries, begin, end, target);
+    for (int64_t row = 0; partition != first && row < tile.rows; ++row) {
       merge_attention(states + row * stride, later + row * stride, dim);
     }
   }

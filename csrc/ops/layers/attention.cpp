@@ -17,7 +17,7 @@ namespace {
 constexpr int64_t kQueryBlock = 96;
 
 // A sequence's keys are the batch's first `shared` rows, then its own.
-struct Span {
+struct SequenceRows {
   int64_t first_row;
   int64_t tokens;
   int64_t shared;
@@ -27,29 +27,29 @@ struct Span {
   int64_t row_of_key(int64_t key) const { return key < shared ? key : first_row + key - shared; }
 };
 
-std::vector<Span> spans_of(const Batch& batch) {
-  std::vector<Span> spans;
+std::vector<SequenceRows> sequence_rows(const Batch& batch) {
+  std::vector<SequenceRows> sequences;
   int64_t keys = 0;
-  for (const Batch::Sequence& sequence : batch.sequences()) {
-    const int64_t available = spans.empty() ? 0 : spans.front().tokens;
-    require(sequence.start <= available, Fault::kArgument,
-            "attention: without a KV cache, a sequence cannot start at ", sequence.start,
+  for (const Batch::Sequence& each : batch.sequences()) {
+    const int64_t available = sequences.empty() ? 0 : sequences.front().tokens;
+    require(each.start <= available, Fault::kArgument,
+            "attention: without a KV cache, a sequence cannot start at ", each.start,
             ", since the batch holds only ", available, " tokens for it to continue");
-    spans.push_back({sequence.first_row, sequence.tokens, sequence.start, keys});
-    keys += spans.back().keys();
+    sequences.push_back({each.first_row, each.tokens, each.start, keys});
+    keys += sequences.back().keys();
   }
-  return spans;
+  return sequences;
 }
 
 // One head of one sequence: the unit of work, forward and backward.
 class Head {
  public:
-  Head(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionShape& shape, const Span& span,
-       int64_t head)
+  Head(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionShape& shape,
+       const SequenceRows& sequence, int64_t head)
       : shape_(shape),
-        span_(span),
-        scratch_(Buffer::of<float>(2 * span.keys() * (shape.head_dim + kQueryBlock))),
-        queries_(shape.head_of(q, head, span.first_row, span.tokens)),
+        sequence_(sequence),
+        scratch_(Buffer::of<float>(2 * sequence.keys() * (shape.head_dim + kQueryBlock))),
+        queries_(shape.head_of(q, head, sequence.first_row, sequence.tokens)),
         keys_(gather(k, head / shape.group(), 0)),
         values_(gather(v, head / shape.group(), 1)) {}
 
@@ -66,7 +66,7 @@ class Head {
     for_each_block([&](const Block& block) {
       const MatrixView& p = block.weights;
       const MatrixView grad = row_range(dout, block.first, p.rows);
-      float* ds = scores() + kQueryBlock * span_.keys();
+      float* ds = scores() + kQueryBlock * sequence_.keys();
       multiply(transposed(p), grad, adding_to(dv + block.first_key * dim, dim));
       multiply(grad, transposed(block.of(values_)), {ds, p.columns});
       for (int64_t start = 0; start < p.rows * p.columns; start += p.columns) {
@@ -94,11 +94,11 @@ class Head {
   template <class Body>
   void for_each_block(const Body& body) const {
     const auto first_seen = [&](int64_t query) {
-      return shape_.window > 0 ? std::max<int64_t>(0, span_.shared + query + 1 - shape_.window) : 0;
+      return shape_.window > 0 ? std::max<int64_t>(0, sequence_.shared + query + 1 - shape_.window) : 0;
     };
-    for (int64_t first = 0; first < span_.tokens; first += kQueryBlock) {
-      const int64_t rows = std::min(kQueryBlock, span_.tokens - first);
-      const int64_t count = span_.shared + first + rows - first_seen(first);
+    for (int64_t first = 0; first < sequence_.tokens; first += kQueryBlock) {
+      const int64_t rows = std::min(kQueryBlock, sequence_.tokens - first);
+      const int64_t count = sequence_.shared + first + rows - first_seen(first);
       const Block block = {first, first_seen(first), {scores(), rows, count, count, 1}};
       multiply(row_range(queries_, first, rows), transposed(block.of(keys_)),
                {scores(), count, shape_.scale});
@@ -116,49 +116,51 @@ class Head {
 
   MatrixView gather(const Tensor& x, int64_t kv_head, int64_t slot) const {
     const int64_t dim = shape_.head_dim;
-    float* out = scratch_.data<float>() + slot * span_.keys() * dim;
-    for (int64_t key = 0; key < span_.keys(); ++key) {
-      std::memcpy(out + key * dim, shape_.head_of(x, kv_head, span_.row_of_key(key), 1).data,
+    float* out = scratch_.data<float>() + slot * sequence_.keys() * dim;
+    for (int64_t key = 0; key < sequence_.keys(); ++key) {
+      std::memcpy(out + key * dim, shape_.head_of(x, kv_head, sequence_.row_of_key(key), 1).data,
                   dim * sizeof(float));
     }
-    return {out, span_.keys(), dim, dim, 1};
+    return {out, sequence_.keys(), dim, dim, 1};
   }
 
-  float* scores() const { return scratch_.data<float>() + 2 * span_.keys() * shape_.head_dim; }
+  float* scores() const { return scratch_.data<float>() + 2 * sequence_.keys() * shape_.head_dim; }
 
   AttentionShape shape_;
-  Span span_;
+  SequenceRows sequence_;
   Buffer scratch_;  // keys, values, then two blocks of scores
   MatrixView queries_;
   MatrixView keys_;
   MatrixView values_;
 };
 
-// Calls body(span, head) in parallel. Heads vary slowest, so each thread gets its share of long sequences.
+// Calls body(sequence, head) in parallel. Heads vary slowest, so each thread gets its share of long
+// sequences.
 template <class Body>
-void for_each_head(const std::vector<Span>& spans, const AttentionShape& shape, const Body& body) {
+void for_each_head(const std::vector<SequenceRows>& sequences, const AttentionShape& shape,
+                   const Body& body) {
   double nanoseconds = 0;
-  for (const Span& span : spans) {
-    nanoseconds += 0.04 * static_cast<double>(span.tokens * span.keys()) *
+  for (const SequenceRows& sequence : sequences) {
+    nanoseconds += 0.04 * static_cast<double>(sequence.tokens * sequence.keys()) *
                    static_cast<double>(shape.heads * shape.head_dim);
   }
-  const int64_t count = std::ssize(spans);
+  const int64_t count = std::ssize(sequences);
   parallel_for(count * shape.heads, nanoseconds,
-               [&](int64_t task) { body(spans[task % count], task / count); });
+               [&](int64_t task) { body(sequences[task % count], task / count); });
 }
 
 // Sums [heads, keys, head_dim] over the heads and the sequences that share each row of k or v, in a fixed
 // order.
-Tensor collect(const Tensor& by_head, const std::vector<Span>& spans, const AttentionShape& shape,
-               const Dims& to) {
+Tensor sum_over_heads(const Tensor& by_head, const std::vector<SequenceRows>& sequences,
+                      const AttentionShape& shape, const Dims& to) {
   Tensor out = Tensor::zeros(to);
   const int64_t dim = shape.head_dim;
   parallel_for(shape.kv_heads, 0.2 * static_cast<double>(by_head.numel()), [&](int64_t kv_head) {
     for (int64_t head = kv_head * shape.group(); head < (kv_head + 1) * shape.group(); ++head) {
-      for (const Span& span : spans) {
-        for (int64_t key = 0; key < span.keys(); ++key) {
-          kernels().add_scaled(by_head.data() + (head * by_head.size(1) + span.first_key + key) * dim, 1, dim,
-                               out.data() + span.row_of_key(key) * to[1] + kv_head * dim);
+      for (const SequenceRows& sequence : sequences) {
+        for (int64_t key = 0; key < sequence.keys(); ++key) {
+          kernels().add_scaled(by_head.data() + (head * by_head.size(1) + sequence.first_key + key) * dim, 1,
+                               dim, out.data() + sequence.row_of_key(key) * to[1] + kv_head * dim);
         }
       }
     }
@@ -167,19 +169,20 @@ Tensor collect(const Tensor& by_head, const std::vector<Span>& spans, const Atte
 }
 
 Tensors attention_backward(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& dout,
-                           const AttentionShape& shape, const std::vector<Span>& spans) {
-  const int64_t keys = spans.empty() ? 0 : spans.back().first_key + spans.back().keys();
+                           const AttentionShape& shape, const std::vector<SequenceRows>& sequences) {
+  const int64_t keys = sequences.empty() ? 0 : sequences.back().first_key + sequences.back().keys();
   const Tensor dq = Tensor::empty(q.shape());
   const Tensor dk = Tensor::zeros({shape.heads, keys, shape.head_dim});
   const Tensor dv = Tensor::zeros(dk.shape());
-  for_each_head(spans, shape, [&](const Span& span, int64_t head) {
-    const int64_t at = (head * keys + span.first_key) * shape.head_dim;
-    Head(q, k, v, shape, span, head)
-        .backward(shape.head_of(dout, head, span.first_row, span.tokens),
-                  dq.data() + span.first_row * q.size(1) + head * shape.head_dim, dk.data() + at,
+  for_each_head(sequences, shape, [&](const SequenceRows& sequence, int64_t head) {
+    const int64_t at = (head * keys + sequence.first_key) * shape.head_dim;
+    Head(q, k, v, shape, sequence, head)
+        .backward(shape.head_of(dout, head, sequence.first_row, sequence.tokens),
+                  dq.data() + sequence.first_row * q.size(1) + head * shape.head_dim, dk.data() + at,
                   dv.data() + at);
   });
-  return {dq, collect(dk, spans, shape, k.shape()), collect(dv, spans, shape, k.shape())};
+  return {dq, sum_over_heads(dk, sequences, shape, k.shape()),
+          sum_over_heads(dv, sequences, shape, k.shape())};
 }
 
 }  // namespace
@@ -203,18 +206,18 @@ Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Batch&
     return paged_attention(queries, keys, values, shape, batch, *cache, layer);
   }
 
-  const std::vector<Span> spans = spans_of(batch);
+  const std::vector<SequenceRows> sequences = sequence_rows(batch);
   Tensor out = Tensor::empty(q.shape());
-  for_each_head(spans, shape, [&](const Span& span, int64_t head) {
-    Head(queries, keys, values, shape, span, head)
-        .forward(out.data() + span.first_row * out.size(1) + head * head_dim, out.size(1));
+  for_each_head(sequences, shape, [&](const SequenceRows& sequence, int64_t head) {
+    Head(queries, keys, values, shape, sequence, head)
+        .forward(out.data() + sequence.first_row * out.size(1) + head * head_dim, out.size(1));
   });
   if (tracked) {
     record("attention", {out}, {q, k, v},
-           [shape, spans,
+           [shape, sequences,
             saved = std::array{SavedTensor(queries), SavedTensor(keys), SavedTensor(values)}](Gradients& g) {
              g.of_inputs = attention_backward(saved[0].get(), saved[1].get(), saved[2].get(),
-                                              dense(g.incoming()), shape, spans);
+                                              dense(g.incoming()), shape, sequences);
            });
   }
   return out;

@@ -1,5 +1,6 @@
-// Shares attention over the KV cache among threads. A long prompt gives each tile of queries to one thread;
-// a few new tokens give each span of keys to one. Spans merge in order either way, so the bits are the same.
+// Splits paged attention into tasks. A long prompt gives each tile of queries to one thread; a few new tokens
+// give each partition of keys to one, as in flash-decoding. The online softmax merges partitions in order
+// either way, so the bits are the same.
 #include <algorithm>
 #include <atomic>
 #include <vector>
@@ -21,15 +22,15 @@ struct Tile {
   int64_t kv_head;
   int64_t first;
   int64_t rows;
-  int64_t first_span;
-  int64_t spans;
-  int64_t first_state;  // in rows of the shared buffer; -1 if one task takes all the spans
+  int64_t first_partition;
+  int64_t partitions;
+  int64_t first_state;  // in rows of the shared buffer; -1 if one task takes all the partitions
   int64_t unfinished;
 };
 
 struct Task {
   int64_t tile;
-  int64_t span;
+  int64_t partition;
 };
 
 class PagedAttention {
@@ -44,7 +45,7 @@ class PagedAttention {
       const Batch::Sequence& sequence = batch_.sequences()[task / shape_.kv_heads];
       const int64_t head = task % shape_.kv_heads;
       if (sequence.tokens == 0) return;
-      kernels().store_kv(cache_.head(sequence.pages, layer_, head), sequence.start,
+      kernels().store_kv(cache_.head(sequence.page_table, layer_, head), sequence.start,
                          shape_.head_of(k, head, sequence.first_row, sequence.tokens),
                          shape_.head_of(v, head, sequence.first_row, sequence.tokens));
     });
@@ -70,13 +71,13 @@ class PagedAttention {
         const int64_t earliest = sequence.start + first / shape_.group();
         const int64_t end = sequence.start + (first + count - 1) / shape_.group() + 1;
         const int64_t begin = shape_.window > 0 ? std::max<int64_t>(0, earliest + 1 - shape_.window) : 0;
-        const int64_t spans = ceil_div(end, kAttentionSpan) - begin / kAttentionSpan;
-        const bool split = tiles <= kSplitUpToTiles && spans > 1;
-        for (int64_t span = 0; span < (split ? spans : 1); ++span)
-          tasks_.push_back({std::ssize(tiles_), span});
-        tiles_.push_back({&sequence, kv_head, first, count, begin / kAttentionSpan, spans,
-                          split ? state_rows_ : -1, spans});
-        if (split) state_rows_ += spans * count;
+        const int64_t partitions = ceil_div(end, kAttentionPartition) - begin / kAttentionPartition;
+        const bool split = tiles <= kSplitUpToTiles && partitions > 1;
+        for (int64_t partition = 0; partition < (split ? partitions : 1); ++partition)
+          tasks_.push_back({std::ssize(tiles_), partition});
+        tiles_.push_back({&sequence, kv_head, first, count, begin / kAttentionPartition, partitions,
+                          split ? state_rows_ : -1, partitions});
+        if (split) state_rows_ += partitions * count;
         nanoseconds_ += 300 + static_cast<double>((end - begin) * shape_.head_dim) *
                                   (0.15 + 0.03 * static_cast<double>(count));
       }
@@ -92,7 +93,7 @@ class PagedAttention {
 
   void run(const Task& task) {
     Tile& tile = tiles_[task.tile];
-    const PagedHead head = cache_.head(tile.sequence->pages, layer_, tile.kv_head);
+    const PagedHead head = cache_.head(tile.sequence->page_table, layer_, tile.kv_head);
     QueryTile queries = {{}, {}, tile.rows, shape_.window, shape_.scale};
     for (int64_t row = 0; row < tile.rows; ++row) {
       queries.queries[row] = q_.data() + offset_of(tile, row);
@@ -100,15 +101,17 @@ class PagedAttention {
     }
     if (tile.first_state < 0) {
       alignas(64) std::array<float, kMaxTileRows*(kMaxHeadDim + kAttentionStateTail)> states;
-      kernels().attend(head, queries, tile.first_span, tile.first_span + tile.spans, states.data());
+      kernels().attend(head, queries, tile.first_partition, tile.first_partition + tile.partitions,
+                       states.data());
       return finish(tile, states.data());
     }
 
     float* states = states_.data<float>() + tile.first_state * state_size();
-    const int64_t span = tile.first_span + task.span;
-    kernels().attend(head, queries, span, span + 1, states + task.span * tile.rows * state_size());
+    const int64_t partition = tile.first_partition + task.partition;
+    kernels().attend(head, queries, partition, partition + 1,
+                     states + task.partition * tile.rows * state_size());
     if (std::atomic_ref(tile.unfinished).fetch_sub(1, std::memory_order_acq_rel) > 1) return;
-    for (int64_t later = tile.rows; later < tile.spans * tile.rows; ++later) {
+    for (int64_t later = tile.rows; later < tile.partitions * tile.rows; ++later) {
       kernels().merge_attention(states + later % tile.rows * state_size(), states + later * state_size(),
                                 head.padded_dim);
     }

@@ -62,9 +62,9 @@ void Batch::reserve_pages(const std::vector<std::shared_ptr<KVSequence>>& sequen
     for (size_t i = 0; i < sequences.size(); ++i) {
       require(sequences[i]->store() == store_, Fault::kArgument,
               "Batch: the sequences are in different KV caches");
-      sequences_[i].pages = sequences[i]->reserve(sequences_[i].tokens);
+      sequences_[i].page_table = sequences[i]->reserve(sequences_[i].tokens);
       sequences_[i].kv = sequences[i];
-      sequences_[i].epoch = sequences[i]->epoch();
+      sequences_[i].version = sequences[i]->version();
     }
   } catch (...) {
     for (const auto& sequence : sequences) sequence->truncate(sequence->length());
@@ -93,7 +93,7 @@ std::vector<const LowRank*> Batch::changes_by_row(int64_t site, int64_t rows) co
 void Batch::check_current() const {
   for (const Sequence& sequence : sequences_) {
     const auto kv = sequence.kv.lock();
-    require(kv != nullptr && kv->epoch() == sequence.epoch, Fault::kState,
+    require(kv != nullptr && kv->version() == sequence.version, Fault::kState,
             "this batch is out of date: one of its KV sequences has since been changed, or is no longer "
             "referred to");
   }

@@ -23,8 +23,8 @@ class Batch {
 
     // Weak, so that dropping a sequence frees its pages at once; the batch is then out of date.
     std::weak_ptr<KVSequence> kv;
-    int64_t epoch = 0;
-    std::vector<std::byte*> pages;
+    int64_t version = 0;
+    std::vector<std::byte*> page_table;
   };
 
   Batch(const std::vector<std::vector<int64_t>>& tokens,

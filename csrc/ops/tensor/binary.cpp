@@ -14,19 +14,19 @@ const char* name_of(Binary op) { return kBinaryNames.at(static_cast<size_t>(op))
 
 int category(DType dtype) { return is_floating(dtype) ? 2 : is_integer(dtype) ? 1 : 0; }
 
-// An operand's type, and its say in the result: a number has less than a tensor, and one of no axes less
-// than one with some.
-std::pair<DType, int> type_and_say(const Operand& operand) {
+// An operand's type, and its priority in type promotion: a number ranks below a tensor, and a tensor of no
+// axes below one with some.
+std::pair<DType, int> type_and_priority(const Operand& operand) {
   if (const auto* x = std::get_if<Tensor>(&operand)) return {x->dtype(), x->ndim() > 0 ? 2 : 1};
   constexpr std::array kNumberTypes = {DType::kBool, DType::kInt64, DType::kFloat32};
   return {kNumberTypes.at(std::get<Number>(operand).index()), 0};
 }
 
 DType result_type(const Operand& a, const Operand& b) {
-  const auto [a_type, a_say] = type_and_say(a);
-  const auto [b_type, b_say] = type_and_say(b);
-  if (a_say == b_say || category(a_type) != category(b_type)) return promote(a_type, b_type);
-  return a_say > b_say ? a_type : b_type;
+  const auto [a_type, a_priority] = type_and_priority(a);
+  const auto [b_type, b_priority] = type_and_priority(b);
+  if (a_priority == b_priority || category(a_type) != category(b_type)) return promote(a_type, b_type);
+  return a_priority > b_priority ? a_type : b_type;
 }
 
 // The operand as an input of the tape: undefined for a number.

@@ -8,7 +8,7 @@ namespace budwood {
 
 Tensor softmax(const Tensor& x, int64_t axis, bool log);
 
-// log(sum(exp(x))) in two parts, since a huge peak, as in a masked row, would swallow the other.
+// log(sum(exp(x))) in two parts, since a huge maximum, as in a masked row, would swallow the other.
 struct LogSumExp {
   float peak;
   float rest;
