@@ -1,8 +1,12 @@
-"""Language models and their tokenizers, loaded from Hugging Face's files."""
+"""Language models and their tokenizers, loaded from Hugging Face's files.
+
+A model is a body under a head. `architectures/` has a file for each family, built from `layers/` and
+`heads.py`; `loading/` moves weights between checkpoints and models; `pretrained.py` joins the two.
+"""
 
 from budwood.models.causal_lm import CausalLM
 from budwood.models.config import generation_defaults
-from budwood.models.loading.pretrained import load_model, load_model_and_tokenizer
+from budwood.models.pretrained import load_model, load_model_and_tokenizer
 from budwood.models.tokenizer import Tokenizer, load_tokenizer
 
 __all__ = [

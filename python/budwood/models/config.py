@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-from budwood.errors import FormatError, UnsupportedError
+from budwood.checks import whole_number
+from budwood.errors import FormatError, InvalidArgumentError, UnsupportedError
 from budwood.io.text import read_json_object
 
 _MAX_COUNT = 2**31 - 1
@@ -44,9 +45,12 @@ class Config(Mapping[str, Any]):
     def count(self, name: str, default: int | None = None, *, least: int = 1, most: int = _MAX_COUNT) -> int:
         """A whole number. Without a default, the field is required."""
         value = self._value(name, default)
-        if type(value) not in (int, float) or not least <= value <= most or value % 1:
-            self.reject(name, f"a whole number from {least} to {most}")
-        return int(value)
+        if isinstance(value, float) and value.is_integer():  # JSON does not tell 48.0 from 48
+            value = int(value)
+        try:
+            return whole_number(name, value, least, most)
+        except InvalidArgumentError as error:
+            raise FormatError(f"{self.source}: {error}") from None
 
     def number(self, name: str, default: float | None = None) -> float:
         """A positive number. Without a default, the field is required."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 from budwood import _core
 from budwood.models.config import Config
 from budwood.models.decoder import DecoderLayer, DecoderLM, DecoderSpec, read_windows
-from budwood.models.layers import Pass
+from budwood.models.layers import ForwardContext
 from budwood.models.rope import read_rotary
 from budwood.tensors import Tensor
 
@@ -18,11 +18,11 @@ class Gemma3Layer(DecoderLayer):
         self.pre_feedforward_layernorm = spec.norm()
         self.post_feedforward_layernorm = spec.norm()
 
-    def forward(self, x: Tensor, state: Pass) -> Tensor:
+    def forward(self, x: Tensor, ctx: ForwardContext) -> Tensor:
         """[tokens, width] in and out; the last layer returns the logit rows only."""
-        change = self.post_attention_layernorm(self.self_attn(self.input_layernorm(x), state))
-        x = _core.binary(_core.Binary.add, state.needed(x, self.index), change)
-        change = self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x), state))
+        change = self.post_attention_layernorm(self.self_attn(self.input_layernorm(x), ctx))
+        x = _core.binary(_core.Binary.add, ctx.needed(x, self.index), change)
+        change = self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x), ctx))
         return _core.binary(_core.Binary.add, x, change)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from budwood import _core, nn
 from budwood.models.causal_lm import CausalLM
 from budwood.models.config import Config
-from budwood.models.layers import ACTIVATIONS, MAX_LAYERS, MAX_WIDTH, Pass, embedding, linear
+from budwood.models.layers import ACTIVATIONS, MAX_LAYERS, MAX_WIDTH, ForwardContext, embedding, linear
 from budwood.tensors import Tensor
 
 
@@ -24,11 +24,11 @@ class _Attention(nn.Module):
         self.c_attn = linear(width, 3 * width, bias=True)
         self.c_proj = linear(width, width, bias=True)
 
-    def forward(self, x: Tensor, state: Pass, residual: Tensor) -> Tensor:
-        (qkv,) = state.project(x, self.c_attn)
+    def forward(self, x: Tensor, ctx: ForwardContext, residual: Tensor) -> Tensor:
+        (qkv,) = ctx.project(x, self.c_attn)
         q, k, v = (_core.slice(qkv, 1, part * self.width, (part + 1) * self.width, 1) for part in range(3))
-        mixed = state.attend(q, k, v, self.index, self.head_dim, self.scale)
-        return state.project_onto(residual, mixed, self.c_proj)
+        mixed = ctx.attend(q, k, v, self.index, self.head_dim, self.scale)
+        return ctx.project_onto(residual, mixed, self.c_proj)
 
 
 class _MLP(nn.Module):
@@ -40,9 +40,9 @@ class _MLP(nn.Module):
         self.c_fc = linear(width, inner, bias=True)
         self.c_proj = linear(inner, width, bias=True)
 
-    def forward(self, x: Tensor, state: Pass, residual: Tensor) -> Tensor:
-        hidden = _core.unary(self.activation, *state.project(x, self.c_fc))
-        return state.project_onto(residual, hidden, self.c_proj)
+    def forward(self, x: Tensor, ctx: ForwardContext, residual: Tensor) -> Tensor:
+        hidden = _core.unary(self.activation, *ctx.project(x, self.c_fc))
+        return ctx.project_onto(residual, hidden, self.c_proj)
 
 
 class _Block(nn.Module):
@@ -54,9 +54,9 @@ class _Block(nn.Module):
         self.ln_2 = _norm(config)
         self.mlp = _MLP(config)
 
-    def forward(self, x: Tensor, state: Pass) -> Tensor:
-        x = self.attn(self.ln_1(x), state, residual=state.needed(x, self.index))
-        output: Tensor = self.mlp(self.ln_2(x), state, residual=x)
+    def forward(self, x: Tensor, ctx: ForwardContext) -> Tensor:
+        x = self.attn(self.ln_1(x), ctx, residual=ctx.needed(x, self.index))
+        output: Tensor = self.mlp(self.ln_2(x), ctx, residual=x)
         return output
 
 
@@ -68,9 +68,9 @@ class _Transformer(nn.Module):
         self.h = nn.ModuleList([_Block(config, index) for index in range(config.count("n_layer"))])
         self.ln_f = _norm(config)
 
-    def forward(self, state: Pass) -> Tensor:
-        tokens, positions = nn.embed_tokens(self.wte, state.batch), nn.embed_positions(self.wpe, state.batch)
-        x: Tensor = self.ln_f(state.run(self.h, _core.binary(_core.Binary.add, tokens, positions)))
+    def forward(self, ctx: ForwardContext) -> Tensor:
+        tokens, positions = nn.embed_tokens(self.wte, ctx.batch), nn.embed_positions(self.wpe, ctx.batch)
+        x: Tensor = self.ln_f(ctx.run(self.h, _core.binary(_core.Binary.add, tokens, positions)))
         return x
 
 

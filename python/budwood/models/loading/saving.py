@@ -7,7 +7,7 @@ from budwood import _core
 from budwood.errors import StateError
 from budwood.io.atomic import atomic_folder, copy_file, write_json
 from budwood.io.safetensors.writer import stream_tensors
-from budwood.models.causal_lm import CausalLM
+from budwood.models.base import PreTrainedModel
 from budwood.models.loading.weights import HEAD, Slot, find_slots
 from budwood.models.tokenizer_files import TOKENIZER_FILES
 from budwood.nn.parameter import dense
@@ -16,7 +16,7 @@ from budwood.nn.parameter import dense
 _HALF_TYPES = {"bf16": (_core.DType.bfloat16, "BF16"), "f16": (_core.DType.float16, "F16")}
 
 
-def save_model(model: CausalLM, folder: Path) -> None:
+def save_model(model: PreTrainedModel, folder: Path) -> None:
     """Write the weights as they are now, a tensor at a time, with the config and the tokenizer's files."""
     if adapted := [path for path, layer in model.adaptable().items() if layer.lora is not None]:
         raise StateError(

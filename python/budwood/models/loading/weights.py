@@ -11,7 +11,7 @@ from budwood.errors import FormatError, UnsupportedError
 from budwood.io.checkpoint import Checkpoint
 from budwood.io.dtypes import ELEMENTS
 from budwood.io.paths import excerpt
-from budwood.models.causal_lm import CausalLM
+from budwood.models.base import PreTrainedModel
 from budwood.nn.parameter import PackedFormat, Weight
 from budwood.tensors import Tensor
 
@@ -45,7 +45,7 @@ class Slot(NamedTuple):
         return self.value.shape[:: -1 if self.transposed else 1]
 
 
-def find_slots(model: CausalLM) -> dict[str, Slot]:
+def find_slots(model: PreTrainedModel) -> dict[str, Slot]:
     """Every weight and bias, by the name that transformers gives it."""
     return {
         f"{path}.{attribute}": Slot(
@@ -63,7 +63,9 @@ def listing(names: Sequence[str]) -> str:
     return ", ".join(map(excerpt, names[:3])) + more
 
 
-def load_weights(model: CausalLM, checkpoint: Checkpoint, weights: WeightFormat, trainable: bool) -> None:
+def load_weights(
+    model: PreTrainedModel, checkpoint: Checkpoint, weights: WeightFormat, trainable: bool
+) -> None:
     """Replace each of the model's placeholders, after checking the whole checkpoint against them."""
     slots = find_slots(model)
     sources = _match(model, slots, checkpoint)
@@ -119,7 +121,7 @@ def _copied(pieces: _Pieces, shape: tuple[int, ...]) -> Tensor:
     return values
 
 
-def _match(model: CausalLM, slots: dict[str, Slot], checkpoint: Checkpoint) -> dict[str, str]:
+def _match(model: PreTrainedModel, slots: dict[str, Slot], checkpoint: Checkpoint) -> dict[str, str]:
     """The checkpoint's name for each slot. Tied weights have the same one."""
     entries, body = checkpoint.entries, f"{model.body_name}."
     for name, entry in entries.items():

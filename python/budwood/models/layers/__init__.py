@@ -1,0 +1,26 @@
+"""The parts that bodies are built from. Each is called with its input and the pass's `ForwardContext`."""
+
+from budwood.models.layers.attention import Attention, HeadNorm
+from budwood.models.layers.context import ForwardContext
+from budwood.models.layers.mlp import GatedMLP
+from budwood.models.layers.placeholders import MAX_LAYERS, MAX_WIDTH, embedding, linear, placeholder
+from budwood.models.layers.spec import ACTIVATIONS, DecoderSpec, read_layer_types, read_windows
+
+Pass = ForwardContext  # its name in 0.1.0
+
+__all__ = [
+    "ACTIVATIONS",
+    "MAX_LAYERS",
+    "MAX_WIDTH",
+    "Attention",
+    "DecoderSpec",
+    "ForwardContext",
+    "GatedMLP",
+    "HeadNorm",
+    "Pass",
+    "embedding",
+    "linear",
+    "placeholder",
+    "read_layer_types",
+    "read_windows",
+]

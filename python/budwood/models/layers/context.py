@@ -1,0 +1,62 @@
+"""What a layer needs of the pass that it runs in, besides its input."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from budwood import _core, nn
+from budwood.models.rope import Rotary
+from budwood.tensors import Tensor
+from budwood.tensors.autograd import checkpoint
+
+
+class ForwardContext:
+    """One forward pass over a batch.
+
+    Layers take a row for each token. After the last layer has mixed the tokens, only the logit rows go on.
+    """
+
+    def __init__(self, batch: nn.Batch, cache: nn.KVCache | None, layers: int, checkpointing: bool) -> None:
+        self.batch = batch
+        self.cache = cache
+        self._last_layer = layers - 1
+        self._checkpointing = checkpointing and _core.is_grad_enabled()
+        self._tables: dict[Rotary, Tensor] = {}
+
+    def run(self, layers: Iterable[nn.Module], x: Tensor) -> Tensor:
+        """Take a row per token through the layers; a row per logit row comes out."""
+        for layer in layers:
+            x = self.call(layer, x)
+        return x
+
+    def call(self, layer: nn.Module, x: Tensor, *inputs: Any) -> Any:
+        """layer(x, self, *inputs), as one checkpoint if the model asks for those."""
+        return checkpoint(layer, x, self, *inputs) if self._checkpointing else layer(x, self, *inputs)
+
+    def project(self, x: Tensor, *layers: nn.Linear) -> list[Tensor]:
+        """Several layers of one input, in one launch."""
+        return nn.project(x, layers, self.batch)
+
+    def project_onto(self, residual: Tensor | None, x: Tensor, layer: nn.Linear) -> Tensor:
+        """residual + layer(x), in one launch."""
+        return nn.project(x, (layer,), self.batch, residual)[0]
+
+    def rotate(self, x: Tensor, rotary: Rotary) -> Tensor:
+        """Apply RoPE to each head."""
+        if rotary not in self._tables:
+            self._tables[rotary] = rotary.table(self.batch)
+        return _core.rope(x, self._tables[rotary])
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, layer: int, head_dim: int, scale: float, window: int = 0
+    ) -> Tensor:
+        """Causal attention, through the cache if there is one, for the rows that are still `needed`."""
+        mixed = _core.attention(q, k, v, self.batch, self.cache, layer, head_dim, scale, window)
+        return self.after_mixer(mixed, layer)
+
+    def after_mixer(self, mixed: Tensor, layer: int) -> Tensor:
+        """The `needed` rows of a layer's attention or recurrence. The rest of the layer sees only those."""
+        return self.needed(mixed, layer)
+
+    def needed(self, x: Tensor, layer: int) -> Tensor:
+        """The rows that matter once a layer has mixed the tokens. In the last, only the logit rows do."""
+        return _core.select_logit_rows(x, self.batch) if layer == self._last_layer else x
