@@ -13,7 +13,7 @@
 namespace budwood {
 namespace {
 
-constexpr float kTiniest = std::numeric_limits<float>::min();
+constexpr float kMinWeight = std::numeric_limits<float>::min();
 
 struct Logits {
   Tensor values;
@@ -33,26 +33,26 @@ struct Logits {
   }
 };
 
-// The greatest floor, from `lowest` to 1, at or above which the weights' sum or count still reaches `needed`.
-// Nothing is sorted: the floor drops until enough lie above it, and only those are then bisected.
-float highest_floor(std::span<const float> weights, float lowest, float needed, bool by_count) {
+// The greatest threshold, from `lowest` to 1, at or above which the weights' sum or count still reaches
+// `needed`. Nothing is sorted: it drops until enough lie above it, and only those are then bisected.
+float find_threshold(std::span<const float> weights, float lowest, float needed, bool by_count) {
   const Kernels& k = kernels();
   const int64_t count = std::ssize(weights);
-  float fails = 2;
-  float holds = std::max(0x1p-6F, lowest);
-  while (k.weigh(weights.data(), count, holds, by_count) < needed) {
-    if (holds == lowest) return lowest;
-    fails = holds;
-    holds = std::max(holds * 0x1p-4F, lowest);
+  float too_high = 2;
+  float low_enough = std::max(0x1p-6F, lowest);
+  while (k.weigh(weights.data(), count, low_enough, by_count) < needed) {
+    if (low_enough == lowest) return lowest;
+    too_high = low_enough;
+    low_enough = std::max(low_enough * 0x1p-4F, lowest);
   }
   const Buffer kept = Buffer::of<float>(count);
   int64_t size = 0;
-  for (int64_t i = 0; (i += k.find_first(weights.data() + i, count - i, holds)) < count; ++i) {
+  for (int64_t i = 0; (i += k.find_first(weights.data() + i, count - i, low_enough)) < count; ++i) {
     kept.data<float>()[size++] = weights[i];
   }
   // Positive floats are ordered as their bits are.
-  auto low = std::bit_cast<uint32_t>(holds);
-  for (auto high = std::bit_cast<uint32_t>(fails); high - low > 1;) {
+  auto low = std::bit_cast<uint32_t>(low_enough);
+  for (auto high = std::bit_cast<uint32_t>(too_high); high - low > 1;) {
     const uint32_t middle = low + (high - low) / 2;
     (k.weigh(kept.data<float>(), size, std::bit_cast<float>(middle), by_count) >= needed ? low : high) =
         middle;
@@ -61,17 +61,19 @@ float highest_floor(std::span<const float> weights, float lowest, float needed, 
 }
 
 // Writes weights that are 1 at the likeliest token, and returns the least weight that the filters keep.
-float weigh_tokens(std::span<const float> logits, float peak, const Sampler& sampler, float* out) {
+float filter_tokens(std::span<const float> logits, float peak, const Sampler& sampler, float* out) {
   const int64_t count = std::ssize(logits);
   const std::span<const float> weights(out, count);
   float total = kernels().exponentiate(logits.data(), peak, 1 / sampler.temperature, count, out);
-  float floor = kTiniest;
+  float threshold = kMinWeight;
   if (sampler.top_k > 0 && sampler.top_k < count) {
-    floor = highest_floor(weights, floor, static_cast<float>(sampler.top_k), true);
-    total = kernels().weigh(out, count, floor, false);
+    threshold = find_threshold(weights, threshold, static_cast<float>(sampler.top_k), true);
+    total = kernels().weigh(out, count, threshold, false);
   }
-  if (sampler.top_p < 1) floor = highest_floor(weights, floor, std::max(sampler.top_p * total, 1.0F), false);
-  return std::max(floor, sampler.min_p);
+  if (sampler.top_p < 1) {
+    threshold = find_threshold(weights, threshold, std::max(sampler.top_p * total, 1.0F), false);
+  }
+  return std::max(threshold, sampler.min_p);
 }
 
 int64_t choose_token(std::span<const float> logits, const Sampler& sampler, int64_t position) {
@@ -81,8 +83,8 @@ int64_t choose_token(std::span<const float> logits, const Sampler& sampler, int6
   if (!std::isfinite(peak)) return -1;
   if (sampler.temperature == 0) return k.find_first(logits.data(), count, peak);
   const Buffer weights = Buffer::of<float>(count);
-  const float floor = weigh_tokens(logits, peak, sampler, weights.data<float>());
-  return k.draw(weights.data<float>(), count, floor, random_word(sampler.key, position));
+  const float threshold = filter_tokens(logits, peak, sampler, weights.data<float>());
+  return k.draw(weights.data<float>(), count, threshold, random_word(sampler.key, position));
 }
 
 }  // namespace
@@ -99,11 +101,11 @@ Sampler::Sampler(double temperature, int64_t top_k, double top_p, double min_p, 
 }
 
 std::vector<int64_t> choose_tokens(const Tensor& logits,
-                                   const std::vector<std::tuple<int64_t, Sampler, int64_t>>& draws) {
+                                   const std::vector<std::tuple<int64_t, Sampler, int64_t>>& samples) {
   const Logits input(logits);
-  std::vector<int64_t> tokens(draws.size());
-  parallel_for(std::ssize(draws), 0.3 * input.nanoseconds(draws.size()), [&](int64_t i) {
-    const auto& [row, sampler, position] = draws[i];
+  std::vector<int64_t> tokens(samples.size());
+  parallel_for(std::ssize(samples), 0.3 * input.nanoseconds(samples.size()), [&](int64_t i) {
+    const auto& [row, sampler, position] = samples[i];
     tokens[i] = choose_token(input.row(row), sampler, position);
   });
   return tokens;
@@ -121,9 +123,9 @@ Tensor token_probabilities(const Tensor& logits, int64_t row, const Sampler& sam
       p[choose_token(values, sampler, 0)] = 1;
       return;
     }
-    const float floor = weigh_tokens(values, peak, sampler, p);
-    const float total = kernels().weigh(p, count, floor, false);
-    for (int64_t i = 0; i < count; ++i) p[i] = p[i] >= floor ? p[i] / total : 0;
+    const float threshold = filter_tokens(values, peak, sampler, p);
+    const float total = kernels().weigh(p, count, threshold, false);
+    for (int64_t i = 0; i < count; ++i) p[i] = p[i] >= threshold ? p[i] / total : 0;
   });
   return out;
 }
@@ -147,15 +149,15 @@ std::vector<int64_t> top_tokens(const Tensor& logits, int64_t row, int64_t count
     return values[a] > values[b] || (values[a] == values[b] && a < b);
   };
   std::vector<int64_t> best;
-  float floor = -INFINITY;
-  for (int64_t i = 0; count > 0 && (i += kernels().find_first(values.data() + i, size - i, floor)) < size;
+  float threshold = -INFINITY;
+  for (int64_t i = 0; count > 0 && (i += kernels().find_first(values.data() + i, size - i, threshold)) < size;
        ++i) {
     best.push_back(i);
     std::ranges::push_heap(best, likelier);
     if (std::ssize(best) > count) {
       std::ranges::pop_heap(best, likelier);
       best.pop_back();
-      floor = std::nextafter(values[best.front()], INFINITY);
+      threshold = std::nextafter(values[best.front()], INFINITY);
     }
   }
   std::ranges::sort_heap(best, likelier);

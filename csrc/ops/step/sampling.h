@@ -1,4 +1,4 @@
-// Passes over the vocabulary, on logits [rows, vocabulary]. Which to make is the scheduler's policy.
+// Passes over the vocabulary, on logits [rows, vocabulary].
 #pragma once
 
 #include <cstdint>
@@ -22,7 +22,7 @@ struct Sampler {
 
 // A token for each (row, sampler, position), or -1 for a row with a NaN, +inf or nothing finite.
 std::vector<int64_t> choose_tokens(const Tensor& logits,
-                                   const std::vector<std::tuple<int64_t, Sampler, int64_t>>& draws);
+                                   const std::vector<std::tuple<int64_t, Sampler, int64_t>>& samples);
 
 Tensor token_probabilities(const Tensor& logits, int64_t row, const Sampler& sampler);
 std::vector<double> log_normalizers(const Tensor& logits, const std::vector<int64_t>& rows);

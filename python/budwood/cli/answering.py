@@ -70,7 +70,7 @@ def speed_report(result: "Completion") -> str:
     cached = f" ({result.cached_tokens} cached)" if result.cached_tokens else ""
     parts = [f"prompt: {prompt} tokens{cached} in {result.first_token_seconds:.2f} s"]
     if result.speculation.proposed:
-        parts.append(f"guesses: {result.speculation.accepted} of {result.speculation.proposed} accepted")
+        parts.append(f"draft tokens: {result.speculation.accepted} of {result.speculation.proposed} accepted")
     # The first token comes with the prompt, so the rate is that of the others, if there are any.
     rate = (new - 1) / (result.seconds - result.first_token_seconds) if new > 1 else new / result.seconds
     cut = ", cut at the length limit" if result.finish_reason == "length" else ""

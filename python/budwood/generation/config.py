@@ -16,6 +16,7 @@ from budwood.models.causal_lm import CausalLM
 from budwood.models.config import generation_defaults, read_end_tokens
 from budwood.models.tokenizer import Tokenizer
 
+Prompt: TypeAlias = str | Sequence[int]
 Logits: TypeAlias = NDArray[np.float32]
 
 LogitsProcessor: TypeAlias = Callable[[list[int], Logits], Logits | None]
@@ -130,6 +131,13 @@ def with_settings(config: GenerateConfig | None, settings: Mapping[str, Any]) ->
 def with_defaults(config: GenerateConfig | None, defaults: GenerateConfig | None) -> GenerateConfig:
     """A copy of `config` whose unset fields come from its strategy, then from `defaults`."""
     return GenerateConfig(**_given(defaults) | _given(config))
+
+
+def single_sample(config: GenerateConfig, hint: str) -> GenerateConfig:
+    """Refuse several samples where one result is returned."""
+    if config.n not in (None, 1):
+        raise InvalidArgumentError(f"this call returns one result, so n cannot be {config.n!r}; {hint}")
+    return config
 
 
 def model_defaults(model: object, tokenizer: Tokenizer | None) -> GenerateConfig:

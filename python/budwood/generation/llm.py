@@ -12,13 +12,19 @@ import numpy as np
 
 from budwood.checks import refusal, whole_number
 from budwood.errors import DownloadError, InvalidArgumentError, NotFoundError
-from budwood.generation.config import GenerateConfig, Logits, model_defaults, with_settings
-from budwood.generation.engine.intake import Prompt, find_adapter
+from budwood.generation.batch_scheduler import BatchScheduler
+from budwood.generation.config import (
+    GenerateConfig,
+    Logits,
+    Prompt,
+    model_defaults,
+    single_sample,
+    with_settings,
+)
+from budwood.generation.engine.input_processor import find_adapter
 from budwood.generation.engine.limits import SchedulerLimits
-from budwood.generation.engine.loop import SharedScheduler
 from budwood.generation.engine.runner import AutoregressiveModel, BoundAdapter, check_kv
-from budwood.generation.engine.scheduler import BatchScheduler
-from budwood.generation.functions import single_sample
+from budwood.generation.loop import EngineLoop
 from budwood.generation.results import Completion, SchedulerStats, Update
 from budwood.generation.speculation.drafters import SpeculativeConfig
 from budwood.models import CausalLM, load_model_and_tokenizer, load_tokenizer
@@ -81,9 +87,7 @@ class LLM:
         self._adapters: dict[str, BoundAdapter] = {}
         for name, path in (adapters or {}).items():
             self.load_adapter(name, path)
-        self._shared = SharedScheduler(
-            self.scheduler(dataclasses.replace(self._limits, max_queued=sys.maxsize))
-        )
+        self._loop = EngineLoop(self.scheduler(dataclasses.replace(self._limits, max_queued=sys.maxsize)))
 
     @property
     def adapters(self) -> tuple[str, ...]:
@@ -123,9 +127,7 @@ class LLM:
                 "(or None) for each prompt"
             )
         config = with_settings(config, settings)
-        updates = self._shared.run(zip(prompts, adapters, strict=True), config, stream=False)
-        completions = [update.completion for update in updates if update.completion]
-        return sorted(completions, key=lambda completion: (completion.request_id, completion.index))
+        return self._loop.submit(zip(prompts, adapters, strict=True), config, stream=False).result()
 
     def chat(
         self,
@@ -160,7 +162,7 @@ class LLM:
             raise InvalidArgumentError("chat_template_kwargs needs a list of messages, not a plain prompt")
         given: Any = prompt
         tokens = self.encode_chat(given, chat_template_kwargs) if is_chat else given
-        return self._shared.run([(tokens, adapter)], with_settings(config, settings), stream=True)
+        return self._loop.submit([(tokens, adapter)], with_settings(config, settings), stream=True).updates()
 
     def logits(self, token_ids: Prompt, adapter: str | None = None) -> Logits:
         """The f32 logits [tokens, vocabulary] that follow each token."""
@@ -196,11 +198,11 @@ class LLM:
 
     def stats(self) -> SchedulerStats:
         """The counters of the scheduler behind `generate`, `chat`, `stream` and `logits`."""
-        return self._shared.scheduler.stats()
+        return self._loop.scheduler.stats()
 
     def clear_cache(self) -> None:
         """Forget all cached prefixes and return their memory."""
-        self._shared.scheduler.clear_cache()
+        self._loop.scheduler.clear_cache()
 
 
 def _prompt_list(prompts: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""What a scheduler hands back."""
+"""What a scheduler returns."""
 
 from dataclasses import dataclass, field
 from typing import Literal, NewType, TypeAlias

@@ -1,1 +1,1 @@
-"""The scheduler, its requests, the prefix cache and the model runner."""
+"""One step of generation: requests, the scheduler, the model runner and its KV cache, the executor."""

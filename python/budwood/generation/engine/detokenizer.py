@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from budwood.models.tokenizer import Tokenizer
 
 
-class TextStream:
+class Detokenizer:
     """The text that continues a prompt, released as soon as no later token can take it back."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str]) -> None:
@@ -47,3 +47,6 @@ class TextStream:
             safe += 1
         self._held = text[safe:]
         return text[:safe]
+
+
+TextStream = Detokenizer

@@ -2,11 +2,10 @@
 
 import time
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from budwood.generation.engine.detokenizer import TextStream
+from budwood.generation.engine.detokenizer import Detokenizer
 from budwood.generation.engine.runner import BoundAdapter, Context
 from budwood.generation.results import (
     Completion,
@@ -16,11 +15,9 @@ from budwood.generation.results import (
     SpeculationStats,
     Update,
 )
-from budwood.generation.sampling.sampler import Draw, SamplingPolicy, score_tokens
+from budwood.generation.sampling.constraint import Constraint
+from budwood.generation.sampling.sampler import SamplingInput, SamplingParams, token_logprobs
 from budwood.tensors import Tensor
-
-if TYPE_CHECKING:
-    from budwood.generation.sampling.constraint import Constraint
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -30,16 +27,16 @@ class Request:
     id: RequestId
     prompt: list[int]
     adapter: BoundAdapter | None
-    policy: SamplingPolicy
+    params: SamplingParams
     seed: int
     max_length: int  # of prompt and new tokens together
     end_tokens: frozenset[int]
     logprobs: int | None
     prompt_logprobs: int | None
     scores: PromptScores | None
-    streams: bool  # whether each step reports, or only a sample's last
+    stream: bool  # whether each step reports, or only a sample's last
     samples: list["Sample"] = field(default_factory=list)
-    followers: list["Sample"] = field(default_factory=list)  # the samples that wait for the prompt
+    unforked: list["Sample"] = field(default_factory=list)  # the samples that wait for the prompt
     completions: list[Completion] = field(default_factory=list)
     scored: int = 0  # prompt tokens whose logits have been used for `scores`
     cached_tokens: int = 0
@@ -54,8 +51,8 @@ class Request:
         if scores.logits is not None:
             scores.logits[first:end] = np.asarray(logits)[rows.start : rows.stop]
         if scores.logprobs is not None and (targets := self.prompt[first + 1 : end + 1]):
-            asks = [(rows[place], token, self.prompt_logprobs or 0) for place, token in enumerate(targets)]
-            for logprob, likeliest in score_tokens(logits, asks):
+            queries = [(rows[place], token, self.prompt_logprobs or 0) for place, token in enumerate(targets)]
+            for logprob, likeliest in token_logprobs(logits, queries):
                 scores.logprobs.append(logprob)
                 if scores.top_logprobs is not None:
                     scores.top_logprobs.append(likeliest)
@@ -66,16 +63,16 @@ class Sample:
     """One growing sequence of a request."""
 
     def __init__(
-        self, request: Request, index: int, text: TextStream | None, constraint: "Constraint | None"
+        self, request: Request, index: int, detokenizer: Detokenizer | None, constraint: Constraint | None
     ) -> None:
         self.request = request
         self.index = index
         self.tokens = request.prompt  # shared until the first new token, so a queued sample costs little
-        self.sampler = request.policy.sampler(request.seed, index)
+        self.sampler = request.params.sampler(request.seed, index)
         self.context: Context | None = None  # None unless it is running
         self.finish_reason: FinishReason | None = None
         self.speculation = SpeculationStats()
-        self._text = text
+        self._detokenizer = detokenizer
         self._constraint = constraint
         self._pieces: list[str] = []  # one for each new token, and one at the end
         self._logprobs: list[float] = []
@@ -94,10 +91,10 @@ class Sample:
         request, last = self.request, len(self.tokens) - 1
         return min(request.scored, last) if request.scores and request.scored < len(request.prompt) else last
 
-    def draw(self, row: int) -> Draw:
-        """The choice of the next token from this row of logits."""
-        policy = self.request.policy
-        return Draw(row, self.tokens, policy, self.sampler, policy.processors, self._constraint)
+    def sampling_input(self, row: int) -> SamplingInput:
+        """What the sampler needs to take the next token from this row of logits."""
+        params = self.request.params
+        return SamplingInput(row, self.tokens, params, self.sampler, params.processors, self._constraint)
 
     def append(self, token: int) -> None:
         """Add a new token, and finish if it is the last."""
@@ -108,14 +105,14 @@ class Sample:
             self.tokens = self.tokens[:]
         self.tokens.append(token)
         self._first_token_time = self._first_token_time or time.perf_counter()
-        if self._text and self._text.stop:
+        if self._detokenizer and self._detokenizer.stop:
             self._decode()
-        if ends or (self._text and self._text.stopped):
+        if ends or (self._detokenizer and self._detokenizer.stopped):
             self.finish("stop")
         elif not self.remaining:
             self.finish("length")
 
-    def add_score(self, logprob: float, likeliest: dict[int, float]) -> None:
+    def add_logprobs(self, logprob: float, likeliest: dict[int, float]) -> None:
         """Record the log-probabilities that belong to the latest token."""
         self._logprobs.append(logprob)
         if self.request.logprobs:
@@ -124,15 +121,15 @@ class Sample:
     def finish(self, reason: FinishReason) -> None:
         """Release the last of the text."""
         self._first_token_time = self._first_token_time or time.perf_counter()
-        if self._text:
+        if self._detokenizer:
             self._decode()
-            self._pieces.append(self._text.finish())
-        self.finish_reason = "stop" if self._text and self._text.stopped else reason
+            self._pieces.append(self._detokenizer.finish())
+        self.finish_reason = "stop" if self._detokenizer and self._detokenizer.stopped else reason
 
     def take_update(self) -> Update | None:
         """All that is new since the last update, if anything is."""
         request, start = self.request, self._reported
-        if not request.streams and not self.finish_reason:
+        if not request.stream and not self.finish_reason:
             return None
         tokens = self.tokens[len(request.prompt) + start :]
         if not tokens and not self.finish_reason:
@@ -152,9 +149,9 @@ class Sample:
 
     def _decode(self) -> None:
         """Bring the text up to date. It waits until needed, as each pass leaves the CPU's caches cold."""
-        if self._text:
+        if self._detokenizer:
             for token in self.tokens[len(self.request.prompt) + len(self._pieces) :]:
-                self._pieces.append("" if token in self.request.end_tokens else self._text.push(token))
+                self._pieces.append("" if token in self.request.end_tokens else self._detokenizer.push(token))
 
     def _completion(self, reason: FinishReason) -> Completion:
         request = self.request

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,13 +10,11 @@ from budwood import _core
 from budwood.checks import real_number, refusal, token_ids, whole_number
 from budwood.errors import DTypeError, ShapeError, StateError
 from budwood.generation.config import GenerateConfig, Logits, LogitsProcessor
+from budwood.generation.sampling.constraint import Constraint
 from budwood.tensors import Tensor
 
-if TYPE_CHECKING:
-    from budwood.generation.sampling.constraint import Constraint
 
-
-class SamplingPolicy:
+class SamplingParams:
     """A request's checked sampling settings. It keeps no state, so samples and drafts can share it."""
 
     def __init__(self, config: GenerateConfig, vocab_size: int, prompt_length: int) -> None:
@@ -42,7 +40,7 @@ class SamplingPolicy:
 
     def penalize(self, logits: Logits, tokens: list[int]) -> None:
         """Apply the bias and the penalties in place, given the tokens so far."""
-        with np.errstate(over="ignore", invalid="ignore"):  # a row that overflows is reported by the draw
+        with np.errstate(over="ignore", invalid="ignore"):  # sampling reports a row that overflows
             if self._biased.size:
                 logits[self._biased] += self._bias
             if self._repetition != 1:
@@ -54,52 +52,52 @@ class SamplingPolicy:
                 logits[seen] -= (self._presence + self._frequency * counts).astype(np.float32)
 
 
-class Draw(NamedTuple):
-    """The choice of the token that follows `tokens`, from one row of logits."""
+class SamplingInput(NamedTuple):
+    """A row of logits, and all else that decides the token that follows `tokens`."""
 
     row: int
     tokens: list[int]
-    policy: SamplingPolicy
+    params: SamplingParams
     sampler: _core.Sampler
     processors: Sequence[LogitsProcessor] = ()
-    constraint: "Constraint | None" = None
+    constraint: Constraint | None = None
 
 
-def choose_tokens(logits: Tensor, draws: Sequence[Draw]) -> list[int | Exception]:
-    """Each draw's token, or the error that it alone ran into. `logits` are left as they are."""
-    plain = [not (draw.policy.penalizes or draw.processors or draw.constraint) for draw in draws]
+def sample_tokens(logits: Tensor, inputs: Sequence[SamplingInput]) -> list[int | Exception]:
+    """Each input's token, or the error that it alone ran into. `logits` are left as they are."""
+    plain = [not (item.params.penalizes or item.processors or item.constraint) for item in inputs]
     if all(plain):
-        return _choose(logits, [(draw.row, draw) for draw in draws])
+        return _sample(logits, [(item.row, item) for item in inputs])
 
     # Rows are changed in a copy: samples share them, and log-probabilities come from the originals.
-    copies = np.asarray(logits)[[draw.row for draw in draws]]
+    copies = np.asarray(logits)[[item.row for item in inputs]]
     errors: dict[int, Exception] = {}
-    for row, draw in enumerate(draws):
+    for row, item in enumerate(inputs):
         try:
             if not plain[row]:
-                _adjust(copies[row], draw)
+                _process(copies[row], item)
         except Exception as error:
             errors[row] = error
-    tokens = _choose(_core.from_buffer(copies, _core.DType.float32), list(enumerate(draws)))
+    tokens = _sample(_core.from_buffer(copies, _core.DType.float32), list(enumerate(inputs)))
     return [errors.get(row, token) for row, token in enumerate(tokens)]
 
 
-def score_tokens(
-    logits: Tensor, asks: Sequence[tuple[int, int, int]]
+def token_logprobs(
+    logits: Tensor, queries: Sequence[tuple[int, int, int]]
 ) -> list[tuple[float, dict[int, float]]]:
     """For each (row, token, count), the log-probabilities of the token and of the `count` likeliest."""
     values = np.asarray(logits)
     scores = []
-    totals = _core.log_normalizers(logits, [row for row, _, _ in asks])
-    for (row, token, count), total in zip(asks, totals, strict=True):
+    totals = _core.log_normalizers(logits, [row for row, _, _ in queries])
+    for (row, token, count), total in zip(queries, totals, strict=True):
         likeliest = _core.top_tokens(logits, row, count) if count else ()
         others = {other: values.item(row, other) - total for other in likeliest}
         scores.append((values.item(row, token) - total, others))
     return scores
 
 
-def _choose(logits: Tensor, draws: list[tuple[int, Draw]]) -> list[int | Exception]:
-    tokens = _core.choose_tokens(logits, [(row, draw.sampler, len(draw.tokens)) for row, draw in draws])
+def _sample(logits: Tensor, inputs: list[tuple[int, SamplingInput]]) -> list[int | Exception]:
+    tokens = _core.choose_tokens(logits, [(row, item.sampler, len(item.tokens)) for row, item in inputs])
     return [token if token >= 0 else _no_token() for token in tokens]
 
 
@@ -110,11 +108,11 @@ def _no_token() -> StateError:
     )
 
 
-def _adjust(logits: Logits, draw: Draw) -> None:
-    if draw.policy.penalizes:
-        draw.policy.penalize(logits, draw.tokens)
-    for processor in draw.processors:
-        result = processor(draw.tokens[:], logits)
+def _process(logits: Logits, item: SamplingInput) -> None:
+    if item.params.penalizes:
+        item.params.penalize(logits, item.tokens)
+    for processor in item.processors:
+        result = processor(item.tokens[:], logits)
         if result is not None:
             if np.shape(result) != logits.shape:
                 raise ShapeError(
@@ -122,8 +120,8 @@ def _adjust(logits: Logits, draw: Draw) -> None:
                     f"[{len(logits)}], or None after changing the logits in place"
                 )
             logits[:] = result
-    if draw.constraint:
-        draw.constraint.mask(logits)
+    if item.constraint:
+        item.constraint.mask(logits)
 
 
 def _either(value: float | None, default: float) -> float:

@@ -1,8 +1,8 @@
-"""Guessing tokens for the model to verify.
+"""Proposing draft tokens for the model to verify.
 
-A guess never decides a token. The model draws each one as it would have anyway, and a guess that turns
-out equal has merely computed the next row of logits in the same pass. A draft model draws with the
-sample's own noise, so the two agree under sampling about as often as their distributions overlap.
+A draft never decides a token. The model samples each one as it would have anyway, and a draft token that
+turns out equal has merely computed the next row of logits in the same pass. A draft model samples with the
+target's own noise, so the two agree under sampling about as often as their distributions overlap.
 """
 
 import sys
@@ -16,7 +16,7 @@ from budwood import _core
 from budwood.checks import real_number, whole_number
 from budwood.generation.engine.request import Sample
 from budwood.generation.engine.runner import AutoregressiveModel, Chunk, Context, ModelRunner
-from budwood.generation.sampling.sampler import Draw, choose_tokens
+from budwood.generation.sampling.sampler import SamplingInput, sample_tokens
 from budwood.generation.speculation.lookahead import Lookahead
 from budwood.models.causal_lm import CausalLM
 from budwood.tensors import Tensor
@@ -39,8 +39,8 @@ class SpeculativeConfig:
     """How to speculate. It changes the speed, never the result.
 
     Attributes:
-        k: Most tokens to guess in one step.
-        adaptive: Guess fewer, or none, while guessing does not pay. False always guesses `k`.
+        k: Most draft tokens in one step.
+        adaptive: Propose fewer, or none, while that does not pay. False always proposes `k`.
         draft_cost: The time of a pass of the draft model over that of the target; by default the ratio of
             their weights' bytes, or 0.1 for models of your own.
     """
@@ -56,7 +56,7 @@ class SpeculativeConfig:
 
 
 class Drafter(ABC):
-    """Guesses how samples go on."""
+    """Proposes how samples go on."""
 
     def __init__(self, config: SpeculativeConfig, target: AutoregressiveModel) -> None:
         self._config = config
@@ -64,7 +64,7 @@ class Drafter(ABC):
         self._lookaheads: dict[Sample, Lookahead] = {}
 
     def propose(self, samples: list[Sample], budget: int) -> list[list[int]]:
-        """Guesses for each sample: at most `budget` in all, and none beyond its last token."""
+        """Draft tokens for each sample: at most `budget` in all, and none beyond its last token."""
         # The fuller the batch, the less a plain token costs, and the more a wasted row weighs.
         row_cost = self._row_cost * len(samples) / (1 + self._row_cost * (len(samples) - 1))
         counts = []
@@ -75,10 +75,10 @@ class Drafter(ABC):
             most = min(self._config.k, sample.remaining - 1, budget)
             counts.append(self._count(sample, most, row_cost) if most > 0 else 0)
             budget -= counts[-1]
-        return self._guess(samples, counts)
+        return self._propose(samples, counts)
 
     def record(self, sample: Sample, proposed: int, accepted: int) -> None:
-        """Learn how a sample's guesses fared."""
+        """Learn how many of a sample's draft tokens were accepted."""
         self._lookaheads[sample].record(proposed, accepted)
 
     def release(self, sample: Sample) -> None:
@@ -89,11 +89,11 @@ class Drafter(ABC):
     def _count(self, sample: Sample, most: int, row_cost: float) -> int: ...
 
     @abstractmethod
-    def _guess(self, samples: list[Sample], counts: list[int]) -> list[list[int]]: ...
+    def _propose(self, samples: list[Sample], counts: list[int]) -> list[list[int]]: ...
 
 
 class LookupDrafter(Drafter):
-    """Finds the latest tokens earlier in the sequence, and guesses what followed them there."""
+    """Finds the latest tokens earlier in the sequence, and proposes what followed them there."""
 
     def __init__(self, config: SpeculativeConfig, target: AutoregressiveModel) -> None:
         super().__init__(config, target)
@@ -120,13 +120,13 @@ class LookupDrafter(Drafter):
             return 0
         return self._lookaheads[sample].choose(most, chance, row_cost) if self._config.adaptive else most
 
-    def _guess(self, samples: list[Sample], counts: list[int]) -> list[list[int]]:
-        guesses = []
+    def _propose(self, samples: list[Sample], counts: list[int]) -> list[list[int]]:
+        drafts = []
         for sample, count in zip(samples, counts, strict=True):
             source = self._sources.get(sample, 0)
             period = len(sample.tokens) - source  # a match close to the end is a loop
-            guesses.append([sample.tokens[source + offset % period] for offset in range(count)])
-        return guesses
+            drafts.append([sample.tokens[source + offset % period] for offset in range(count)])
+        return drafts
 
 
 class ModelDrafter(Drafter):
@@ -160,7 +160,7 @@ class ModelDrafter(Drafter):
         if sample not in self._contexts:
             self._contexts[sample] = self._runner.open(self._readable(sample.tokens[:-1]), None)
         context = self._contexts[sample]
-        self._forget_wrong_guesses(context, sample)
+        self._roll_back_rejected(context, sample)
         if not self._config.adaptive:
             return most
         catching_up = self._unpaid_rows(sample, context) * row_cost
@@ -170,33 +170,33 @@ class ModelDrafter(Drafter):
         return count
 
     def _unpaid_rows(self, sample: Sample, context: Context) -> float:
-        """What the draft must read before it can guess, in rows of the target."""
+        """What the draft must read before it can propose, in rows of the target."""
         rows = (len(sample.tokens) - 1 - max(len(context.tokens), self._paid.get(sample, 0))) * self._cost
         if sample not in self._paid:
             request = sample.request
             rows -= _PREFILL_SHARE * (len(request.prompt) - request.cached_tokens) / len(request.samples)
         return max(rows, 0.0)
 
-    def _guess(self, samples: list[Sample], counts: list[int]) -> list[list[int]]:
+    def _propose(self, samples: list[Sample], counts: list[int]) -> list[list[int]]:
         ends = {s: len(s.tokens) + count for s, count in zip(samples, counts, strict=True) if count}
-        guessed = {sample: sample.tokens[:] for sample in ends}
+        drafted = {sample: sample.tokens[:] for sample in ends}
         going = list(ends)
         try:
             while going:
-                going = [s for s in self._advance(going, guessed) if len(guessed[s]) < ends[s]]
+                going = [s for s in self._advance(going, drafted) if len(drafted[s]) < ends[s]]
         except Exception as error:
             self._failed.update(going)
             warnings.warn(
                 f"the draft model failed, so generation goes on without it: {error!r}", stacklevel=1
             )
-        return [guessed.get(sample, [])[len(sample.tokens) :] for sample in samples]
+        return [drafted.get(sample, [])[len(sample.tokens) :] for sample in samples]
 
-    def _advance(self, samples: list[Sample], guessed: dict[Sample, list[int]]) -> list[Sample]:
-        """One pass of the draft. Returns the samples that gained a guess."""
+    def _advance(self, samples: list[Sample], drafted: dict[Sample, list[int]]) -> list[Sample]:
+        """One pass of the draft. Returns the samples that gained a draft token."""
         chunks, ready = [], []
         budget, pages = self._step_tokens, 0
         for sample in samples:
-            context, tokens = self._contexts[sample], guessed[sample]
+            context, tokens = self._contexts[sample], drafted[sample]
             new = self._readable(tokens[len(context.tokens) : len(context.tokens) + budget])
             needed = context.pages_needed(len(new))
             if new and self._runner.make_room(pages + needed):
@@ -208,15 +208,15 @@ class ModelDrafter(Drafter):
             return []
         logits = self._fitted(self._runner.forward(chunks))
         # A user's processors and a schema keep state, so they see only real tokens.
-        draws = [Draw(row, guessed[s], s.request.policy, s.sampler) for row, s in enumerate(ready)]
+        inputs = [SamplingInput(row, drafted[s], s.request.params, s.sampler) for row, s in enumerate(ready)]
         advanced = []
-        for sample, token in zip(ready, choose_tokens(logits, draws), strict=True):
+        for sample, token in zip(ready, sample_tokens(logits, inputs), strict=True):
             if isinstance(token, int):
-                guessed[sample].append(token)
+                drafted[sample].append(token)
                 advanced.append(sample)
         return advanced
 
-    def _forget_wrong_guesses(self, context: Context, sample: Sample) -> None:
+    def _roll_back_rejected(self, context: Context, sample: Sample) -> None:
         length = min(len(context.tokens), len(sample.tokens) - 1)
         start = max(0, len(context.tokens) - self._config.k)
         real = self._readable(sample.tokens[start:length])

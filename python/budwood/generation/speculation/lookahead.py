@@ -1,19 +1,19 @@
-"""How far to guess ahead for one sample. Costs are in units of the time that a plain token takes."""
+"""How many tokens to draft for one sample. Costs are in units of the time that a plain token takes."""
 
 from collections import defaultdict
 
 _PRIOR_WEIGHT = 2.0  # in tokens tried
 _MEMORY_PER_ROUND = 0.85
-_MEMORY_PER_TOKEN = 0.99  # evidence also fades while nothing is tried, so that guessing is tried again
+_MEMORY_PER_TOKEN = 0.99  # evidence also fades while nothing is tried, so that drafting is tried again
 
-# Guessing may lose 1.5% of a short answer's time in advance, and 2% of every token's.
+# Drafting may lose 1.5% of a short answer's time in advance, and 2% of every token's.
 _ADVANCE, _SHORT_ANSWER = 0.015, 128
 _CREDIT_PER_TOKEN = 0.02
 _MOST_CREDIT = 8.0
 
 
 class Lookahead:
-    """Learns how often guesses are accepted, and keeps an account of the time that they save and waste."""
+    """Learns how often draft tokens are accepted, and counts the time that they save and waste."""
 
     def __init__(self, remaining_tokens: int) -> None:
         self._horizon = min(remaining_tokens, _SHORT_ANSWER)
@@ -24,10 +24,10 @@ class Lookahead:
         self._bet = (0.0, 0.0)
 
     def choose(self, most: int, prior: float, cost: float, entry_cost: float = 0.0) -> int:
-        """The number of guesses, from 0 to `most`, that should yield the most tokens for the time.
+        """The number of draft tokens, from 0 to `most`, that should yield the most tokens for the time.
 
-        `prior` is the chance of such a guess being accepted; each kind of guess is learnt separately.
-        `cost` is that of one guessed token, and `entry_cost` that of guessing at all, which is paid at once.
+        `prior` is the chance of such a token being accepted; each kind of draft is learnt separately.
+        `cost` is that of one draft token, and `entry_cost` that of drafting at all, which is paid at once.
         """
         # Entry costs alone may be borrowed from what the rest of a short answer will earn.
         loan = min(self._entry_costs + entry_cost, _CREDIT_PER_TOKEN * max(0, self._horizon - self._clock))

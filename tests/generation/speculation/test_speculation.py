@@ -53,17 +53,17 @@ def test_the_look_ahead_never_overshoots(max_tokens):
     assert max(target.sizes + draft.sizes) == max_tokens  # the prompt, and all new tokens but the last
 
 
-def test_the_look_ahead_shrinks_when_guesses_fail_and_grows_back():
+def test_the_look_ahead_shrinks_when_drafts_are_rejected_and_grows_back():
     class SometimesRight(Table):
         def forward_step(self, batch, cache):
             return super().forward_step(batch, cache) * (-1 if 50 < len(batch) < 350 else 1)
 
     target = Watched(Table.counting())
     bw.generate_speculative(target, SometimesRight.counting(), [0], GenerateConfig(max_tokens=600))
-    guesses = dict(zip(target.sizes, np.array(target.rows) - 1, strict=True))
-    assert max(count for length, count in guesses.items() if length < 50) == 7
-    assert sum(count for length, count in guesses.items() if 100 < length < 350) < 25
-    assert max(count for length, count in guesses.items() if length > 500) == 7
+    proposed = dict(zip(target.sizes, np.array(target.rows) - 1, strict=True))
+    assert max(count for length, count in proposed.items() if length < 50) == 7
+    assert sum(count for length, count in proposed.items() if 100 < length < 350) < 25
+    assert max(count for length, count in proposed.items() if length > 500) == 7
 
 
 @pytest.mark.parametrize("cost", [0.05, 0.4])
@@ -107,14 +107,14 @@ def test_lookup_copies_from_the_prompt_and_follows_a_loop():
     assert loop.speculation == bw.SpeculationStats(proposed=14, accepted=14, rounds=2)
 
 
-def test_a_processor_sees_each_real_token_once_and_no_guess():
+def test_a_processor_sees_each_real_token_once_and_no_draft_token():
     seen = []
     config = GenerateConfig(max_tokens=30, temperature=1, logits_processors=[lambda ids, _: seen.append(ids)])
     result = bw.generate_speculative(Table.random(), similar(Table.random(), 2), [0], config, ALWAYS)
     assert seen == [[0, *result.token_ids[:count]] for count in range(30)]
 
 
-def test_batched_guesses_stay_within_the_step(model):
+def test_batched_drafts_stay_within_the_step(model):
     watched = Watched(model)
     limits = bw.SchedulerLimits(max_step_tokens=10)
     scheduler = bw.BatchScheduler(watched, limits, draft=model, speculation=ALWAYS)
@@ -125,7 +125,7 @@ def test_batched_guesses_stay_within_the_step(model):
     assert scheduler.stats().speculation.acceptance_rate == 1
 
 
-def test_a_failing_draft_or_a_guess_that_the_target_cannot_take_changes_nothing():
+def test_a_failing_draft_or_a_draft_token_that_the_target_cannot_take_changes_nothing():
     def refuse_nine(batch):
         if 9 in batch.tokens.numpy():
             raise ValueError("nine")

@@ -4,26 +4,22 @@ import itertools
 import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from budwood.checks import flag, refusal, token_ids, whole_number
 from budwood.errors import InvalidArgumentError, OutOfMemoryError
-from budwood.generation.config import GenerateConfig, with_defaults
-from budwood.generation.engine.detokenizer import TextStream
+from budwood.generation.config import GenerateConfig, Prompt, with_defaults
+from budwood.generation.engine.detokenizer import Detokenizer
 from budwood.generation.engine.request import Request, Sample
 from budwood.generation.engine.runner import BoundAdapter
 from budwood.generation.results import PromptScores, RequestId
-from budwood.generation.sampling.sampler import SamplingPolicy
+from budwood.generation.sampling.constraint import Constraint, SchemaCompiler
+from budwood.generation.sampling.sampler import SamplingParams
 from budwood.models.tokenizer import Tokenizer
 
-if TYPE_CHECKING:
-    from budwood.generation.sampling.constraint import Constraint, SchemaCompiler
-
-Prompt: TypeAlias = str | Sequence[int]
-
-_MOST_SAMPLES = 1 << 16
+_MAX_SAMPLES = 1 << 16
 _UNBOUNDED_MAX_TOKENS = 4096  # the default for a model that states no context length
 
 
@@ -34,7 +30,7 @@ class LengthLimit(NamedTuple):
     source: str
 
 
-class Intake:
+class InputProcessor:
     """Makes requests for one model. It may be used from any thread."""
 
     def __init__(
@@ -53,7 +49,7 @@ class Intake:
         self._ids = itertools.count()
         self._compilers: dict[frozenset[int], SchemaCompiler] = {}
 
-    def request(
+    def make_request(
         self, prompt: Prompt, config: GenerateConfig | None, adapter: str | None, stream: bool
     ) -> Request:
         """Check everything, and build the request with its samples."""
@@ -65,21 +61,21 @@ class Intake:
             prompt=tokens,
             max_length=self._max_length(len(tokens), config.max_tokens),
             adapter=find_adapter(self._adapters, adapter) if adapter is not None else None,
-            policy=SamplingPolicy(config, self._vocab_size, len(tokens)),
+            params=SamplingParams(config, self._vocab_size, len(tokens)),
             seed=int.from_bytes(os.urandom(7)) if config.seed is None else whole_number("seed", config.seed),
             end_tokens=self._model_end_tokens(config) | self._ids_of("stop_token_ids", config.stop_token_ids),
             logprobs=self._top_count("logprobs", config.logprobs),
             prompt_logprobs=prompt_logprobs,
-            streams=stream,
+            stream=stream,
             scores=self._scores(len(tokens), prompt_logprobs, flag("prompt_logits", config.prompt_logits)),
         )
-        count = 1 if config.n is None else whole_number("n", config.n, 1, _MOST_SAMPLES)
+        count = 1 if config.n is None else whole_number("n", config.n, 1, _MAX_SAMPLES)
         stop = self._stop_strings(config.stop)
         constraint = self._constraint(config)
         for index in range(count):
-            text = TextStream(self._tokenizer, tokens, stop) if self._tokenizer else None
+            text = Detokenizer(self._tokenizer, tokens, stop) if self._tokenizer else None
             request.samples.append(Sample(request, index, text, constraint.copy() if constraint else None))
-        request.followers = request.samples[1:]
+        request.unforked = request.samples[1:]
         return request
 
     def _tokens(self, prompt: Prompt) -> list[int]:
@@ -140,7 +136,7 @@ class Intake:
             self._tokenizer_for("a stop string")
         return strings
 
-    def _constraint(self, config: GenerateConfig) -> "Constraint | None":
+    def _constraint(self, config: GenerateConfig) -> Constraint | None:
         if config.json_schema is None:
             return None
         if not isinstance(config.json_schema, Mapping):
@@ -150,8 +146,6 @@ class Intake:
             raise InvalidArgumentError("json_schema needs an end token to finish with; leave out ignore_eos")
         compiler = self._compilers.get(end_tokens)
         if compiler is None:
-            from budwood.generation.sampling.constraint import SchemaCompiler
-
             compiler = SchemaCompiler(tokenizer, self._vocab_size, sorted(end_tokens))
             self._compilers = {end_tokens: compiler}  # each is megabytes, and the end tokens rarely change
         return compiler.compile(dict(config.json_schema))

@@ -3,7 +3,7 @@ import random
 import pytest
 
 import budwood as bw
-from budwood.generation.engine.detokenizer import TextStream
+from budwood.generation.engine.detokenizer import Detokenizer
 from support.tiny_models import END_ID, START_ID, make_model
 from support.toy_models import force, random_tokens
 
@@ -18,7 +18,7 @@ class Words:
 
 
 def released(tokens, stop):
-    stream, pieces = TextStream(Words(), ["prompt"], stop), []
+    stream, pieces = Detokenizer(Words(), ["prompt"], stop), []
     for token in tokens:
         if not stream.stopped:
             pieces.append(stream.push(token))

@@ -227,14 +227,14 @@ def test_samples_share_one_prefill_and_its_pages(model):
     assert results[0] == bw.generate(model, random_tokens(70), short(3, temperature=1, seed=0))
 
 
-def test_more_samples_than_seats_take_turns(model):
+def test_more_samples_than_max_running_take_turns(model):
     results = []
-    for seats in (2, 64):
+    for max_running in (2, 64):
         watched = Watched(model)
-        scheduler = BatchScheduler(watched, SchedulerLimits(max_running=seats))
+        scheduler = BatchScheduler(watched, SchedulerLimits(max_running=max_running))
         scheduler.submit(random_tokens(40), short(n=7, temperature=1, seed=0))
         results.append(drain(scheduler))
-        assert max(watched.rows) == min(seats, 7)
+        assert max(watched.rows) == min(max_running, 7)
     assert results[0] == results[1]
 
 
@@ -287,7 +287,7 @@ def test_a_finished_request_is_freed_without_the_garbage_collector():
 def test_queued_samples_share_their_prompt():
     scheduler = bw.BatchScheduler(Table.counting())
     scheduler.submit([1, 2], bw.GenerateConfig(n=3, max_tokens=2))
-    (request,) = scheduler._planner.queue
+    (request,) = scheduler._scheduler.waiting
     assert all(sample.tokens is request.prompt for sample in request.samples)
     results = drain(scheduler)[request.id]
     assert [(result.prompt_token_ids, result.token_ids) for result in results] == [([1, 2], [3, 4])] * 3

@@ -1,0 +1,240 @@
+"""The scheduler as callers see it: the engine and a proposer, put together and safe for threads."""
+
+import dataclasses
+import threading
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from budwood import _core
+from budwood.checks import refusal, whole_number
+from budwood.errors import QueueFullError, StateError
+from budwood.generation.config import GenerateConfig, Prompt, model_defaults
+from budwood.generation.engine.executor import Executor
+from budwood.generation.engine.input_processor import InputProcessor, LengthLimit
+from budwood.generation.engine.interrupts import DeferredInterrupt
+from budwood.generation.engine.limits import SchedulerLimits
+from budwood.generation.engine.prefix_cache import PAGE_TOKENS
+from budwood.generation.engine.request import Request
+from budwood.generation.engine.runner import (
+    AutoregressiveModel,
+    BoundAdapter,
+    ModelRunner,
+    check_model,
+    count_pages,
+)
+from budwood.generation.engine.scheduler import Proposer, Scheduler
+from budwood.generation.results import Completion, RequestId, SchedulerStats, Update
+from budwood.generation.speculation.drafters import LookupDrafter, ModelDrafter, SpeculativeConfig
+from budwood.models.tokenizer import Tokenizer
+
+
+class BatchScheduler:
+    """Runs many requests together, a step at a time. Each gets the result that it would get alone.
+
+    It owns no thread: call `step` until it is `idle`. Any thread may call `submit`, `cancel` and `stats`,
+    also during a step, and none of them waits for it.
+
+    Args:
+        model: Gives the logits.
+        limits: Bounds on work and memory.
+        draft: A smaller model with the same tokens, or "lookup", to speculate with.
+        speculation: How to speculate.
+        kv: The precision of keys and values.
+        prefix_cache: Keep the keys and values of past requests for those that begin alike.
+        threads: Most threads that a step may use.
+        tokenizer: Allows text prompts, stop strings and schemas, and supplies the end tokens.
+        defaults: Values for the fields that a request's config leaves unset; by default a loaded model's.
+        adapters: Filled in by `LLM.scheduler`.
+    """
+
+    def __init__(
+        self,
+        model: AutoregressiveModel,
+        limits: SchedulerLimits | None = None,
+        *,
+        draft: AutoregressiveModel | Literal["lookup"] | None = None,
+        speculation: SpeculativeConfig | None = None,
+        kv: Literal["f16", "f32"] = "f16",
+        prefix_cache: bool = True,
+        threads: int | None = None,
+        tokenizer: Tokenizer | None = None,
+        defaults: GenerateConfig | None = None,
+        adapters: Mapping[str, BoundAdapter] | None = None,
+    ) -> None:
+        _check_parts(model, limits, draft, speculation)
+        self.limits = limits = limits or SchedulerLimits()
+        self._threads = None if threads is None else whole_number("threads", threads, least=1)
+
+        models = [model] if draft is None or isinstance(draft, str) else [model, draft]
+        limit = _length_limit(model, limits, pages=0)
+        pages = count_pages(models, kv, limits.kv_bytes, limit.tokens if limit else 0)
+        self._runners = [ModelRunner(each, pages, kv, prefix_cache) for each in models]
+        runner = self._runners[0]
+        proposer: Proposer | None = None
+        speculation = speculation or SpeculativeConfig()
+        if draft == "lookup":
+            proposer = LookupDrafter(speculation, model)
+        elif draft is not None:
+            proposer = ModelDrafter(speculation, self._runners[1], model, limits.max_step_tokens)
+
+        self._limit = _length_limit(model, limits, runner.page_counts()[0])
+        defaults = defaults or model_defaults(model, tokenizer)
+        adapters = {} if adapters is None else adapters
+        self._inputs = InputProcessor(model.vocab_size, self._limit, tokenizer, defaults, adapters)
+        self._stats = SchedulerStats()
+        self._scheduler = Scheduler(runner, proposer, limits, self._stats)
+        self._executor = Executor(self._scheduler, runner, proposer, self._stats)
+
+        self._cancelled: deque[Request] = deque()
+        self._queue_lock = threading.Lock()
+        self._step_lock = threading.Lock()  # guards the scheduler, the runners and the proposer
+        self._stepping_thread: int | None = None
+
+    @property
+    def queued_count(self) -> int:
+        """Requests that wait for their first step."""
+        return len(self._scheduler.waiting)
+
+    @property
+    def active_count(self) -> int:
+        """Requests that have started and not ended, preempted ones included."""
+        return len(self._scheduler.active)
+
+    @property
+    def idle(self) -> bool:
+        """Whether no request is queued or active."""
+        return not self._executor.unfinished
+
+    @property
+    def max_sequence_length(self) -> int | None:
+        """The most tokens, prompt included, that the model, the limits and the cache all allow."""
+        return self._limit.tokens if self._limit else None
+
+    def submit(
+        self,
+        prompt: Prompt,
+        config: GenerateConfig | None = None,
+        *,
+        adapter: str | None = None,
+        stream: bool = True,
+    ) -> RequestId:
+        """Check a request and queue it. Raises `QueueFullError` if `max_queued` are waiting already.
+
+        Without `stream`, each sample gets a single update, at its end.
+        """
+        request = self.make_request(prompt, config, adapter=adapter, stream=stream)
+        self.add_requests([request])
+        return request.id
+
+    def make_request(
+        self, prompt: Prompt, config: GenerateConfig | None, *, adapter: str | None, stream: bool
+    ) -> Request:
+        """The first half of `submit`: tokenize and check, which can be slow and takes no lock."""
+        return self._inputs.make_request(prompt, config, adapter, stream)
+
+    def add_requests(self, requests: Sequence[Request]) -> None:
+        """The second half of `submit`: queue all of the requests, or none."""
+        with self._queue_lock:
+            if self.queued_count + len(requests) > self.limits.max_queued:
+                raise QueueFullError(
+                    f"the queue is full (max_queued is {self.limits.max_queued}); "
+                    "submit again once some requests have started"
+                )
+            self._executor.unfinished.update((request.id, request) for request in requests)
+            self._scheduler.waiting.extend(requests)
+
+    def cancel(self, request_id: RequestId) -> bool:
+        """Drop a request, which then reports nothing more. False if it had ended, or is unknown.
+
+        Its pages are freed at once, or at the end of a step that is under way.
+        """
+        request = self._executor.unfinished.pop(request_id, None)
+        if request:
+            self._cancelled.append(request)
+            self._drop_cancelled_if_free()
+        return request is not None
+
+    def step(self) -> list[Update]:
+        """Run the model once, and return what that added to each sample. Ctrl-C takes effect at its end."""
+        if self._stepping_thread == threading.get_ident():
+            raise StateError("a scheduler cannot be stepped from inside one of its own steps")
+        with DeferredInterrupt():
+            try:
+                with self._step_lock:
+                    self._step()
+            finally:
+                self._drop_cancelled_if_free()
+        updates, self._executor.updates = self._executor.updates, []
+        return updates
+
+    def take_finished(self) -> list[Completion]:
+        """Remove and return the results of the requests that have finished: all `n` of each, in order."""
+        finished = self._executor.finished
+        return [finished.popleft() for _ in range(len(finished))]
+
+    def take_failed(self) -> dict[RequestId, Exception]:
+        """Remove and return the errors of the requests that have failed."""
+        failed = self._executor.failed
+        return dict(failed.popleft() for _ in range(len(failed)))
+
+    def stats(self) -> SchedulerStats:
+        """A snapshot of the counters. A draft model's pages count too."""
+        stats = dataclasses.replace(self._stats, queued=self.queued_count, active=self.active_count)
+        stats.speculation = dataclasses.replace(stats.speculation)
+        counts = zip(*(runner.page_counts() for runner in self._runners), strict=True)
+        stats.kv_pages, stats.kv_pages_used, stats.kv_pages_cached = map(sum, counts)
+        return stats
+
+    def clear_cache(self) -> None:
+        """Forget all cached prefixes and return their memory. Do so after changing the model's weights."""
+        with self._step_lock:
+            for runner in self._runners:
+                runner.clear()
+        self._drop_cancelled_if_free()
+
+    def _step(self) -> None:
+        self._stepping_thread = threading.get_ident()
+        gradients = _core.set_grad_enabled(False)
+        threads = _core.set_thread_limit(self._threads) if self._threads else None
+        try:
+            self._drop_cancelled()
+            self._executor.step()
+        finally:
+            self._stepping_thread = None
+            _core.set_grad_enabled(gradients)
+            if threads is not None:
+                _core.set_thread_limit(threads)
+
+    def _drop_cancelled(self) -> None:
+        while self._cancelled:
+            self._scheduler.remove(self._cancelled.popleft())
+            self._stats.cancelled += 1
+
+    def _drop_cancelled_if_free(self) -> None:
+        while self._cancelled and self._step_lock.acquire(blocking=False):
+            try:
+                self._drop_cancelled()
+            finally:
+                self._step_lock.release()
+
+
+def _check_parts(model: object, limits: object, draft: object, speculation: object) -> None:
+    check_model("model", model)
+    if not isinstance(limits, SchedulerLimits | None):
+        raise refusal("limits", "a SchedulerLimits", limits)
+    if not isinstance(speculation, SpeculativeConfig | None):
+        raise refusal("speculation", "a SpeculativeConfig", speculation)
+    if isinstance(draft, str) and draft != "lookup":
+        raise refusal("draft", 'a model or "lookup"', draft)
+    if not isinstance(draft, str | None):
+        check_model("draft", draft)
+
+
+def _length_limit(model: AutoregressiveModel, limits: SchedulerLimits, pages: int) -> LengthLimit | None:
+    bounds = {
+        "the model's context": getattr(model, "context_length", None),
+        "max_sequence_length": limits.max_sequence_length,
+        "the KV cache (kv_bytes)": pages * PAGE_TOKENS,
+    }
+    return min((LengthLimit(tokens, source) for source, tokens in bounds.items() if tokens), default=None)
