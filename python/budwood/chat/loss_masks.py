@@ -88,7 +88,7 @@ class Renderer:
         return tokens, sorted(targets)
 
     def _render(self, messages: Sequence[Message], tools: list[Any] | None, prompt: bool = False) -> str:
-        return self.tokenizer.templates.render(messages, prompt, tools=tools)
+        return self.tokenizer.templates.render(messages, prompt, tools=tools)[0]
 
     def _reply_span(self, example: Example, reply: int, text: str) -> Span:
         """Where a reply stands in `text`: what changes when a marker takes its place.

@@ -3,6 +3,7 @@
 import json
 import reprlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from budwood.checks import refusal
@@ -54,14 +55,17 @@ def wrong_value(path: str, expected: str, value: object) -> MessageError:
     return MessageError(path, f"must be {expected}, not {reprlib.repr(value)}")
 
 
-def normalize_messages(messages: Any, name: str = "messages", any_role: bool = False) -> list[Message]:
+def normalize_messages(
+    messages: Any, name: str = "messages", *, any_role: bool = False, lenient: bool = False
+) -> list[Message]:
     """Copies of the messages, with a standard role, text as content, and arguments as objects.
 
-    Null fields are left out and unknown ones are kept. `any_role` admits the roles of a template's own.
+    Null fields are left out and unknown ones are kept. `any_role` admits the roles of a template's own,
+    and `lenient` leaves a tool call that has no normal form for the template to print as it can.
     """
     if isinstance(messages, str | bytes) or not isinstance(messages, Sequence) or not messages:
         raise wrong_value(name, 'a list of at least one {"role": ..., "content": ...}', messages)
-    return [_message(message, f"{name}[{index}]", any_role) for index, message in enumerate(messages)]
+    return [_message(given, f"{name}[{index}]", any_role, lenient) for index, given in enumerate(messages)]
 
 
 def check_template_kwargs(variables: Any) -> dict[str, Any]:
@@ -77,7 +81,7 @@ def check_template_kwargs(variables: Any) -> dict[str, Any]:
     return dict(variables)
 
 
-def _message(given: Any, path: str, any_role: bool) -> Message:
+def _message(given: Any, path: str, any_role: bool, lenient: bool) -> Message:
     if not isinstance(given, Mapping):
         raise wrong_value(path, "an object with `role` and `content`", given)
     fields = {key: value for key, value in given.items() if value is not None}
@@ -90,23 +94,25 @@ def _message(given: Any, path: str, any_role: bool) -> Message:
     if calls := fields.pop("tool_calls", None):
         if not isinstance(calls, list | tuple):
             raise wrong_value(f"{path}.tool_calls", "a list", calls)
-        fields["tool_calls"] = [_tool_call(call, f"{path}.tool_calls[{i}]") for i, call in enumerate(calls)]
+        fields["tool_calls"] = [
+            _tool_call(call, f"{path}.tool_calls[{index}]", lenient) for index, call in enumerate(calls)
+        ]
     reasoning = next((fields[key] for key in _REASONING_KEYS if key in fields), None)
     if reasoning is not None:
         if not isinstance(reasoning, str):
             raise wrong_value(f"{path}.reasoning_content", "text", reasoning)
         fields |= dict.fromkeys(_REASONING_KEYS, reasoning)  # each has templates that read it
     content = fields.pop("content", fields.pop("refusal", "" if calls or reasoning else None))
-    return {"role": role, "content": _text(content, f"{path}.content", role == "tool"), **fields}
+    return {"role": role, "content": _text(content, f"{path}.content", role), **fields}
 
 
-def _text(content: Any, path: str, is_result: bool) -> str:
+def _text(content: Any, path: str, role: str) -> str:
     if isinstance(content, str):
         return content
-    is_list = isinstance(content, list | tuple)
+    is_list, is_result = isinstance(content, list | tuple), role == "tool"
     if is_list and (not is_result or (content and all(map(_is_part, content)))):
         return "\n".join(_part(part, f"{path}[{index}]") for index, part in enumerate(content))
-    if isinstance(content, int | float) or (is_result and content is not None):
+    if content is not None and (is_result or (role == "assistant" and isinstance(content, int | float))):
         try:
             return json.dumps(content, ensure_ascii=False)
         except (TypeError, ValueError):
@@ -135,17 +141,17 @@ def _part(part: Any, path: str) -> str:
     return text
 
 
-def _tool_call(call: Any, path: str) -> dict[str, Any]:
+def _tool_call(call: Any, path: str, lenient: bool) -> Any:
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        if lenient:
+            return call
         raise wrong_value(path, 'a tool call: {"function": {"name": ..., "arguments": ...}}', call)
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
-        try:
-            arguments = parse_json(arguments, "the text")
-        except FormatError as error:
-            raise MessageError(f"{path}.function.arguments", f"must be a JSON object: {error}") from None
-    if not isinstance(arguments, Mapping):
+        with suppress(FormatError):
+            arguments = parse_json(arguments, "the arguments")
+    if not (isinstance(arguments, Mapping) or lenient):
         raise wrong_value(f"{path}.function.arguments", "a JSON object", arguments)
     identity = {"id": call["id"]} if call.get("id") is not None else {}
     return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

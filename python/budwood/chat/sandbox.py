@@ -3,7 +3,7 @@
 import functools
 import json
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NoReturn
@@ -23,7 +23,6 @@ MAX_SECONDS = 10  # of this thread's CPU time, so a busy machine refuses nothing
 MAX_CHARACTERS = 64 << 20
 
 _OUTPUT = "rendered output"  # not an identifier, so no template can name it
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 class _RefusalError(Exception):
@@ -106,30 +105,11 @@ def _compile(source: str) -> jinja2.Template:
         raise FormatError(f"the chat template cannot be compiled: {printable(str(error))}") from error
 
 
-def _prepare(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Copy the messages without null fields, and with any reasoning under both names that templates use."""
-    if isinstance(messages, str | bytes) or not isinstance(messages, Sequence) or not messages:
-        raise InvalidArgumentError('a conversation is a non-empty list of {"role": ..., "content": ...}')
-    prepared = []
-    for index, message in enumerate(messages):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise InvalidArgumentError(f'message {index} has no role; give {{"role": ..., "content": ...}}')
-        fields = {key: value for key, value in message.items() if value is not None}
-        reasoning = next((fields[key] for key in _REASONING_KEYS if key in fields), None)
-        if reasoning is not None:
-            fields = {"thinking": reasoning} | fields | {"reasoning_content": reasoning}
-        prepared.append(fields)
-    return prepared
-
-
-def render(
-    source: str, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
-) -> tuple[str, list[tuple[int, int]]]:
-    """The conversation's text, and the character spans that the template's generation tags enclose."""
+def render(source: str, variables: Mapping[str, Any]) -> tuple[str, list[tuple[int, int]]]:
+    """The template's text, and the character spans that its generation tags enclose."""
     template, output, pieces = _compile(source), _Output(), []
-    context = {"tools": None, "documents": None, **variables, "messages": _prepare(messages), _OUTPUT: output}
     try:
-        for piece in template.generate(context):
+        for piece in template.generate({**variables, _OUTPUT: output}):
             pieces.append(piece)
             output.length += len(piece)
             if output.length > MAX_CHARACTERS:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from budwood.chat.messages import Messages
+from budwood.chat.messages import Messages, normalize_messages
 from budwood.errors import InvalidArgumentError, UnsupportedError
 
 Span = tuple[int, int]
@@ -38,26 +38,32 @@ class ChatTemplates:
             "as chat_template"
         )
 
-    def render(self, messages: Messages, add_generation_prompt: bool = True, **options: Any) -> str:
-        """The conversation as the template writes it."""
-        if not options.pop("continue_final_message", False):
-            return self.render_with_spans(messages, add_generation_prompt, **options)[0]
-        self.render(messages, False, **options)  # refuses malformed messages
-        *earlier, last = messages
-        if not isinstance(last.get("content"), str):
-            raise InvalidArgumentError("continue_final_message needs a last message whose content is text")
-        text = self.render([*earlier, {**last, "content": last["content"] + _CONTINUE}], False, **options)
-        before, marker, after = text.rpartition(_CONTINUE.rstrip())
-        if not marker:
-            raise InvalidArgumentError("the chat template drops the last message, so it cannot be continued")
-        return before if after.startswith(" ") else before.rstrip()
-
-    def render_with_spans(
-        self, messages: Messages, add_generation_prompt: bool = False, **options: Any
+    def render(
+        self,
+        messages: Messages,
+        add_generation_prompt: bool = True,
+        *,
+        chat_template: str | None = None,
+        continue_final_message: bool = False,
+        **variables: Any,
     ) -> tuple[str, list[Span]]:
-        """The text, and the spans inside `{% generation %}` tags."""
+        """The conversation as the template writes it, and the spans inside `{% generation %}` tags."""
         from budwood.chat.sandbox import render  # jinja2 is slow to import
 
-        source = self.source(options.pop("chat_template", None), options.get("tools") is not None)
-        variables = {**self.named_tokens, **options, "add_generation_prompt": add_generation_prompt}
-        return render(source, messages, variables)
+        source = self.source(chat_template, variables.get("tools") is not None)
+        turns = normalize_messages(messages, any_role=True, lenient=True)
+        if continue_final_message:
+            turns[-1]["content"] += _CONTINUE
+            add_generation_prompt = False
+        defaults = {"tools": None, "documents": None, **self.named_tokens}
+        text, spans = render(
+            source, defaults | variables | {"messages": turns, "add_generation_prompt": add_generation_prompt}
+        )
+        return _before_marker(text) if continue_final_message else text, spans
+
+
+def _before_marker(text: str) -> str:
+    before, marker, after = text.rpartition(_CONTINUE.rstrip())
+    if not marker:
+        raise InvalidArgumentError("the chat template drops the last message, so it cannot be continued")
+    return before if after.startswith(" ") else before.rstrip()

@@ -115,13 +115,13 @@ class Tokenizer:
         Options are those of transformers' `apply_chat_template`: `tools`, `documents`, `chat_template` (a
         name, or Jinja source), `continue_final_message`, and the template's own variables.
         """
-        return self.templates.render(messages, add_generation_prompt, **options)
+        return self.render_chat_with_spans(messages, add_generation_prompt, **options)[0]
 
     def render_chat_with_spans(
         self, messages: Messages, add_generation_prompt: bool = False, **options: Any
     ) -> tuple[str, list[Span]]:
         """`render_chat`, and the spans inside `{% generation %}` tags (none, for most templates)."""
-        return self.templates.render_with_spans(messages, add_generation_prompt, **options)
+        return self.templates.render(messages, add_generation_prompt, **options)
 
     def encode_chat(
         self, messages: Messages, add_generation_prompt: bool = True, **options: Any
