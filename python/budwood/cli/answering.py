@@ -3,50 +3,26 @@
 import io
 import sys
 from collections.abc import Iterable
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from budwood.cli.options import Engine
 from budwood.terminal import printable
 
 if TYPE_CHECKING:
     from budwood.generation import LLM, Completion, Update
 
 Adapter = Annotated[str | None, typer.Option(help="A PEFT adapter's folder.")]
-Draft = Annotated[
-    str | None,
-    typer.Option(help="Speculate with `lookup`, or with a smaller model. The answer stays the same."),
-]
 System = Annotated[str | None, typer.Option(help="A system message.")]
-MaxTokens = Annotated[
-    int | None, typer.Option(min=1, help="Most new tokens.  [default: the remaining context]")
-]
-Temperature = Annotated[float | None, typer.Option(min=0, help="0 is greedy.  [default: the model's]")]
-TopK = Annotated[int | None, typer.Option(min=0, help="Sample among so many of the likeliest tokens.")]
-TopP = Annotated[float | None, typer.Option(min=0, max=1, help="Sample within this much probability.")]
-MinP = Annotated[
-    float | None, typer.Option(min=0, max=1, help="Drop tokens below this share of the likeliest.")
-]
-RepetitionPenalty = Annotated[float | None, typer.Option(help="Above 1, discourages tokens already seen.")]
-Stop = Annotated[list[str] | None, typer.Option(help="End before this string; may be repeated.")]
-JsonSchema = Annotated[Path | None, typer.Option(help="Answer in JSON that fits this schema file.")]
 Seed = Annotated[int | None, typer.Option(help="Fixes the sampled tokens.")]
 
 
-def load(
-    model: str,
-    adapter: str | None,
-    draft: str | None,
-    weights: Literal["auto", "f32", "int8", "int4"],
-    kv: Literal["f16", "f32"],
-    threads: int | None,
-) -> "LLM":
+def load(model: str, adapter: str | None, engine: Engine) -> "LLM":
     """Load the model, and the adapter under its own path as its name."""
     from budwood.generation import LLM
 
-    adapters = None if adapter is None else {adapter: adapter}
-    return LLM(model, weights=weights, kv=kv, adapters=adapters, draft=draft, threads=threads)
+    return LLM(model, adapters=None if adapter is None else {adapter: adapter}, **vars(engine))
 
 
 def print_answer(updates: Iterable["Update"], shown: list[str]) -> "Completion":

@@ -6,6 +6,7 @@ import sys
 import typer
 
 from budwood.cli import batch, bench, chat, eval, finetune, generate, info, lora, serve
+from budwood.cli.groups import with_groups
 from budwood.errors import BudwoodError
 from budwood.terminal import printable
 
@@ -18,15 +19,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-
-app.command("generate")(generate.command)
-app.command("chat")(chat.command)
-app.command("finetune")(finetune.command)
-app.command("eval")(eval.command)
-app.command("serve")(serve.command)
-app.command("batch")(batch.command)
-app.command("bench")(bench.command)
-app.command("info")(info.command)
+for module in (generate, chat, finetune, eval, serve, batch, bench, info):
+    app.command(module.__name__.rpartition(".")[2])(with_groups(module.command))
 app.add_typer(lora.command, name="lora")
 
 

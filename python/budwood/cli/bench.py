@@ -10,9 +10,8 @@ from budwood.cli import options
 
 def command(
     model: options.Model,
-    weights: options.Weights = "auto",
+    compute: options.Compute,
     kv: options.Kv = "f16",
-    threads: options.Threads = None,
     prompt_tokens: Annotated[int, typer.Option(min=1, help="The length of the timed prompt.")] = 512,
     new_tokens: Annotated[int, typer.Option(min=1, help="Tokens that each request decodes.")] = 128,
     requests: Annotated[int, typer.Option(min=1, help="Requests that decode together.")] = 1,
@@ -31,7 +30,7 @@ def command(
     from budwood.generation.timing import Workload, load_for_timing, tokens_per_second
 
     workloads = {"prefill": Workload(1, prompt_tokens, 0), "decode": Workload(requests, context, new_tokens)}
-    llm = load_for_timing(model, list(workloads.values()), weights=weights, kv=kv, threads=threads)
+    llm = load_for_timing(model, list(workloads.values()), kv=kv, **vars(compute))
     longest = max(prompt_tokens, context + new_tokens) + 1
     if longest > llm.model.context_length:
         raise InvalidArgumentError(
@@ -41,7 +40,8 @@ def command(
     tokens_per_second(llm, Workload(1, 1, 1))  # records the step
     rates = {name: median(tokens_per_second(llm, w) for _ in range(runs)) for name, w in workloads.items()}
 
-    used = min(threads or _core.get_num_threads(), _core.get_num_threads())
+    weights = compute.weights
+    used = min(compute.threads or _core.get_num_threads(), _core.get_num_threads())
     if as_json:
         print(json.dumps({"instruction_set": _core.isa(), "threads": used, "weights": weights, **rates}))
         return

@@ -20,38 +20,21 @@ def command(
     model: options.Model,
     adapter: answering.Adapter = None,
     system: answering.System = None,
-    max_tokens: answering.MaxTokens = None,
-    temperature: answering.Temperature = None,
-    top_k: answering.TopK = None,
-    top_p: answering.TopP = None,
-    min_p: answering.MinP = None,
-    repetition_penalty: answering.RepetitionPenalty = None,
     seed: answering.Seed = None,
-    draft: answering.Draft = None,
-    weights: options.Weights = "auto",
-    kv: options.Kv = "f16",
-    threads: options.Threads = None,
+    *,
+    sampling: options.Sampling,
+    engine: options.Engine,
 ) -> None:
     """Talk with a model. Ctrl-C stops the current answer; Ctrl-D leaves.
 
     Example: budwood chat --model HuggingFaceTB/SmolLM2-135M-Instruct
     """
-    from budwood.generation import GenerateConfig
-
-    llm = answering.load(model, adapter, draft, weights, kv, threads)
+    llm = answering.load(model, adapter, engine)
     if not llm.tokenizer.has_chat_template:
         raise UnsupportedError(
             f"{model} has no chat template; use an instruction-tuned model, or `budwood generate`"
         )
-    config = GenerateConfig(
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        repetition_penalty=repetition_penalty,
-        seed=seed,
-    )
+    config = sampling.config(seed=seed)
     llm.stream([0], config).close()  # a bad setting is refused now, not at every turn
     _converse(_Conversation(llm, config, adapter, system))
 

@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 import typer
 from typer import Option
 
-from budwood.cli import data_options as rows
 from budwood.cli import options
+from budwood.cli.data_options import Rows
 
 
 def command(
@@ -23,17 +23,9 @@ def command(
     exact_match: Annotated[
         bool, Option("--exact-match", help="Also generate each last reply, and compare it with the row's.")
     ] = False,
-    format: rows.Format = "auto",
-    sample_by: rows.SampleBy = "line",
-    text_column: rows.TextColumn = None,
-    prompt_column: rows.PromptColumn = None,
-    completion_column: rows.CompletionColumn = None,
-    messages_column: rows.MessagesColumn = None,
-    system_column: rows.SystemColumn = None,
-    max_length: rows.MaxLength = None,
-    chat_template: rows.ChatTemplate = True,
-    weights: options.Weights = "auto",
-    threads: options.Threads = None,
+    *,
+    rows: Rows,
+    compute: options.Compute,
     as_json: options.Json = False,
 ) -> None:
     """Measure a model's loss and perplexity on rows, read and masked as `finetune` does.

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Option
 
-from budwood.cli import data_options as rows
 from budwood.cli import options
+from budwood.cli.data_options import Rows
 from budwood.errors import InvalidArgumentError
 from budwood.terminal import printable
 
@@ -21,15 +21,8 @@ def command(
     dry_run: Annotated[
         bool, Option("--dry-run", help="Check the data, show a row and its loss tokens, and stop.")
     ] = False,
-    format: rows.Format = "auto",
-    sample_by: rows.SampleBy = "line",
-    text_column: rows.TextColumn = None,
-    prompt_column: rows.PromptColumn = None,
-    completion_column: rows.CompletionColumn = None,
-    messages_column: rows.MessagesColumn = None,
-    system_column: rows.SystemColumn = None,
-    max_length: rows.MaxLength = None,
-    chat_template: rows.ChatTemplate = True,
+    *,
+    rows: Rows,
     rank: Annotated[int | None, Option(help="LoRA's rank.  [default: 8]")] = None,
     alpha: Annotated[float | None, Option(help="LoRA's alpha.  [default: twice the rank]")] = None,
     dropout: Annotated[float, Option(help="Dropout on LoRA's input.")] = 0.0,
@@ -44,7 +37,6 @@ def command(
     dora: Annotated[bool, Option("--dora", "--use-dora", help="Learn each output's magnitude too.")] = False,
     adapter: Annotated[str | None, Option(help="A PEFT adapter to train further.")] = None,
     full: Annotated[bool, Option("--full", help="Train every weight, and save a whole model.")] = False,
-    weights: options.Weights = "auto",
     lr: Annotated[float | None, Option(help="Peak learning rate.  [default: 5e-4; 5e-5 with --full]")] = None,
     batch_size: Annotated[int, Option(help="Rows in a batch, over all ranks.")] = 4,
     accumulate: Annotated[int, Option(help="Batches behind each update.")] = 1,
@@ -77,7 +69,7 @@ def command(
     checkpointing: Annotated[
         bool, Option("--checkpointing", help="Compute activations twice, to hold far fewer.")
     ] = False,
-    threads: options.Threads = None,
+    compute: options.Compute,
     workers: Annotated[int, Option(help="Threads that read and tokenise rows ahead.")] = 1,
 ) -> None:
     """Train a LoRA adapter, or a whole model, on your own data.

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from budwood.cli import answering, options, serving_options
+from budwood.cli import options, serving_options
 
 
 def command(
@@ -22,20 +22,16 @@ def command(
     api_key: Annotated[
         str | None, Option(envvar="BUDWOOD_API_KEY", help="Requests must present this as their bearer token.")
     ] = None,
-    max_running: serving_options.MaxRunning = 64,
     max_queued: Annotated[
         int, Option(min=1, help="Most prompts that wait; one more gets status 429.")
     ] = 1024,
     max_step_tokens: Annotated[
         int, Option(min=1, help="Most tokens in one step; fewer keep streams smooth beside long prompts.")
     ] = 512,
-    max_length: serving_options.MaxLength = None,
-    kv_memory: serving_options.KvMemory = None,
     prefix_cache: Annotated[bool, Option(help="Reuse the work on prompts that begin alike.")] = True,
-    draft: answering.Draft = None,
-    weights: options.Weights = "auto",
-    kv: options.Kv = "f16",
-    threads: options.Threads = None,
+    *,
+    capacity: serving_options.Capacity,
+    engine: options.Engine,
 ) -> None:
     """Serve a model and its adapters through the OpenAI API.
 
@@ -46,19 +42,8 @@ def command(
 
     check_setup(api_key)
     adapters = serving_options.named_adapters(adapter)
-    limits = serving_options.scheduler_limits(
-        max_length, kv_memory, max_running=max_running, max_queued=max_queued, max_step_tokens=max_step_tokens
-    )
+    limits = capacity.limits(max_queued=max_queued, max_step_tokens=max_step_tokens)
     with bind(host, port) as listener:
-        llm = LLM(
-            model,
-            weights=weights,
-            kv=kv,
-            adapters=adapters,
-            draft=draft,
-            prefix_cache=prefix_cache,
-            threads=threads,
-            limits=limits,
-        )
+        llm = LLM(model, adapters=adapters, prefix_cache=prefix_cache, limits=limits, **vars(engine))
         gc.freeze()  # or each full collection would walk the libraries' objects while every stream waits
         serve_on(listener, llm, name or model, api_key)

@@ -1,5 +1,6 @@
 """The options that `serve` and `batch` share."""
 
+from dataclasses import dataclass
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,14 +11,29 @@ from budwood.errors import InvalidArgumentError
 if TYPE_CHECKING:
     from budwood.generation import SchedulerLimits
 
-MaxRunning = Annotated[int, Option(min=1, help="Most sequences in one batch.")]
-MaxLength = Annotated[
-    int | None, Option(min=2, help="Most tokens of a prompt and its answer.  [default: the model's context]")
-]
-KvMemory = Annotated[
-    int | None,
-    Option(min=1, metavar="MIB", help="Memory for the KV cache, taken as it is used.  [default: 1024]"),
-]
+
+@dataclass(frozen=True)
+class Capacity:
+    """How much the scheduler takes on."""
+
+    max_running: Annotated[int, Option(min=1, help="Most sequences in one batch.")] = 64
+    max_length: Annotated[
+        int | None,
+        Option(min=2, help="Most tokens of a prompt and its answer.  [default: the model's context]"),
+    ] = None
+    kv_memory: Annotated[
+        int | None,
+        Option(min=1, metavar="MIB", help="Memory for the KV cache, taken as it is used.  [default: 1024]"),
+    ] = None
+
+    def limits(self, **others: int) -> "SchedulerLimits":
+        """These options, with further limits."""
+        from budwood.generation import SchedulerLimits
+
+        kv_bytes = self.kv_memory and self.kv_memory << 20
+        return SchedulerLimits(
+            max_running=self.max_running, max_sequence_length=self.max_length, kv_bytes=kv_bytes, **others
+        )
 
 
 def named_adapters(given: list[str] | None) -> dict[str, str]:
@@ -33,10 +49,3 @@ def named_adapters(given: list[str] | None) -> dict[str, str]:
             raise InvalidArgumentError(f"two adapters are called {name!r}; give each its own NAME=PATH")
         adapters[name] = path
     return adapters
-
-
-def scheduler_limits(max_length: int | None, kv_memory: int | None, **limits: int) -> "SchedulerLimits":
-    """The limits that the options stand for."""
-    from budwood.generation import SchedulerLimits
-
-    return SchedulerLimits(max_sequence_length=max_length, kv_bytes=kv_memory and kv_memory << 20, **limits)
