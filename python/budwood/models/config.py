@@ -59,6 +59,10 @@ class Config(Mapping[str, Any]):
             self.reject(name, "a positive number")
         return float(value)
 
+    def optional_number(self, name: str) -> float | None:
+        """A positive number, or None if the field is absent."""
+        return self.number(name) if self.has(name) else None
+
     def flag(self, name: str, default: bool = False) -> bool:
         """True or false."""
         value = self._value(name, default)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
 
-from budwood import _core, nn
+from budwood import nn
 from budwood.models.causal_lm import CausalLM
 from budwood.models.config import Config
 from budwood.models.layers import (
@@ -13,10 +13,10 @@ from budwood.models.layers import (
     ForwardContext,
     GatedMLP,
     HeadNorm,
+    Renamable,
     embedding,
     read_windows,
 )
-from budwood.models.layers.placeholders import Renamable
 from budwood.tensors import Tensor
 
 __all__ = [
@@ -72,7 +72,7 @@ class Decoder(Renamable):
     def embed(self, ctx: ForwardContext) -> Tensor:
         """The first layer's input."""
         x = nn.embed_tokens(self.embed_tokens, ctx.batch)
-        return x if self.embedding_scale is None else _core.binary(_core.Binary.mul, x, self.embedding_scale)
+        return x if self.embedding_scale is None else x * self.embedding_scale
 
     def forward(self, ctx: ForwardContext) -> Tensor:
         """The hidden state of each logit row."""

@@ -15,10 +15,7 @@ class LMHead:
     def logits(self, projection: nn.Linear, hidden: Tensor, batch: nn.Batch | None) -> Tensor:
         """[rows, vocabulary]. With a batch, the rows are its logit rows, and its adapters apply."""
         logits: Tensor = projection(hidden) if batch is None else nn.project(hidden, (projection,), batch)[0]
-        if self.softcap is None:
-            return logits
-        bounded = _core.unary(_core.Unary.tanh, _core.binary(_core.Binary.div, logits, self.softcap))
-        return _core.binary(_core.Binary.mul, bounded, self.softcap)
+        return logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap
 
     def loss(self, projection: nn.Linear, hidden: Tensor, batch: nn.Batch, targets: Tensor) -> Tensor:
         """The summed cross-entropy."""

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from budwood import _core
 from budwood.models.config import Config
 from budwood.models.decoder import DecoderLayer, DecoderLM, DecoderSpec, read_windows
 from budwood.models.layers import ForwardContext
@@ -21,9 +20,8 @@ class Gemma3Layer(DecoderLayer):
     def forward(self, x: Tensor, ctx: ForwardContext) -> Tensor:
         """[tokens, width] in and out; the last layer returns the logit rows only."""
         change = self.post_attention_layernorm(self.self_attn(self.input_layernorm(x), ctx))
-        x = _core.binary(_core.Binary.add, ctx.needed(x, self.index), change)
-        change = self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x), ctx))
-        return _core.binary(_core.Binary.add, x, change)
+        x = ctx.needed(x, self.index) + change
+        return x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x), ctx))
 
 
 class Gemma3(DecoderLM):
@@ -52,16 +50,13 @@ class Gemma3(DecoderLM):
         period = config.count("sliding_window_pattern", 6)
         windows = read_windows(config, lambda layer: (layer + 1) % period != 0)
         local = read_rotary(config, spec.head_dim, local=True)
-        bias, capped = config.flag("attention_bias"), config.has("final_logit_softcapping")
         return replace(
-            spec,
+            spec.with_attention_bias(config),
             windows=windows,
             rotaries=[local if window else spec.rotaries[0] for window in windows],
             attention_scale=config.number("query_pre_attn_scalar", 256) ** -0.5,
-            qkv_bias=bias,
-            output_bias=bias,
             qk_norm=True,
             norm_offset=1.0,
             embedding_scale=spec.width**0.5,
-            logit_softcap=config.number("final_logit_softcapping") if capped else None,
+            logit_softcap=config.optional_number("final_logit_softcapping"),
         )

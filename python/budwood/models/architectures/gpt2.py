@@ -70,7 +70,7 @@ class _Transformer(nn.Module):
 
     def forward(self, ctx: ForwardContext) -> Tensor:
         tokens, positions = nn.embed_tokens(self.wte, ctx.batch), nn.embed_positions(self.wpe, ctx.batch)
-        x: Tensor = self.ln_f(ctx.run(self.h, _core.binary(_core.Binary.add, tokens, positions)))
+        x: Tensor = self.ln_f(ctx.run(self.h, tokens + positions))
         return x
 
 

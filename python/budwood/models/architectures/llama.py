@@ -15,7 +15,4 @@ class Llama(DecoderLM):
     @staticmethod
     def describe(config: Config) -> DecoderSpec:
         """One switch gives all of attention biases, and another the MLP."""
-        bias = config.flag("attention_bias")
-        return replace(
-            DecoderSpec.read(config), qkv_bias=bias, output_bias=bias, mlp_bias=config.flag("mlp_bias")
-        )
+        return replace(DecoderSpec.read(config).with_attention_bias(config), mlp_bias=config.flag("mlp_bias"))

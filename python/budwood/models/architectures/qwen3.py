@@ -16,5 +16,4 @@ class Qwen3(DecoderLM):
     @staticmethod
     def describe(config: Config) -> DecoderSpec:
         """The norms take the place of Qwen2's biases."""
-        bias = config.flag("attention_bias")
-        return replace(Qwen2.describe(config), qk_norm=True, qkv_bias=bias, output_bias=bias)
+        return replace(Qwen2.describe(config).with_attention_bias(config), qk_norm=True)

@@ -3,7 +3,14 @@
 from budwood.models.layers.attention import Attention, HeadNorm
 from budwood.models.layers.context import ForwardContext
 from budwood.models.layers.mlp import GatedMLP
-from budwood.models.layers.placeholders import MAX_LAYERS, MAX_WIDTH, embedding, linear, placeholder
+from budwood.models.layers.placeholders import (
+    MAX_LAYERS,
+    MAX_WIDTH,
+    Renamable,
+    embedding,
+    linear,
+    placeholder,
+)
 from budwood.models.layers.spec import ACTIVATIONS, DecoderSpec, read_layer_types, read_windows
 
 Pass = ForwardContext  # its name in 0.1.0
@@ -18,6 +25,7 @@ __all__ = [
     "GatedMLP",
     "HeadNorm",
     "Pass",
+    "Renamable",
     "embedding",
     "linear",
     "placeholder",

@@ -1,7 +1,7 @@
 """The sizes and options of a decoder's layers, as read from its config."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from budwood import _core, nn
@@ -71,6 +71,11 @@ class DecoderSpec:
             rotaries=[rotary] * layers,
             windows=[0] * layers,
         )
+
+    def with_attention_bias(self, config: Config) -> Self:
+        """With biases on all four of attention's projections, or on none, as `attention_bias` says."""
+        bias = config.flag("attention_bias")
+        return replace(self, qkv_bias=bias, output_bias=bias)
 
     def norm(self) -> nn.RMSNorm:
         """A norm of the hidden state, of this architecture's kind."""
