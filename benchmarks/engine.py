@@ -146,11 +146,11 @@ def report_speculation(title: str, plain: LLM, speculating: LLM, repeats: int, n
         slow, fast = alternate(sides, repeats)
         if slow != fast:
             raise SystemExit(f"speculation changed the answer to: {question}")
-        without, with_guesses = (median(map(decode_rate, results)) for results in (slow, fast))
+        without, with_drafts = (median(map(decode_rate, results)) for results in (slow, fast))
         whole = median(result.seconds for result in slow) / median(result.seconds for result in fast)
-        guesses = f"{fast[0].speculation.accepted}/{fast[0].speculation.proposed}"
-        ratios = f"{with_guesses / without:>7.2f}x{whole:>7.2f}x"
-        print(f"{name:<30}{without:>12.1f}{with_guesses:>12.1f}{ratios}{guesses:>12}")
+        drafts = f"{fast[0].speculation.accepted}/{fast[0].speculation.proposed}"
+        ratios = f"{with_drafts / without:>7.2f}x{whole:>7.2f}x"
+        print(f"{name:<30}{without:>12.1f}{with_drafts:>12.1f}{ratios}{drafts:>12}")
 
 
 def main() -> None:

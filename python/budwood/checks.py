@@ -4,9 +4,11 @@ import math
 import numbers
 import operator
 import reprlib
-from typing import Any
+from typing import Any, TypeVar
 
 from budwood.errors import DTypeError, InvalidArgumentError, OutOfRangeError
+
+_Settings = TypeVar("_Settings")
 
 
 def refusal(name: str, expected: str, value: object) -> InvalidArgumentError:
@@ -34,6 +36,15 @@ def flag(name: str, value: Any) -> bool:
     if value not in (None, True, False):
         raise refusal(name, "True or False", value)
     return bool(value)
+
+
+def instance_or_default(name: str, value: object, kind: type[_Settings]) -> _Settings:
+    """An object of this class, and its default one if it is unset."""
+    if value is None:
+        return kind()
+    if not isinstance(value, kind):
+        raise refusal(name, f"a {kind.__name__}", value)
+    return value
 
 
 def token_ids(name: str, ids: Any, vocab_size: int) -> list[int]:

@@ -3,13 +3,13 @@
 import dataclasses
 import threading
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Literal
 
-from budwood import _core
-from budwood.checks import refusal, whole_number
+from budwood.checks import instance_or_default, refusal, whole_number
 from budwood.errors import QueueFullError, StateError
-from budwood.generation.config import GenerateConfig, Prompt, model_defaults
+from budwood.generation.config import GenerateConfig, Prompt, model_defaults, with_defaults
 from budwood.generation.engine.executor import Executor
 from budwood.generation.engine.input_processor import InputProcessor, LengthLimit
 from budwood.generation.engine.interrupts import DeferredInterrupt
@@ -27,6 +27,8 @@ from budwood.generation.engine.scheduler import Proposer, Scheduler
 from budwood.generation.results import Completion, RequestId, SchedulerStats, Update
 from budwood.generation.speculation.drafters import LookupDrafter, ModelDrafter, SpeculativeConfig
 from budwood.models.tokenizer import Tokenizer
+from budwood.tensors.grad_mode import no_grad
+from budwood.tensors.threads import thread_limit
 
 
 class BatchScheduler:
@@ -62,29 +64,31 @@ class BatchScheduler:
         defaults: GenerateConfig | None = None,
         adapters: Mapping[str, BoundAdapter] | None = None,
     ) -> None:
-        _check_parts(model, limits, draft, speculation)
-        self.limits = limits = limits or SchedulerLimits()
+        self.limits = limits = instance_or_default("limits", limits, SchedulerLimits)
+        speculation = instance_or_default("speculation", speculation, SpeculativeConfig)
         self._threads = None if threads is None else whole_number("threads", threads, least=1)
 
+        if isinstance(draft, str) and draft != "lookup":
+            raise refusal("draft", 'a model or "lookup"', draft)
         models = [model] if draft is None or isinstance(draft, str) else [model, draft]
+        for role, each in zip(("model", "draft"), models, strict=False):
+            check_model(role, each)
         limit = _length_limit(model, limits, pages=0)
         pages = count_pages(models, kv, limits.kv_bytes, limit.tokens if limit else 0)
         self._runners = [ModelRunner(each, pages, kv, prefix_cache) for each in models]
         runner = self._runners[0]
         proposer: Proposer | None = None
-        speculation = speculation or SpeculativeConfig()
         if draft == "lookup":
             proposer = LookupDrafter(speculation, model)
         elif draft is not None:
             proposer = ModelDrafter(speculation, self._runners[1], model, limits.max_step_tokens)
 
-        self._limit = _length_limit(model, limits, runner.page_counts()[0])
-        defaults = defaults or model_defaults(model, tokenizer)
+        limit = _length_limit(model, limits, runner.page_counts()[0])
+        defaults = with_defaults(defaults or model_defaults(model, tokenizer), None)
         adapters = {} if adapters is None else adapters
-        self._inputs = InputProcessor(model.vocab_size, self._limit, tokenizer, defaults, adapters)
-        self._stats = SchedulerStats()
-        self._scheduler = Scheduler(runner, proposer, limits, self._stats)
-        self._executor = Executor(self._scheduler, runner, proposer, self._stats)
+        self.inputs = InputProcessor(model.vocab_size, limit, tokenizer, defaults, adapters)
+        self._scheduler = Scheduler(runner, proposer, limits)
+        self._executor = Executor(self._scheduler)
 
         self._cancelled: deque[Request] = deque()
         self._queue_lock = threading.Lock()
@@ -109,7 +113,7 @@ class BatchScheduler:
     @property
     def max_sequence_length(self) -> int | None:
         """The most tokens, prompt included, that the model, the limits and the cache all allow."""
-        return self._limit.tokens if self._limit else None
+        return self.inputs.limit.tokens if self.inputs.limit else None
 
     def submit(
         self,
@@ -123,18 +127,12 @@ class BatchScheduler:
 
         Without `stream`, each sample gets a single update, at its end.
         """
-        request = self.make_request(prompt, config, adapter=adapter, stream=stream)
+        request = self.inputs.make_request(prompt, config, adapter, stream)
         self.add_requests([request])
         return request.id
 
-    def make_request(
-        self, prompt: Prompt, config: GenerateConfig | None, *, adapter: str | None, stream: bool
-    ) -> Request:
-        """The first half of `submit`: tokenize and check, which can be slow and takes no lock."""
-        return self._inputs.make_request(prompt, config, adapter, stream)
-
     def add_requests(self, requests: Sequence[Request]) -> None:
-        """The second half of `submit`: queue all of the requests, or none."""
+        """Queue all of these requests from `inputs`, or none."""
         with self._queue_lock:
             if self.queued_count + len(requests) > self.limits.max_queued:
                 raise QueueFullError(
@@ -157,14 +155,8 @@ class BatchScheduler:
 
     def step(self) -> list[Update]:
         """Run the model once, and return what that added to each sample. Ctrl-C takes effect at its end."""
-        if self._stepping_thread == threading.get_ident():
-            raise StateError("a scheduler cannot be stepped from inside one of its own steps")
-        with DeferredInterrupt():
-            try:
-                with self._step_lock:
-                    self._step()
-            finally:
-                self._drop_cancelled_if_free()
+        with DeferredInterrupt(), self._exclusive(), no_grad(), thread_limit(self._threads):
+            self._executor.step()
         updates, self._executor.updates = self._executor.updates, []
         return updates
 
@@ -180,7 +172,7 @@ class BatchScheduler:
 
     def stats(self) -> SchedulerStats:
         """A snapshot of the counters. A draft model's pages count too."""
-        stats = dataclasses.replace(self._stats, queued=self.queued_count, active=self.active_count)
+        stats = dataclasses.replace(self._scheduler.stats, queued=self.queued_count, active=self.active_count)
         stats.speculation = dataclasses.replace(stats.speculation)
         counts = zip(*(runner.page_counts() for runner in self._runners), strict=True)
         stats.kv_pages, stats.kv_pages_used, stats.kv_pages_cached = map(sum, counts)
@@ -188,28 +180,29 @@ class BatchScheduler:
 
     def clear_cache(self) -> None:
         """Forget all cached prefixes and return their memory. Do so after changing the model's weights."""
-        with self._step_lock:
+        with self._exclusive():
             for runner in self._runners:
                 runner.clear()
-        self._drop_cancelled_if_free()
 
-    def _step(self) -> None:
-        self._stepping_thread = threading.get_ident()
-        gradients = _core.set_grad_enabled(False)
-        threads = _core.set_thread_limit(self._threads) if self._threads else None
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        if self._stepping_thread == threading.get_ident():
+            raise StateError("a scheduler cannot be stepped or cleared from inside one of its own steps")
         try:
-            self._drop_cancelled()
-            self._executor.step()
+            with self._step_lock:
+                self._stepping_thread = threading.get_ident()
+                try:
+                    self._drop_cancelled()
+                    yield
+                finally:
+                    self._stepping_thread = None
         finally:
-            self._stepping_thread = None
-            _core.set_grad_enabled(gradients)
-            if threads is not None:
-                _core.set_thread_limit(threads)
+            self._drop_cancelled_if_free()
 
     def _drop_cancelled(self) -> None:
         while self._cancelled:
             self._scheduler.remove(self._cancelled.popleft())
-            self._stats.cancelled += 1
+            self._scheduler.stats.cancelled += 1
 
     def _drop_cancelled_if_free(self) -> None:
         while self._cancelled and self._step_lock.acquire(blocking=False):
@@ -217,18 +210,6 @@ class BatchScheduler:
                 self._drop_cancelled()
             finally:
                 self._step_lock.release()
-
-
-def _check_parts(model: object, limits: object, draft: object, speculation: object) -> None:
-    check_model("model", model)
-    if not isinstance(limits, SchedulerLimits | None):
-        raise refusal("limits", "a SchedulerLimits", limits)
-    if not isinstance(speculation, SpeculativeConfig | None):
-        raise refusal("speculation", "a SpeculativeConfig", speculation)
-    if isinstance(draft, str) and draft != "lookup":
-        raise refusal("draft", 'a model or "lookup"', draft)
-    if not isinstance(draft, str | None):
-        check_model("draft", draft)
 
 
 def _length_limit(model: AutoregressiveModel, limits: SchedulerLimits, pages: int) -> LengthLimit | None:

@@ -133,8 +133,9 @@ def with_defaults(config: GenerateConfig | None, defaults: GenerateConfig | None
     return GenerateConfig(**_given(defaults) | _given(config))
 
 
-def single_sample(config: GenerateConfig, hint: str) -> GenerateConfig:
-    """Refuse several samples where one result is returned."""
+def single_sample(config: GenerateConfig | None, settings: Mapping[str, Any], hint: str) -> GenerateConfig:
+    """`with_settings`, for a call that returns one result."""
+    config = with_settings(config, settings)
     if config.n not in (None, 1):
         raise InvalidArgumentError(f"this call returns one result, so n cannot be {config.n!r}; {hint}")
     return config

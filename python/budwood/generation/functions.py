@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from budwood.generation.batch_scheduler import BatchScheduler
-from budwood.generation.config import GenerateConfig, single_sample, with_settings
+from budwood.generation.config import GenerateConfig, single_sample
 from budwood.generation.engine.runner import AutoregressiveModel
 from budwood.generation.loop import EngineLoop
 from budwood.generation.results import Completion
@@ -19,12 +19,12 @@ def generate(
     kv: Literal["f16", "f32"] = "f16",
 ) -> Completion:
     """Continue the token ids. Nothing is kept from one call to the next."""
-    return _complete(BatchScheduler(model, kv=kv, prefix_cache=False), ids, config)
+    return generate_speculative(model, None, ids, config, kv=kv)
 
 
 def generate_speculative(
     target: AutoregressiveModel,
-    draft: AutoregressiveModel | Literal["lookup"],
+    draft: AutoregressiveModel | Literal["lookup"] | None,
     ids: Sequence[int],
     config: GenerateConfig | None = None,
     speculation: SpeculativeConfig | None = None,
@@ -36,9 +36,5 @@ def generate_speculative(
     The result's `speculation` says how many were.
     """
     scheduler = BatchScheduler(target, draft=draft, speculation=speculation, kv=kv, prefix_cache=False)
-    return _complete(scheduler, ids, config)
-
-
-def _complete(scheduler: BatchScheduler, ids: Sequence[int], config: GenerateConfig | None) -> Completion:
-    config = single_sample(with_settings(config, {}), "use a BatchScheduler")
+    config = single_sample(config, {}, "use a BatchScheduler")
     return EngineLoop(scheduler).submit([(ids, None)], config, stream=False).result()[0]

@@ -1,6 +1,7 @@
 """A model with its tokenizer, adapters and scheduler, ready for text."""
 
 import dataclasses
+import functools
 import hashlib
 import numbers
 import os
@@ -10,17 +11,10 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from budwood.checks import refusal, whole_number
+from budwood.checks import instance_or_default, refusal, whole_number
 from budwood.errors import DownloadError, InvalidArgumentError, NotFoundError
 from budwood.generation.batch_scheduler import BatchScheduler
-from budwood.generation.config import (
-    GenerateConfig,
-    Logits,
-    Prompt,
-    model_defaults,
-    single_sample,
-    with_settings,
-)
+from budwood.generation.config import GenerateConfig, Logits, Prompt, single_sample, with_settings
 from budwood.generation.engine.input_processor import find_adapter
 from budwood.generation.engine.limits import SchedulerLimits
 from budwood.generation.engine.runner import AutoregressiveModel, BoundAdapter, check_kv
@@ -43,14 +37,11 @@ class LLM:
     Args:
         model: A Hugging Face model's name, or its folder.
         weights: How to hold the weights; "auto" keeps them as stored.
-        kv: The precision of keys and values.
         adapters: PEFT folders to load, by the names that requests will use.
         draft: To speculate with: "lookup", or a smaller model with the same tokenizer (a name, a folder, an
             `LLM` or an `AutoregressiveModel`).
-        speculation: How to speculate.
-        prefix_cache: Keep the keys and values of past requests for those that begin alike.
-        threads: Most threads to use.
         limits: Bounds on work and memory. A call may hold more prompts than `max_queued`.
+        kv, speculation, prefix_cache, threads: As for a `BatchScheduler`.
 
     Attributes:
         model: The `CausalLM`.
@@ -72,21 +63,26 @@ class LLM:
     ) -> None:
         if not isinstance(adapters, Mapping | None):
             raise refusal("adapters", 'a mapping such as {"name": folder}', adapters)
-        if not isinstance(limits, SchedulerLimits | None):
-            raise refusal("limits", "a SchedulerLimits", limits)
+        self._limits = instance_or_default("limits", limits, SchedulerLimits)
         check_kv(kv)
         self._threads = None if threads is None else whole_number("threads", threads, least=1)
         with thread_limit(self._threads):
             self.model, self.tokenizer = load_model_and_tokenizer(model, weights)
-            self._draft = _load_draft(draft, weights, self.tokenizer)
-        self._kv = kv
-        self._speculation = speculation
-        self._prefix_cache = prefix_cache
-        self._limits = limits or SchedulerLimits()
-        self._defaults = model_defaults(self.model, self.tokenizer)
+            draft_model = _load_draft(draft, weights, self.tokenizer)
         self._adapters: dict[str, BoundAdapter] = {}
         for name, path in (adapters or {}).items():
             self.load_adapter(name, path)
+        self._new_scheduler = functools.partial(
+            BatchScheduler,
+            self.model,
+            draft=draft_model,
+            speculation=speculation,
+            kv=kv,
+            prefix_cache=prefix_cache,
+            threads=threads,
+            tokenizer=self.tokenizer,
+            adapters=self._adapters,
+        )
         self._loop = EngineLoop(self.scheduler(dataclasses.replace(self._limits, max_queued=sys.maxsize)))
 
     @property
@@ -139,9 +135,7 @@ class LLM:
         **settings: Any,
     ) -> Completion:
         """The assistant's next turn after messages such as {"role": "user", "content": "Hello"}."""
-        config = single_sample(
-            with_settings(config, settings), "use generate([llm.encode_chat(messages)], n=...)"
-        )
+        config = single_sample(config, settings, "use generate([llm.encode_chat(messages)], n=...)")
         return self.generate([self.encode_chat(messages, chat_template_kwargs)], config, adapter=adapter)[0]
 
     def stream(
@@ -183,18 +177,7 @@ class LLM:
 
     def scheduler(self, limits: SchedulerLimits | None = None) -> BatchScheduler:
         """A scheduler for you to step, with its own KV cache. It shares the weights and the adapters."""
-        return BatchScheduler(
-            self.model,
-            limits or self._limits,
-            draft=self._draft,
-            speculation=self._speculation,
-            kv=self._kv,
-            prefix_cache=self._prefix_cache,
-            threads=self._threads,
-            tokenizer=self.tokenizer,
-            defaults=self._defaults,
-            adapters=self._adapters,
-        )
+        return self._new_scheduler(limits or self._limits)
 
     def stats(self) -> SchedulerStats:
         """The counters of the scheduler behind `generate`, `chat`, `stream` and `logits`."""

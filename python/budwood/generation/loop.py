@@ -47,17 +47,13 @@ class RequestHandle:
         """Stop whatever work remains."""
         with DeferredInterrupt():
             for request_id in self._first_choices:
-                self._loop._remove(request_id)
+                if self._loop._handles.pop(request_id, None):
+                    self._loop.scheduler.cancel(request_id)
             self.done = True
 
     def result(self) -> list[Completion]:
         """Step the loop until every choice has finished, and return them in order."""
-        try:
-            self._loop._run_until(lambda: self.done)
-        finally:
-            self.cancel()
-        if self.error:
-            raise self.error
+        deque(self._read(), maxlen=0)
         return [self.completions[choice] for choice in sorted(self.completions)]
 
     def updates(self) -> Generator[Update, None, None]:
@@ -69,11 +65,11 @@ class RequestHandle:
     def _read(self) -> Generator[Update | None, None, None]:
         try:
             yield None
-            while True:
-                self._loop._run_until(lambda: bool(self._updates) or self.done)
-                if not self._updates:
-                    break
-                yield self._updates.popleft()[1]
+            while not self.done or self._updates:
+                if self._updates:
+                    yield self._updates.popleft()[1]
+                else:
+                    self._loop.step(lambda: self.done or bool(self._updates))
         finally:
             self.cancel()
         if self.error:
@@ -88,10 +84,6 @@ class RequestHandle:
             self.completions[choice] = update.completion
             if len(self.completions) == self._choices:
                 self.cancel()
-
-    def _fail(self, error: Exception) -> None:
-        self.error = error
-        self.cancel()
 
 
 class EngineLoop:
@@ -111,12 +103,9 @@ class EngineLoop:
         self, prompts: Iterable[tuple[Prompt, str | None]], config: GenerateConfig | None, *, stream: bool
     ) -> RequestHandle:
         """Check the prompts, each with its adapter's name, and queue all of them or none."""
-        make = self.scheduler.make_request
-        return self.add([make(prompt, config, adapter=name, stream=stream) for prompt, name in prompts])
-
-    def add(self, requests: Sequence[Request]) -> RequestHandle:
-        """Queue requests from the scheduler's `make_request`, which all have the same `n` and `stream`."""
-        handle = RequestHandle(self, requests, stream=any(request.stream for request in requests))
+        make = self.scheduler.inputs.make_request
+        requests = [make(prompt, config, adapter, stream) for prompt, adapter in prompts]
+        handle = RequestHandle(self, requests, stream)
         try:
             with DeferredInterrupt():
                 self._handles.update((request.id, handle) for request in requests)
@@ -126,10 +115,6 @@ class EngineLoop:
             raise
         self._submitted.set()
         return handle
-
-    def step(self) -> list[RequestHandle]:
-        """Run one step, and return the handles that it changed."""
-        return self._step_unless(lambda: False)
 
     @contextmanager
     def in_background(self, on_step: Callable[[list[RequestHandle]], None]) -> Iterator[None]:
@@ -153,12 +138,8 @@ class EngineLoop:
             self._submitted.set()
             thread.join()
 
-    def _run_until(self, ready: Callable[[], bool]) -> None:
-        while not ready():
-            self._step_unless(ready)
-
-    def _step_unless(self, ready: Callable[[], bool]) -> list[RequestHandle]:
-        """Step once no other thread does, unless their steps have made `ready` true by then."""
+    def step(self, ready: Callable[[], bool] = lambda: False) -> list[RequestHandle]:
+        """Step once no other thread does, unless `ready` is true by then. Returns the changed handles."""
         thread = threading.get_ident()
         if self._stepping_thread == thread:
             raise StateError("an LLM cannot be used from inside one of its own steps; make a second LLM")
@@ -191,10 +172,7 @@ class EngineLoop:
                 changed[handle] = None
         for request_id, failure in errors.items():
             if handle := self._handles.get(request_id):
-                handle._fail(failure)
+                handle.error = failure
+                handle.cancel()
                 changed[handle] = None
         return list(changed)
-
-    def _remove(self, request_id: RequestId) -> None:
-        if self._handles.pop(request_id, None):
-            self.scheduler.cancel(request_id)

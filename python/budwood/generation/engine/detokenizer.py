@@ -47,6 +47,3 @@ class Detokenizer:
             safe += 1
         self._held = text[safe:]
         return text[:safe]
-
-
-TextStream = Detokenizer

@@ -4,9 +4,8 @@ from collections import deque
 
 from budwood.errors import OutOfMemoryError
 from budwood.generation.engine.request import Request, Sample
-from budwood.generation.engine.runner import ModelRunner
-from budwood.generation.engine.scheduler import Proposer, ScheduledSample, Scheduler
-from budwood.generation.results import Completion, RequestId, SchedulerStats, Update
+from budwood.generation.engine.scheduler import ScheduledSample, Scheduler
+from budwood.generation.results import Completion, RequestId, Update
 from budwood.generation.sampling.sampler import sample_tokens, token_logprobs
 from budwood.tensors import Tensor
 
@@ -21,17 +20,12 @@ class Executor:
         updates: What the steps have added to samples, until the caller takes it. So too `finished`, `failed`.
     """
 
-    def __init__(
-        self, scheduler: Scheduler, runner: ModelRunner, proposer: Proposer | None, stats: SchedulerStats
-    ) -> None:
+    def __init__(self, scheduler: Scheduler) -> None:
         self.unfinished: dict[RequestId, Request] = {}
         self.updates: list[Update] = []
         self.finished: deque[Completion] = deque()
         self.failed: deque[tuple[RequestId, Exception]] = deque()
         self._scheduler = scheduler
-        self._runner = runner
-        self._proposer = proposer
-        self._stats = stats
 
     def step(self) -> None:
         """Schedule a batch and run it."""
@@ -41,7 +35,7 @@ class Executor:
             if first:  # with nothing running, it could wait for ever
                 self._fail(first.request, OutOfMemoryError(_PAGES_HELD))
             return
-        self._stats.steps += 1
+        self._scheduler.stats.steps += 1
         samples = [item.sample for item in batch]
         try:
             self._forward(batch, samples)
@@ -52,18 +46,17 @@ class Executor:
     def _forward(self, batch: list[ScheduledSample], samples: list[Sample]) -> None:
         """Run the model. If it fails, run each sample alone, so that only the request at fault fails."""
         try:
-            logits = self._runner.forward([item.chunk() for item in batch])
+            logits = self._scheduler.runner.forward([item.chunk() for item in batch])
         except Exception as error:
             if len(batch) == 1 and not batch[0].draft:
                 self._fail(batch[0].sample.request, error)
                 return
+            for item in batch:
+                item.draft = []
+                if item.sample.context:
+                    self._forward([item], samples)
         else:
             self._process_logits(logits, batch, samples)
-            return
-        for item in batch:
-            item.draft = []
-            if item.sample.context:
-                self._forward([item], samples)
 
     def _process_logits(self, logits: Tensor, batch: list[ScheduledSample], samples: list[Sample]) -> None:
         pending: list[tuple[Sample, int, list[int]]] = []  # each with its row, and its draft from there on
@@ -93,7 +86,7 @@ class Executor:
             ]
         for item in batch:
             if item.draft and item.sample.context:
-                self._record_acceptance(item)
+                self._scheduler.record_acceptance(item)
 
     def _sample(self, logits: Tensor, pending: list[tuple[Sample, int, list[int]]]) -> None:
         tokens = sample_tokens(logits, [sample.sampling_input(row) for sample, row, _ in pending])
@@ -106,7 +99,7 @@ class Executor:
             except Exception as error:
                 self._fail(sample.request, error)
                 continue
-            self._stats.generated_tokens += 1
+            self._scheduler.stats.generated_tokens += 1
             if sample.request.logprobs is not None:
                 scored.append(sample)
                 queries.append((row, token, sample.request.logprobs))
@@ -114,21 +107,11 @@ class Executor:
             for sample, logprobs in zip(scored, token_logprobs(logits, queries), strict=True):
                 sample.add_logprobs(*logprobs)
 
-    def _record_acceptance(self, item: ScheduledSample) -> None:
-        assert self._proposer
-        sampled = item.sample.tokens[item.end :]
-        accepted = sum(token == drafted for token, drafted in zip(sampled, item.draft, strict=False))
-        self._proposer.record(item.sample, len(item.draft), accepted)
-        for stats in (item.sample.speculation, self._stats.speculation):
-            stats.proposed += len(item.draft)
-            stats.accepted += accepted
-            stats.rounds += 1
-
     def _commit(self, sample: Sample) -> None:
         """After a step, even an interrupted one: keep all but a sample's last token computed, and report."""
         request = sample.request
         if sample.context:
-            self._runner.settle(sample.context, len(sample.tokens) - 1)
+            self._scheduler.runner.settle(sample.context, len(sample.tokens) - 1)
         update = sample.take_update() if request.id in self.unfinished else None
         if update is None:
             return
@@ -142,11 +125,11 @@ class Executor:
     def _finish(self, request: Request) -> None:
         if self.unfinished.pop(request.id, None):
             self.finished.extend(sorted(request.completions, key=lambda completion: completion.index))
-            self._stats.finished += 1
+            self._scheduler.stats.finished += 1
         self._scheduler.remove(request)
 
     def _fail(self, request: Request, error: Exception) -> None:
         if self.unfinished.pop(request.id, None):
             self.failed.append((request.id, error))
-            self._stats.failed += 1
+            self._scheduler.stats.failed += 1
         self._scheduler.remove(request)

@@ -3,7 +3,8 @@
 import itertools
 import numbers
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,38 +31,31 @@ class LengthLimit(NamedTuple):
     source: str
 
 
+@dataclass
 class InputProcessor:
-    """Makes requests for one model. It may be used from any thread."""
+    """Makes requests for one model. That can be slow, but takes no lock, and any thread may do it."""
 
-    def __init__(
-        self,
-        vocab_size: int,
-        limit: LengthLimit | None,
-        tokenizer: Tokenizer | None,
-        defaults: GenerateConfig | None,
-        adapters: Mapping[str, BoundAdapter],
-    ) -> None:
-        self._vocab_size = vocab_size
-        self._limit = limit
-        self._tokenizer = tokenizer
-        self._defaults = with_defaults(defaults, None)
-        self._adapters = adapters
-        self._ids = itertools.count()
-        self._compilers: dict[frozenset[int], SchemaCompiler] = {}
+    vocab_size: int
+    limit: LengthLimit | None
+    tokenizer: Tokenizer | None
+    defaults: GenerateConfig
+    adapters: Mapping[str, BoundAdapter]
+    _ids: Iterator[int] = field(default_factory=itertools.count)
+    _compilers: dict[frozenset[int], SchemaCompiler] = field(default_factory=dict)
 
     def make_request(
         self, prompt: Prompt, config: GenerateConfig | None, adapter: str | None, stream: bool
     ) -> Request:
         """Check everything, and build the request with its samples."""
-        config = with_defaults(config, self._defaults)
+        config = with_defaults(config, self.defaults)
         tokens = self._tokens(prompt)
         prompt_logprobs = self._top_count("prompt_logprobs", config.prompt_logprobs)
         request = Request(
             id=RequestId(next(self._ids)),
             prompt=tokens,
             max_length=self._max_length(len(tokens), config.max_tokens),
-            adapter=find_adapter(self._adapters, adapter) if adapter is not None else None,
-            params=SamplingParams(config, self._vocab_size, len(tokens)),
+            adapter=find_adapter(self.adapters, adapter) if adapter is not None else None,
+            params=SamplingParams(config, self.vocab_size, len(tokens)),
             seed=int.from_bytes(os.urandom(7)) if config.seed is None else whole_number("seed", config.seed),
             end_tokens=self._model_end_tokens(config) | self._ids_of("stop_token_ids", config.stop_token_ids),
             logprobs=self._top_count("logprobs", config.logprobs),
@@ -73,7 +67,7 @@ class InputProcessor:
         stop = self._stop_strings(config.stop)
         constraint = self._constraint(config)
         for index in range(count):
-            text = Detokenizer(self._tokenizer, tokens, stop) if self._tokenizer else None
+            text = Detokenizer(self.tokenizer, tokens, stop) if self.tokenizer else None
             request.samples.append(Sample(request, index, text, constraint.copy() if constraint else None))
         request.unforked = request.samples[1:]
         return request
@@ -83,7 +77,7 @@ class InputProcessor:
             raise refusal("a prompt", "a string or a list of token ids", prompt)
         if isinstance(prompt, str):
             prompt = self._tokenizer_for("a text prompt").encode(prompt)
-        tokens = token_ids("the prompt", prompt, self._vocab_size)
+        tokens = token_ids("the prompt", prompt, self.vocab_size)
         if not tokens:
             raise InvalidArgumentError("the prompt is empty; it needs at least one token to continue from")
         return tokens
@@ -91,9 +85,9 @@ class InputProcessor:
     def _max_length(self, length: int, max_tokens: int | None) -> int:
         if max_tokens is not None:
             max_tokens = whole_number("max_tokens", max_tokens, least=0)
-        if self._limit is None:
+        if self.limit is None:
             return length + (_UNBOUNDED_MAX_TOKENS if max_tokens is None else max_tokens)
-        most, source = self._limit
+        most, source = self.limit
         if length + (max_tokens != 0) > most:
             raise InvalidArgumentError(
                 f"the prompt has {length} tokens, but {source} allows {most}, new tokens included; "
@@ -104,31 +98,30 @@ class InputProcessor:
     def _model_end_tokens(self, config: GenerateConfig) -> frozenset[int]:
         if flag("ignore_eos", config.ignore_eos):
             return frozenset()
-        if config.eos_token_id is None and self._tokenizer:
-            return frozenset(self._tokenizer.end_token_ids)
+        if config.eos_token_id is None and self.tokenizer:
+            return frozenset(self.tokenizer.end_token_ids)
         return self._ids_of("eos_token_id", config.eos_token_id)
 
     def _ids_of(self, name: str, ids: Any) -> frozenset[int]:
         if isinstance(ids, numbers.Integral):
             ids = [ids]
-        return frozenset(() if ids is None else token_ids(name, ids, self._vocab_size))
+        return frozenset(() if ids is None else token_ids(name, ids, self.vocab_size))
 
     def _top_count(self, name: str, count: int | None) -> int | None:
-        return None if count is None else min(whole_number(name, count, least=0), self._vocab_size)
+        return None if count is None else min(whole_number(name, count, least=0), self.vocab_size)
 
     def _scores(self, length: int, logprobs: int | None, logits: bool) -> PromptScores | None:
         if logprobs is None and not logits:
             return None
         scores = PromptScores(None if logprobs is None else [None], [None] if logprobs else None)
         try:
-            scores.logits = np.empty((length, self._vocab_size), np.float32) if logits else None
+            scores.logits = np.empty((length, self.vocab_size), np.float32) if logits else None
         except MemoryError as error:
             raise OutOfMemoryError(f"{error}; prompt_logprobs needs far less than all the logits") from None
         return scores
 
     def _stop_strings(self, stop: str | Sequence[str] | None) -> tuple[str, ...]:
-        if stop is None:
-            return ()
+        stop = () if stop is None else stop
         strings = tuple(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else (stop,)
         if not all(isinstance(string, str) and string for string in strings):
             raise refusal("stop", "a string or a list of strings, none of them empty", stop)
@@ -146,14 +139,14 @@ class InputProcessor:
             raise InvalidArgumentError("json_schema needs an end token to finish with; leave out ignore_eos")
         compiler = self._compilers.get(end_tokens)
         if compiler is None:
-            compiler = SchemaCompiler(tokenizer, self._vocab_size, sorted(end_tokens))
+            compiler = SchemaCompiler(tokenizer, self.vocab_size, sorted(end_tokens))
             self._compilers = {end_tokens: compiler}  # each is megabytes, and the end tokens rarely change
         return compiler.compile(dict(config.json_schema))
 
     def _tokenizer_for(self, purpose: str) -> Tokenizer:
-        if self._tokenizer is None:
+        if self.tokenizer is None:
             raise InvalidArgumentError(f"{purpose} needs a tokenizer; use LLM, or give the scheduler one")
-        return self._tokenizer
+        return self.tokenizer
 
 
 def find_adapter(adapters: Mapping[str, BoundAdapter], name: str) -> BoundAdapter:

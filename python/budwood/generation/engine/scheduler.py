@@ -55,21 +55,17 @@ class Scheduler:
         active: Those that have, with samples that are running or preempted.
     """
 
-    def __init__(
-        self, runner: ModelRunner, proposer: Proposer | None, limits: SchedulerLimits, stats: SchedulerStats
-    ) -> None:
+    def __init__(self, runner: ModelRunner, proposer: Proposer | None, limits: SchedulerLimits) -> None:
         self.waiting: deque[Request] = deque()
         self.active: set[Request] = set()
         self._running: list[Sample] = []
         self._preempted: deque[Sample] = deque()  # without a context; they go before `waiting`
-        self._runner = runner
+        self.runner = runner
         self._proposer = proposer
         self._limits = limits
-        self._stats = stats
+        self.stats = SchedulerStats()
         self._max_rows = max(1, _STEP_LOGITS_BYTES // (4 * runner.model.vocab_size))
-        self._token_budget = 0  # these three describe the step being scheduled
-        self._row_budget = 0
-        self._pages = 0
+        self._token_budget = self._row_budget = self._pages = 0  # of the step being scheduled
 
     def schedule(self) -> list[ScheduledSample]:
         """Spend one step's tokens: on running samples, then on waiting ones, then on draft tokens."""
@@ -78,7 +74,7 @@ class Scheduler:
         while self._token_budget and (len(batch) < len(self._running) or self._admit()):
             item = self._next_chunk(self._running[len(batch)])
             pages = item.context.pages_needed(item.end - item.start)
-            if pages and not self._runner.make_room(self._pages + pages):
+            if pages and not self.runner.make_room(self._pages + pages):
                 self._preempt()
                 continue
             self._pages += pages
@@ -101,6 +97,17 @@ class Scheduler:
         self._preempted.extendleft(reversed(children[free:]))
         return children
 
+    def record_acceptance(self, item: ScheduledSample) -> None:
+        """Count the draft tokens that were then sampled."""
+        assert self._proposer
+        sampled = item.sample.tokens[item.end :]
+        accepted = sum(token == drafted for token, drafted in zip(sampled, item.draft, strict=False))
+        self._proposer.record(item.sample, len(item.draft), accepted)
+        for stats in (item.sample.speculation, self.stats.speculation):
+            stats.proposed += len(item.draft)
+            stats.accepted += accepted
+            stats.rounds += 1
+
     def next_waiting(self) -> Sample | None:
         """The sample that is admitted next."""
         if self._preempted:
@@ -111,7 +118,7 @@ class Scheduler:
         """Take a sample off the lists, and free its pages."""
         if sample.context:
             self._running.remove(sample)
-            self._runner.close(sample.context)
+            self.runner.close(sample.context)
             sample.context = None
             if self._proposer:
                 self._proposer.release(sample)
@@ -141,11 +148,11 @@ class Scheduler:
         if not sample or sum(1 + len(s.request.unforked) for s in self._running) >= self._limits.max_running:
             return False
         request = sample.request
-        context = self._runner.open(sample.tokens[: sample.first_wanted], request.adapter)
+        context = self.runner.open(sample.tokens[: sample.first_wanted], request.adapter)
         # Room for all of its tokens, not just for a chunk, or it would soon be preempted.
         pages = context.pages_needed(len(sample.tokens) - len(context.tokens))
-        if not self._runner.make_room(self._pages + pages):
-            self._runner.close(context)
+        if not self.runner.make_room(self._pages + pages):
+            self.runner.close(context)
             return False
         sample.context = context
         self._running.append(sample)
@@ -154,8 +161,8 @@ class Scheduler:
         else:
             self.active.add(self.waiting.popleft())
             request.cached_tokens = len(context.tokens)
-            self._stats.prompt_tokens += len(request.prompt)
-            self._stats.cached_tokens += request.cached_tokens
+            self.stats.prompt_tokens += len(request.prompt)
+            self.stats.cached_tokens += request.cached_tokens
         return True
 
     def _add_drafts(self, proposer: Proposer, batch: list[ScheduledSample]) -> None:
@@ -165,7 +172,7 @@ class Scheduler:
             if draft:
                 count = item.end - item.start
                 pages = item.context.pages_needed(count + len(draft)) - item.context.pages_needed(count)
-                if not pages or self._runner.make_room(self._pages + pages):  # a draft preempts no one
+                if not pages or self.runner.make_room(self._pages + pages):  # a draft preempts no one
                     self._pages += pages
                     item.draft = draft
 
@@ -173,4 +180,4 @@ class Scheduler:
         sample = self._running[-1]
         self.release(sample)
         self._preempted.appendleft(sample)
-        self._stats.preemptions += 1
+        self.stats.preemptions += 1

@@ -13,26 +13,33 @@ from budwood.generation.config import GenerateConfig, Logits, LogitsProcessor
 from budwood.generation.sampling.constraint import Constraint
 from budwood.tensors import Tensor
 
+_NO_TOKEN = (
+    "no token can be chosen: the logits hold a NaN or +inf, or every token is ruled out; "
+    "check the weights, the adapter, the penalties, logit_bias and any logits processor"
+)
+
 
 class SamplingParams:
     """A request's checked sampling settings. It keeps no state, so samples and drafts can share it."""
 
     def __init__(self, config: GenerateConfig, vocab_size: int, prompt_length: int) -> None:
-        self._filters = (
-            real_number("temperature", _either(config.temperature, 0), least=0),
-            min(whole_number("top_k", _either(config.top_k, 0), least=0), vocab_size),
-            real_number("top_p", _either(config.top_p, 1), 0, 1),
-            real_number("min_p", _either(config.min_p, 0), 0, 1),
-        )
-        self._repetition = real_number("repetition_penalty", _either(config.repetition_penalty, 1))
+        def number(name: str, neutral: float, *bounds: float) -> float:
+            value = getattr(config, name)
+            return neutral if value is None else real_number(name, value, *bounds)
+
+        top_k = min(whole_number("top_k", config.top_k or 0, least=0), vocab_size)
+        self._filters = number("temperature", 0, 0), top_k, number("top_p", 1, 0, 1), number("min_p", 0, 0, 1)
+        self._repetition = number("repetition_penalty", 1)
         if self._repetition <= 0:
             raise refusal("repetition_penalty", "above 0 (1 is no penalty)", config.repetition_penalty)
-        self._presence = real_number("presence_penalty", _either(config.presence_penalty, 0))
-        self._frequency = real_number("frequency_penalty", _either(config.frequency_penalty, 0))
+        self._presence, self._frequency = number("presence_penalty", 0), number("frequency_penalty", 0)
         self._biased, self._bias = _checked_bias(config.logit_bias, vocab_size)
         self._prompt_length = prompt_length
-        self.processors = _checked_processors(config.logits_processors)
         self.penalizes = bool(self._repetition != 1 or self._presence or self._frequency or self._biased.size)
+        processors = config.logits_processors or ()
+        if not isinstance(processors, Sequence) or not all(map(callable, processors)):
+            raise DTypeError("logits_processors must be a list of functions of (token_ids, logits)")
+        self.processors = tuple(processors)
 
     def sampler(self, seed: int, index: int) -> _core.Sampler:
         """The filters, with the random stream of one sample."""
@@ -65,21 +72,19 @@ class SamplingInput(NamedTuple):
 
 def sample_tokens(logits: Tensor, inputs: Sequence[SamplingInput]) -> list[int | Exception]:
     """Each input's token, or the error that it alone ran into. `logits` are left as they are."""
-    plain = [not (item.params.penalizes or item.processors or item.constraint) for item in inputs]
-    if all(plain):
-        return _sample(logits, [(item.row, item) for item in inputs])
-
-    # Rows are changed in a copy: samples share them, and log-probabilities come from the originals.
-    copies = np.asarray(logits)[[item.row for item in inputs]]
-    errors: dict[int, Exception] = {}
-    for row, item in enumerate(inputs):
-        try:
-            if not plain[row]:
+    rows, errors = [item.row for item in inputs], {}
+    if any(item.params.penalizes or item.processors or item.constraint for item in inputs):
+        # Rows are changed in a copy: samples share them, and log-probabilities come from the originals.
+        copies, rows = np.asarray(logits)[rows], list(range(len(rows)))
+        for row, item in enumerate(inputs):
+            try:
                 _process(copies[row], item)
-        except Exception as error:
-            errors[row] = error
-    tokens = _sample(_core.from_buffer(copies, _core.DType.float32), list(enumerate(inputs)))
-    return [errors.get(row, token) for row, token in enumerate(tokens)]
+            except Exception as error:
+                errors[row] = error
+        logits = _core.from_buffer(copies, _core.DType.float32)
+    draws = [(row, item.sampler, len(item.tokens)) for row, item in zip(rows, inputs, strict=True)]
+    tokens = enumerate(_core.choose_tokens(logits, draws))
+    return [errors.get(place, token if token >= 0 else StateError(_NO_TOKEN)) for place, token in tokens]
 
 
 def token_logprobs(
@@ -94,18 +99,6 @@ def token_logprobs(
         others = {other: values.item(row, other) - total for other in likeliest}
         scores.append((values.item(row, token) - total, others))
     return scores
-
-
-def _sample(logits: Tensor, inputs: list[tuple[int, SamplingInput]]) -> list[int | Exception]:
-    tokens = _core.choose_tokens(logits, [(row, item.sampler, len(item.tokens)) for row, item in inputs])
-    return [token if token >= 0 else _no_token() for token in tokens]
-
-
-def _no_token() -> StateError:
-    return StateError(
-        "no token can be chosen: the logits hold a NaN or +inf, or every token is ruled out; "
-        "check the weights, the adapter, the penalties, logit_bias and any logits processor"
-    )
 
 
 def _process(logits: Logits, item: SamplingInput) -> None:
@@ -124,21 +117,9 @@ def _process(logits: Logits, item: SamplingInput) -> None:
         item.constraint.mask(logits)
 
 
-def _either(value: float | None, default: float) -> float:
-    return default if value is None else value
-
-
 def _checked_bias(bias: Mapping[int, float] | None, vocab_size: int) -> tuple[np.ndarray, Logits]:
     if not isinstance(bias, Mapping | None):
         raise refusal("logit_bias", "a mapping from token ids to numbers", bias)
     bias = bias or {}
     values = [value if value == -math.inf else real_number("a logit_bias", value) for value in bias.values()]
     return np.array(token_ids("logit_bias", list(bias), vocab_size), np.intp), np.array(values, np.float32)
-
-
-def _checked_processors(processors: Sequence[LogitsProcessor] | None) -> tuple[LogitsProcessor, ...]:
-    if processors is None:
-        return ()
-    if not isinstance(processors, Sequence) or not all(map(callable, processors)):
-        raise DTypeError("logits_processors must be a list of functions of (token_ids, logits)")
-    return tuple(processors)

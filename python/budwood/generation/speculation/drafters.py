@@ -55,13 +55,25 @@ class SpeculativeConfig:
             real_number("draft_cost", self.draft_cost, least=0)
 
 
+@dataclass(slots=True)
+class _DraftState:
+    """What a drafter remembers of one sample."""
+
+    lookahead: Lookahead
+    text: str = ""  # for lookup: a character a token, for the sake of `str.rfind`
+    source: int = 0  # where the latest match ends
+    context: Context | None = None  # the draft model's
+    paid: int = 0  # tokens whose reading is paid for; it may take several steps
+    failed: bool = False
+
+
 class Drafter(ABC):
     """Proposes how samples go on."""
 
     def __init__(self, config: SpeculativeConfig, target: AutoregressiveModel) -> None:
         self._config = config
         self._row_cost = _row_cost(target)
-        self._lookaheads: dict[Sample, Lookahead] = {}
+        self._states: dict[Sample, _DraftState] = {}
 
     def propose(self, samples: list[Sample], budget: int) -> list[list[int]]:
         """Draft tokens for each sample: at most `budget` in all, and none beyond its last token."""
@@ -69,9 +81,9 @@ class Drafter(ABC):
         row_cost = self._row_cost * len(samples) / (1 + self._row_cost * (len(samples) - 1))
         counts = []
         for sample in samples:
-            if sample not in self._lookaheads:
-                self._lookaheads[sample] = Lookahead(sample.remaining)
-            self._lookaheads[sample].tick()
+            if sample not in self._states:
+                self._states[sample] = _DraftState(Lookahead(sample.remaining))
+            self._states[sample].lookahead.tick()
             most = min(self._config.k, sample.remaining - 1, budget)
             counts.append(self._count(sample, most, row_cost) if most > 0 else 0)
             budget -= counts[-1]
@@ -79,11 +91,11 @@ class Drafter(ABC):
 
     def record(self, sample: Sample, proposed: int, accepted: int) -> None:
         """Learn how many of a sample's draft tokens were accepted."""
-        self._lookaheads[sample].record(proposed, accepted)
+        self._states[sample].lookahead.record(proposed, accepted)
 
     def release(self, sample: Sample) -> None:
         """Forget a sample."""
-        self._lookaheads.pop(sample, None)
+        self._states.pop(sample, None)
 
     @abstractmethod
     def _count(self, sample: Sample, most: int, row_cost: float) -> int: ...
@@ -95,35 +107,22 @@ class Drafter(ABC):
 class LookupDrafter(Drafter):
     """Finds the latest tokens earlier in the sequence, and proposes what followed them there."""
 
-    def __init__(self, config: SpeculativeConfig, target: AutoregressiveModel) -> None:
-        super().__init__(config, target)
-        self._texts: dict[Sample, str] = {}  # a character a token, for the sake of `str.rfind`
-        self._sources: dict[Sample, int] = {}
-
-    def release(self, sample: Sample) -> None:
-        """Forget a sample."""
-        super().release(sample)
-        self._texts.pop(sample, None)
-        self._sources.pop(sample, None)
-
     def _count(self, sample: Sample, most: int, row_cost: float) -> int:
-        text = self._texts.get(sample, "")
-        text += "".join([chr(token % sys.maxunicode) for token in sample.tokens[len(text) :]])
-        self._texts[sample] = text
-        chance = 0.0
+        state, chance = self._states[sample], 0.0
+        state.text += "".join([chr(token % sys.maxunicode) for token in sample.tokens[len(state.text) :]])
         for length, prior in _LOOKUP_PRIORS:
-            start = text.rfind(text[-length:], 0, len(text) - 1)
+            start = state.text.rfind(state.text[-length:], 0, -1)
             if start < 0:
                 break
-            self._sources[sample], chance = start + length, prior
+            state.source, chance = start + length, prior
         if not chance:
             return 0
-        return self._lookaheads[sample].choose(most, chance, row_cost) if self._config.adaptive else most
+        return state.lookahead.choose(most, chance, row_cost) if self._config.adaptive else most
 
     def _propose(self, samples: list[Sample], counts: list[int]) -> list[list[int]]:
         drafts = []
         for sample, count in zip(samples, counts, strict=True):
-            source = self._sources.get(sample, 0)
+            source = self._states[sample].source
             period = len(sample.tokens) - source  # a match close to the end is a loop
             drafts.append([sample.tokens[source + offset % period] for offset in range(count)])
         return drafts
@@ -141,41 +140,29 @@ class ModelDrafter(Drafter):
         self._step_tokens = step_tokens
         self._cost = _relative_cost(runner.model, target) if config.draft_cost is None else config.draft_cost
         self._max_length = getattr(runner.model, "context_length", None) or sys.maxsize
-        self._contexts: dict[Sample, Context] = {}
-        self._paid: dict[Sample, int] = {}  # tokens whose reading is paid for; it may take several steps
-        self._failed: set[Sample] = set()
 
     def release(self, sample: Sample) -> None:
         """Forget a sample, and free the draft's pages of it."""
-        super().release(sample)
-        self._paid.pop(sample, None)
-        self._failed.discard(sample)
-        if context := self._contexts.pop(sample, None):
-            self._runner.close(context)
+        if (state := self._states.pop(sample, None)) and state.context:
+            self._runner.close(state.context)
 
     def _count(self, sample: Sample, most: int, row_cost: float) -> int:
-        most = min(most, self._max_length - len(sample.tokens))
-        if most <= 0 or sample in self._failed:
+        state, most = self._states[sample], min(most, self._max_length - len(sample.tokens))
+        if most <= 0 or state.failed:
             return 0
-        if sample not in self._contexts:
-            self._contexts[sample] = self._runner.open(self._readable(sample.tokens[:-1]), None)
-        context = self._contexts[sample]
+        context = state.context = state.context or self._runner.open(self._readable(sample.tokens[:-1]), None)
         self._roll_back_rejected(context, sample)
         if not self._config.adaptive:
             return most
-        catching_up = self._unpaid_rows(sample, context) * row_cost
-        count = self._lookaheads[sample].choose(most, _DRAFT_PRIOR, row_cost + self._cost, catching_up)
-        if count:
-            self._paid[sample] = len(sample.tokens) - 1
-        return count
-
-    def _unpaid_rows(self, sample: Sample, context: Context) -> float:
-        """What the draft must read before it can propose, in rows of the target."""
-        rows = (len(sample.tokens) - 1 - max(len(context.tokens), self._paid.get(sample, 0))) * self._cost
-        if sample not in self._paid:
+        # What the draft must read before it can propose, in rows of the target.
+        rows = (len(sample.tokens) - 1 - max(len(context.tokens), state.paid)) * self._cost
+        if not state.paid:
             request = sample.request
             rows -= _PREFILL_SHARE * (len(request.prompt) - request.cached_tokens) / len(request.samples)
-        return max(rows, 0.0)
+        count = state.lookahead.choose(most, _DRAFT_PRIOR, row_cost + self._cost, max(rows, 0.0) * row_cost)
+        if count:
+            state.paid = len(sample.tokens) - 1
+        return count
 
     def _propose(self, samples: list[Sample], counts: list[int]) -> list[list[int]]:
         ends = {s: len(s.tokens) + count for s, count in zip(samples, counts, strict=True) if count}
@@ -185,7 +172,8 @@ class ModelDrafter(Drafter):
             while going:
                 going = [s for s in self._advance(going, drafted) if len(drafted[s]) < ends[s]]
         except Exception as error:
-            self._failed.update(going)
+            for sample in going:
+                self._states[sample].failed = True
             warnings.warn(
                 f"the draft model failed, so generation goes on without it: {error!r}", stacklevel=1
             )
@@ -196,7 +184,8 @@ class ModelDrafter(Drafter):
         chunks, ready = [], []
         budget, pages = self._step_tokens, 0
         for sample in samples:
-            context, tokens = self._contexts[sample], drafted[sample]
+            context, tokens = self._states[sample].context, drafted[sample]
+            assert context
             new = self._readable(tokens[len(context.tokens) : len(context.tokens) + budget])
             needed = context.pages_needed(len(new))
             if new and self._runner.make_room(pages + needed):
