@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from budwood.server.http.lifecycle import Server
 from budwood.server.http.listener import bind
-from budwood.server.openai.protocol import ServedModel
+from budwood.server.model import ServedModel
 
 HOST = "127.0.0.1"
 HELLO = [{"role": "user", "content": "Hello there"}]
@@ -136,7 +136,7 @@ def serving(llm, limits=None, api_key=None):
     with bind(HOST, 0) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16 << 10)  # soon full, for a slow reader
         running = Running(listener.getsockname()[1], scheduler)
-        running.server = Server(ServedModel(llm, "base", scheduler), scheduler, api_key, ready.set)
+        running.server = Server(ServedModel(llm, "base", scheduler), api_key, ready.set)
         running.thread = threading.Thread(target=running.server.run, args=([listener],), daemon=True)
         running.thread.start()
         assert ready.wait(60)

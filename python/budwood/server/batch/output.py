@@ -1,7 +1,7 @@
 """A job's output, which is also all the state that resuming needs.
 
 Rows are appended in input order, so whatever stops the job leaves a prefix of the finished file. Each row
-begins with the format's version, its place, and a fingerprint of the job and of the input row.
+begins with the format's version, its index, and a fingerprint of the job and of the input row.
 """
 
 import fcntl
@@ -31,7 +31,7 @@ def row_digest(row: Row) -> str:
 
 def encode_row(job_digest: str, row: Row, content: dict[str, Any]) -> bytes:
     """One line of the output."""
-    head = {"version": VERSION, "index": row.place, "fingerprint": f"{job_digest}-{row_digest(row)}"}
+    head = {"version": VERSION, "index": row.position, "fingerprint": f"{job_digest}-{row_digest(row)}"}
     text = json.dumps(head | content, ensure_ascii=False, allow_nan=False)
     return _ESCAPED.sub(lambda match: f"\\u{ord(match[0]):04x}", text).encode() + b"\n"
 
@@ -66,11 +66,6 @@ class Output:
                 length += len(line)
         if length < self._path.stat().st_size:
             self._file.truncate(length)
-
-    def clear(self) -> None:
-        """Discard all that the file holds."""
-        if self._is_file:
-            self._file.truncate(0)
 
     def append(self, lines: Iterable[bytes]) -> None:
         """Add the next rows, durably."""
@@ -126,7 +121,7 @@ class Output:
 
 
 @contextmanager
-def open_output(path: Path) -> Iterator[Output]:
+def open_output(path: Path, overwrite: bool) -> Iterator[Output]:
     """Open the file, and keep every other job out of it. The lock dies with the process."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -143,4 +138,6 @@ def open_output(path: Path) -> Iterator[Output]:
             ) from None
         except OSError:
             pass  # some cluster file systems have no locks
+        if overwrite and path.is_file():
+            file.truncate(0)
         yield Output(path, file)

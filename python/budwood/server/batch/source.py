@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 from budwood.errors import FormatError
 from budwood.io.text import open_text
-from budwood.server.openai.limits import MAX_BODY_BYTES
+from budwood.server.limits import MAX_BODY_BYTES
 
 MAX_ROW_CHARACTERS = MAX_BODY_BYTES
 
 
 class Row(NamedTuple):
-    """A line that is not blank: its place among such lines from 0, its line number from 1, and its text."""
+    """A line that is not blank: its position among them from 0, its line number from 1, and its text."""
 
-    place: int
+    position: int
     line: int
     text: str
 
@@ -33,18 +33,18 @@ def _read(path: Path) -> Iterator[Row]:
     with open_text(path) as file:
         assert isinstance(file, io.TextIOWrapper)
         file.reconfigure(errors="surrogateescape")  # a stray byte spoils only its own row
-        place = 0
+        position = 0
         for line, text in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
             if len(text) > MAX_ROW_CHARACTERS and not text.endswith("\n"):
                 while (rest := file.readline(MAX_ROW_CHARACTERS)) and not rest.endswith("\n"):
                     pass
             else:
                 text = text.strip().strip("\ufeff\x1a")  # marks that `cat` and DOS leave behind
-            if place == 0 and text in ("[", "{"):
+            if position == 0 and text in ("[", "{"):
                 raise FormatError(
                     f"{path} is indented JSON, not JSON Lines; put each row's object on a line of its own, "
                     "as `jq -c '.[]'` does for an array"
                 )
             if text:
-                yield Row(place, line, text)
-                place += 1
+                yield Row(position, line, text)
+                position += 1

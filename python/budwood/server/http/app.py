@@ -1,91 +1,70 @@
 """The routes."""
 
 import asyncio
-import secrets
-import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
 
 from budwood.errors import BudwoodError
-from budwood.generation import BatchScheduler
-from budwood.server.http.engine import Engine
+from budwood.io.text import parse_json
+from budwood.server.errors import ApiError, shown
+from budwood.server.http.engine import AsyncEngine
 from budwood.server.http.metrics import CONTENT_TYPE, Metrics
-from budwood.server.http.transport import Gate, Reply, error_response, json_response, parse_body, read_body
-from budwood.server.openai import tokenizing
-from budwood.server.openai.errors import ApiError
-from budwood.server.openai.fields import shown
-from budwood.server.openai.protocol import Order, ServedModel
-from budwood.server.openai.responses import Answer
+from budwood.server.http.middleware import AccessMiddleware
+from budwood.server.http.transport import error_response, json_response, read_body
+from budwood.server.model import ServedModel
+from budwood.server.openai import COMPLETION_ROUTES, info
+from budwood.server.openai.choices import ChoicesRequest
+from budwood.server.writer import Json
+
+_GET_ROUTES: dict[str, Callable[..., Json]] = {
+    "/v1/models": info.list_models,
+    "/v1/models/{name:path}": info.describe_model,
+    "/tokenizer_info": info.describe_tokenizer,
+    "/health": lambda _: {"status": "ok"},
+}
+_POST_ROUTES = {"/tokenize": info.tokenize, "/detokenize": info.detokenize}
 
 
-def create_app(model: ServedModel, scheduler: BatchScheduler, api_key: str | None) -> FastAPI:
-    """The ASGI application. Its lifespan runs the engine."""
-    metrics = Metrics(scheduler)
-    engine = Engine(scheduler, metrics)
-    started = int(time.time())
+def create_app(model: ServedModel, api_key: str | None) -> ASGIApp:
+    """The ASGI application. Its lifespan runs the engine.
+
+    A body is JSON whatever its content type says, since curl's default is a form.
+    """
+    metrics = Metrics(model.loop.scheduler)
+    engine = AsyncEngine(model, metrics)
     app = FastAPI(
         openapi_url=None,
         lifespan=lambda _: engine.running(),
         exception_handlers=dict.fromkeys((BudwoodError, HTTPException, Exception), _handle_error),
     )
-    app.add_middleware(Gate, api_key=api_key, metrics=metrics)
 
-    async def generate(request: Request, read: Callable[[Any], Order]) -> Response:
+    async def generate(schema: type[ChoicesRequest], request: Request) -> Any:
         body = await read_body(request)
-        ticket = await engine.submit(lambda: read(parse_body(body)))
-        return Reply(engine, ticket, Answer(model, ticket.order, secrets.token_hex(12), int(time.time())))
+        return await engine.respond(lambda: schema.parse(parse_json(body, "the body")).prepare(model))
 
-    async def use_tokenizer(request: Request, use: Callable[[ServedModel, Any], Any]) -> Response:
+    async def post(answer: Callable[[ServedModel, Any], Json], request: Request) -> Response:
         body = await read_body(request)
-        return await asyncio.to_thread(lambda: json_response(use(model, parse_body(body))))
+        return await asyncio.to_thread(lambda: json_response(answer(model, parse_json(body, "the body"))))
 
-    def describe(name: str) -> dict[str, Any]:
-        card = {"id": name, "object": "model", "created": started, "owned_by": "budwood"}
-        return card | {
-            "parent": model.name if model.adapter(name) else None,
-            "max_model_len": model.max_length,
-        }
+    async def get(answer: Callable[..., Json], request: Request) -> Response:
+        return json_response(answer(model, **request.path_params))
 
-    @app.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        return await generate(request, model.read_chat)
-
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        return await generate(request, model.read_completion)
-
-    @app.get("/v1/models")
-    async def list_models() -> Response:
-        return json_response({"object": "list", "data": [describe(name) for name in model.names]})
-
-    @app.get("/v1/models/{name:path}")
-    async def retrieve_model(name: str) -> Response:
-        return json_response(describe(name))
-
-    @app.post("/tokenize")
-    async def tokenize(request: Request) -> Response:
-        return await use_tokenizer(request, tokenizing.tokenize)
-
-    @app.post("/detokenize")
-    async def detokenize(request: Request) -> Response:
-        return await use_tokenizer(request, tokenizing.detokenize)
-
-    @app.get("/tokenizer_info")
-    async def tokenizer_info() -> Response:
-        return json_response(tokenizing.describe_tokenizer(model))
-
-    @app.api_route("/health", methods=["GET", "HEAD"])
-    async def health() -> Response:
-        return json_response({"status": "ok"})
-
-    @app.get("/metrics")
-    async def scrape() -> Response:
+    async def scrape(request: Request) -> Response:
         return Response(metrics.render(), media_type=CONTENT_TYPE)
 
-    return app
+    for path, schema in COMPLETION_ROUTES.items():
+        app.add_route(path, partial(generate, schema), ["POST"])
+    for path, answer in _POST_ROUTES.items():
+        app.add_route(path, partial(post, answer), ["POST"])
+    for path, answer in _GET_ROUTES.items():
+        app.add_route(path, partial(get, answer))
+    app.add_route("/metrics", scrape)
+    return AccessMiddleware(app, api_key, metrics)
 
 
 async def _handle_error(request: Request, error: Exception) -> Response:

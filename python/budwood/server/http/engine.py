@@ -1,169 +1,125 @@
-"""The scheduler on a thread of its own, and the hand-off of each step's results to the event loop.
+"""The engine loop as the event loop sees it. A request is cancelled if its client leaves.
 
-The thread only steps. Tickets belong to the loop, so nothing here needs a lock, and since the thread never
-waits for the loop, no client can hold up another.
+The engine's thread never waits for the event loop, so no client can hold up another.
 """
 
 import asyncio
 import logging
-import threading
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any
+
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from budwood.errors import BudwoodError, QueueFullError
-from budwood.generation import BatchScheduler, Completion, RequestId, Update
+from budwood.generation.loop import RequestHandle
+from budwood.server.errors import as_api_error
 from budwood.server.http.metrics import Metrics
-from budwood.server.openai.protocol import Order
+from budwood.server.http.transport import error_response, json_response
+from budwood.server.model import ServedModel
+from budwood.server.writer import ResponseWriter
 
 _log = logging.getLogger("budwood.server")
 
 _UPDATES_PER_TURN = 64  # a reader that has fallen behind catches up in turns with the others
-
-_News = tuple[RequestId, Update | Exception]
-
-
-class Ticket:
-    """What has come of one order so far.
-
-    Attributes:
-        completions: The finished samples, by choice.
-        error: Why the order failed, if it did.
-        closed: Whether nothing more will come: it finished, failed or was cancelled.
-    """
-
-    def __init__(self, order: Order, ids: list[RequestId], arrived: float) -> None:
-        self.order = order
-        self.first_choices = {request_id: place * order.samples for place, request_id in enumerate(ids)}
-        self.arrived = arrived
-        self.begun = False
-        self.completions: dict[int, Completion] = {}
-        self.error: Exception | None = None
-        self.closed = False
-        self._updates: list[tuple[int, Update]] = []
-        self._changed = asyncio.Event()
-
-    def add(self, update: Update) -> None:
-        """Take in an update. Only a stream is woken by it."""
-        choice = self.first_choices[update.request_id] + update.index
-        if update.completion:
-            self.completions[choice] = update.completion
-        if self.order.stream:
-            self._updates.append((choice, update))
-            self._changed.set()
-
-    def close(self) -> None:
-        """Wake the reader for the last time."""
-        self.closed = True
-        self._changed.set()
-
-    async def updates(self) -> list[tuple[int, Update]]:
-        """Wait for the next updates, each with its choice. An empty list means that it is closed."""
-        if self._updates:
-            await asyncio.sleep(0)
-        elif not self.closed:
-            self._changed.clear()
-            await self._changed.wait()
-        updates, self._updates = self._updates[:_UPDATES_PER_TURN], self._updates[_UPDATES_PER_TURN:]
-        return updates
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
+]
 
 
-class Engine:
-    """Runs orders on a scheduler. Its methods are for the event loop."""
+class AsyncEngine:
+    """Submits requests, and sends their answers. Its methods are for the event loop."""
 
-    def __init__(self, scheduler: BatchScheduler, metrics: Metrics) -> None:
-        self._scheduler = scheduler
+    def __init__(self, model: ServedModel, metrics: Metrics) -> None:
+        self._loop = model.loop
         self._metrics = metrics
-        self._tickets: dict[RequestId, Ticket] = {}
-        # A request can be stepped before `submit` has heard its id, so each call under way keeps a backlog.
-        self._backlogs: dict[object, list[_News]] = {}
-        self._work = threading.Event()
-        self._stopping = False
+        self._waiting: dict[RequestHandle, asyncio.Event] = {}
+        self._preparing = 0
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Keep the thread stepping for the length of the block."""
-        loop = asyncio.get_running_loop()
-        thread = threading.Thread(target=self._run, args=(loop,), name="budwood-engine", daemon=True)
-        thread.start()
-        try:
+        """Keep a thread stepping for the length of the block."""
+        call_soon: Callable[..., Any] = asyncio.get_running_loop().call_soon_threadsafe
+        with self._loop.in_background(partial(call_soon, self._wake)):
             yield
-        finally:
-            self._stopping = True
-            self._work.set()
-            thread.join()
 
-    async def submit(self, read: Callable[[], Order]) -> Ticket:
-        """Read an order and queue it, on a worker thread: tokenizing and compiling a schema take a while."""
-        arrived, limits = time.perf_counter(), self._scheduler.limits
-        if len(self._backlogs) >= limits.max_queued + limits.max_running:
+    async def respond(self, prepare: Callable[[], ResponseWriter]) -> ASGIApp:
+        """Prepare a request and queue it, on a worker thread: tokenizing and compiling take a while."""
+        arrived, limits = time.perf_counter(), self._loop.scheduler.limits
+        if self._preparing >= limits.max_queued + limits.max_running:
             raise QueueFullError("too many requests are waiting to be read; send this one again shortly")
-        call = object()
-        self._backlogs[call] = []
+        self._preparing += 1
         try:
-            order, ids = await asyncio.to_thread(self._queue, read)
+            writer, handle = await asyncio.to_thread(lambda: (writer := prepare(), writer.request.submit()))
         finally:
-            backlog = self._backlogs.pop(call)
-        ticket = Ticket(order, ids, arrived)
-        self._tickets.update(dict.fromkeys(ids, ticket))
-        self._deliver([news for news in backlog if news[0] in ticket.first_choices])
-        return ticket
+            self._preparing -= 1
 
-    def close(self, ticket: Ticket) -> None:
-        """End a ticket, and with it whatever work remains for it."""
-        if not ticket.closed:
-            for request_id in ticket.first_choices:
-                self._scheduler.cancel(request_id)
-                del self._tickets[request_id]
-            ticket.close()
-
-    def _queue(self, read: Callable[[], Order]) -> tuple[Order, list[RequestId]]:
-        order = read()
-        ids = order.submit(self._scheduler)
-        self._work.set()
-        return order, ids
-
-    def _run(self, loop: asyncio.AbstractEventLoop) -> None:
-        scheduler = self._scheduler
-        while not self._stopping:
-            if scheduler.idle:
-                self._work.wait()
-                self._work.clear()
-                continue
+        async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+            watcher = asyncio.create_task(self._cancel_on_disconnect(handle, receive))
             try:
-                news: list[_News] = [(update.request_id, update) for update in scheduler.step()]
-            except Exception as error:  # not one request's failure, which the scheduler keeps to that request
-                loop.call_soon_threadsafe(self._fail_all, error)
-                time.sleep(0.1)  # for the loop to cancel them, or the same step would fail again and again
-                continue
-            scheduler.take_finished()  # the updates carry the same completions
-            news += scheduler.take_failed().items()
-            if news:
-                loop.call_soon_threadsafe(self._deliver, news)
+                if writer.request.stream:
+                    await self._stream(handle, writer, send)
+                elif response := await self._whole(handle, writer):
+                    await response(scope, receive, send)
+            finally:
+                watcher.cancel()
+                handle.cancel()
+                self._waiting.pop(handle, None)
+                self._metrics.observe(handle, arrived)
+                if handle.error and not isinstance(handle.error, BudwoodError):
+                    _log.error("a request failed", exc_info=handle.error)
 
-    def _deliver(self, news: list[_News]) -> None:
-        for request_id, item in news:
-            ticket = self._tickets.get(request_id)
-            if ticket is None:
-                for backlog in self._backlogs.values():
-                    backlog.append((request_id, item))
-            elif isinstance(item, Exception):
-                self._fail(ticket, item)
-            else:
-                if not ticket.begun:
-                    ticket.begun = True
-                    self._metrics.first_token_seconds.observe(time.perf_counter() - ticket.arrived)
-                ticket.add(item)
-                if item.completion and len(ticket.completions) == ticket.order.choices:
-                    self._metrics.request_seconds.observe(time.perf_counter() - ticket.arrived)
-                    self.close(ticket)
+        return answer
 
-    def _fail(self, ticket: Ticket, error: Exception) -> None:
-        if not isinstance(error, BudwoodError):
-            _log.error("a request failed", exc_info=error)
-        ticket.error = error
-        self.close(ticket)
+    async def _changed(self, handle: RequestHandle) -> None:
+        """Wait until a request has news, or has ended."""
+        if not handle.done:
+            await self._waiting.setdefault(handle, asyncio.Event()).wait()
 
-    def _fail_all(self, error: Exception) -> None:
-        for ticket in set(self._tickets.values()):
-            self._fail(ticket, error)
+    def _wake(self, handles: Iterable[RequestHandle]) -> None:
+        for handle in handles:
+            if event := self._waiting.pop(handle, None):
+                event.set()
+
+    async def _cancel_on_disconnect(self, handle: RequestHandle, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        handle.cancel()
+        self._wake([handle])
+
+    async def _whole(self, handle: RequestHandle, writer: ResponseWriter) -> Response | None:
+        while not handle.done:
+            await self._changed(handle)
+        if handle.error:
+            return error_response(handle.error)
+        if len(handle.completions) < writer.request.choices:
+            return None  # no one is listening
+        if writer.request.config.logprobs is None:
+            return json_response(writer.whole(handle.completions))
+        # Long prompts with their likeliest tokens run to megabytes, and the streams must not wait for that.
+        return await asyncio.to_thread(lambda: json_response(writer.whole(handle.completions)))
+
+    async def _stream(self, handle: RequestHandle, writer: ResponseWriter, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        # While `send` waits for a slow reader, updates gather in the handle, and then go out together.
+        while True:
+            done, updates = handle.done, handle.take(_UPDATES_PER_TURN)
+            if text := "".join([writer.events(choice, update) for choice, update in updates]):
+                await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+            if len(updates) == _UPDATES_PER_TURN:
+                await asyncio.sleep(0)
+            elif done:
+                break
+            elif not updates:
+                await self._changed(handle)
+        ending = ""
+        if handle.error:
+            ending = writer.error_event(as_api_error(handle.error))
+        elif len(handle.completions) == writer.request.choices:
+            ending = writer.closing_events(handle.completions)
+        await send({"type": "http.response.body", "body": ending.encode()})

@@ -9,9 +9,8 @@ from types import FrameType
 
 import uvicorn
 
-from budwood.generation import BatchScheduler
 from budwood.server.http.app import create_app
-from budwood.server.openai.protocol import ServedModel
+from budwood.server.model import ServedModel
 
 READER_GRACE_SECONDS = 10.0  # at shutdown, from the last token to dropping the clients that do not read
 
@@ -21,11 +20,9 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep an idle 
 class Server(uvicorn.Server):
     """The first signal stops new requests and finishes the others. A second drops them."""
 
-    def __init__(
-        self, model: ServedModel, scheduler: BatchScheduler, api_key: str | None, on_ready: Callable[[], None]
-    ) -> None:
+    def __init__(self, model: ServedModel, api_key: str | None, on_ready: Callable[[], None]) -> None:
         config = uvicorn.Config(
-            create_app(model, scheduler, api_key),
+            create_app(model, api_key),
             lifespan="on",
             ws="none",
             log_level="warning",
@@ -34,7 +31,7 @@ class Server(uvicorn.Server):
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
         super().__init__(config)
-        self._scheduler = scheduler
+        self._scheduler = model.loop.scheduler
         self._on_ready = on_ready
         self._impatient = False
 

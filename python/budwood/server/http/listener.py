@@ -7,7 +7,7 @@ import sys
 
 from budwood.errors import InvalidArgumentError, import_extra
 from budwood.generation import LLM
-from budwood.server.openai.protocol import ServedModel
+from budwood.server.model import ServedModel
 from budwood.terminal import printable
 
 
@@ -61,8 +61,7 @@ def serve_on(listener: socket.socket, llm: LLM, name: str, api_key: str | None) 
     """`serve`, on a socket that is bound already."""
     from budwood.server.http.lifecycle import Server
 
-    scheduler = llm.scheduler()
-    model = ServedModel(llm, name, scheduler)
+    model = ServedModel(llm, name, llm.scheduler())
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
 
@@ -71,4 +70,4 @@ def serve_on(listener: socket.socket, llm: LLM, name: str, api_key: str | None) 
 
     if api_key is None and not ipaddress.ip_address(host).is_loopback:
         print("warning: anyone who can reach this address may use the model; set an API key", file=sys.stderr)
-    Server(model, scheduler, api_key, announce).run([listener])
+    Server(model, api_key, announce).run([listener])

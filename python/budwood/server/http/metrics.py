@@ -6,6 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from budwood.generation import BatchScheduler
+from budwood.generation.loop import RequestHandle
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -23,8 +24,17 @@ class Metrics:
         self.responses = Counter(
             "budwood_http_responses", "Responses, by status.", ["status"], registry=self._registry
         )
-        self.first_token_seconds = self._histogram("time_to_first_token", "to its first token")
-        self.request_seconds = self._histogram("request_duration", "to its last token")
+        self._first_token = self._histogram("time_to_first_token", "to its first token")
+        self._duration = self._histogram("request_duration", "to its last token")
+
+    def observe(self, handle: RequestHandle, arrived: float) -> None:
+        """Record the times of a request that has ended, from the `time.perf_counter()` of its arrival."""
+        preparing, completions = handle.submitted - arrived, list(handle.completions.values())
+        if completions:
+            self._first_token.observe(preparing + min(each.first_token_seconds for each in completions))
+            self._duration.observe(preparing + max(each.seconds for each in completions))
+        elif handle.first_update:
+            self._first_token.observe(handle.first_update - arrived)
 
     def render(self) -> bytes:
         """Everything, in Prometheus's text format."""
@@ -42,8 +52,8 @@ class Metrics:
             ("requests_cancelled", stats.cancelled, "Prompts that were dropped, as when a client leaves."),
             ("preemptions", stats.preemptions, "Sequences that gave up their pages, to be recomputed."),
             ("steps", stats.steps, "Passes through the model."),
-            ("speculation_proposed_tokens", stats.speculation.proposed, "Tokens that a draft guessed."),
-            ("speculation_accepted_tokens", stats.speculation.accepted, "Guesses that were right."),
+            ("speculation_proposed_tokens", stats.speculation.proposed, "Draft tokens."),
+            ("speculation_accepted_tokens", stats.speculation.accepted, "Draft tokens that were right."),
         ):
             yield CounterMetricFamily(f"budwood_{name}", meaning, value)
         for name, value, meaning in (

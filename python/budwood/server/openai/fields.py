@@ -1,103 +1,139 @@
-"""Reading a JSON object field by field, so that a field which nothing reads is refused, never ignored."""
+"""The fields that chat requests, completion requests and batch rows share."""
 
-import difflib
-import json
-import math
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from budwood.server.openai.errors import ApiError
+from pydantic import BeforeValidator, Field, model_validator
 
-T = TypeVar("T")
+from budwood.chat.messages import MessageError, check_template_kwargs, normalize_messages
+from budwood.generation.config import GenerateConfig, with_defaults
+from budwood.server import limits
+from budwood.server.errors import ApiError, too_many
+from budwood.server.model import ServedModel
+from budwood.server.schema import Array, Range, Schema, missing, unsupported
 
-_KINDS = {str: "a string", bool: "true or false", list: "an array", dict: "an object"}
-_SHOWN_CHARACTERS = 80
-
-
-class Fields:
-    """The fields of one object that have not been read yet. A null counts as absent, as it does to OpenAI."""
-
-    def __init__(self, value: Any, path: str = "") -> None:
-        if not isinstance(value, dict):
-            raise wrong(path, "a JSON object", value)
-        self._left = {name: field for name, field in value.items() if field is not None}
-        self._prefix = f"{path}." if path else ""
-        self._known: list[str] = []
-
-    def path(self, name: str) -> str:
-        """How errors name a field of this object."""
-        return self._prefix + name
-
-    def take(self, name: str, *, required: bool = False) -> Any:
-        """A field of any type, or None."""
-        self._known.append(name)
-        if required and name not in self._left:
-            raise ApiError(f"{self.path(name)} is required", self.path(name), "missing_required_parameter")
-        return self._left.pop(name, None)
-
-    def optional(self, name: str, kind: type[T]) -> T | None:
-        """A string, boolean, array or object, or None."""
-        return self.required(name, kind) if name in self._left else self.take(name)
-
-    def required(self, name: str, kind: type[T]) -> T:
-        """A string, boolean, array or object."""
-        value = self.take(name, required=True)
-        if not isinstance(value, kind):
-            raise wrong(self.path(name), _KINDS[kind], value)
-        return value
-
-    def child(self, name: str) -> "Fields":
-        """The fields of an object inside this one; none if it is absent."""
-        return Fields(self.optional(name, dict) or {}, self.path(name))
-
-    def integer(self, name: str, least: int, most: float = math.inf) -> int | None:
-        """A whole number within the bounds, or None."""
-        value: int | None = self.take(name)
-        if value is not None and not (type(value) is int and least <= value <= most):
-            bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-            raise wrong(self.path(name), f"a whole number {bounds}", value)
-        return value
-
-    def number(self, name: str, least: float, most: float) -> float | None:
-        """A number within the bounds, or None."""
-        value = self.take(name)
-        return None if value is None else number(self.path(name), value, least, most)
-
-    def unsupported(self, features: Mapping[str, tuple[str, Sequence[Any]]]) -> None:
-        """Refuse fields by name. Each maps to its feature, and to the values that do not ask for it."""
-        for name, (feature, harmless) in features.items():
-            if (value := self.take(name)) is not None and value not in harmless:
-                message = f"{self.path(name)} cannot be honoured: Budwood has no {feature}; leave it out"
-                raise ApiError(message, self.path(name), "unsupported_parameter")
-
-    def finish(self, cure: str = "leave it out") -> None:
-        """Refuse whatever has not been read."""
-        for name in self._left:
-            name = name[:_SHOWN_CHARACTERS]
-            close = difflib.get_close_matches(name, self._known, n=1, cutoff=0.8)
-            hint = f"did you mean {close[0]}?" if close else cure
-            raise ApiError(f"unknown field {self.path(name)!r}; {hint}", self.path(name), "unknown_parameter")
+TopLogprobs: TypeAlias = Annotated[int, Range(0, limits.MAX_TOP_LOGPROBS)]
+_Stop: TypeAlias = Annotated[
+    Array[Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_CHARACTERS)]],
+    Field(max_length=limits.MAX_STOP_STRINGS),
+    BeforeValidator(lambda stop: stop if isinstance(stop, list) else [stop]),
+]
+_TOOLS = "tool calling"
 
 
-def number(path: str, value: Any, least: float, most: float) -> float:
-    """`value`, which must be a number within the bounds."""
-    if type(value) not in (int, float) or not least <= value <= most:
-        raise wrong(path, f"a number from {least} to {most}", value)
-    return float(value)
+class ConversationFields(Schema):
+    """A conversation, and its template's variables. `budwood.chat` checks what they contain."""
+
+    messages: list[Any] = Field(max_length=limits.MAX_MESSAGES)
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def render(self, model: ServedModel, **variables: Any) -> str:
+        """The text of the prompt."""
+        messages = normalize_messages(self.messages)
+        for index, message in enumerate(messages):
+            for name in message.keys() & {"tool_calls", "audio"} or ["role"] * (message["role"] == "tool"):
+                problem = f"cannot be honoured: Budwood has no {_TOOLS} or audio input; leave it out"
+                raise MessageError(f"messages[{index}].{name}", problem, unsupported=True)
+        variables |= check_template_kwargs(self.chat_template_kwargs)
+        return model.tokenizer.render_chat(messages, **variables)
 
 
-def wrong(path: str, expected: str, value: Any) -> ApiError:
-    """The error for a value that is not what its field holds."""
-    message = f"{path or 'a request'} must be {expected}, not {shown(value)}"
-    return ApiError(message, path or None, "invalid_value")
+class JsonSchemaFormat(Schema):
+    """A schema with its labels. It is enforced whether or not it is `strict`."""
+
+    schema_: dict[str, Any] = Field(alias="schema")
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
 
 
-def too_many(path: str, count: int, things: str, limit: int) -> ApiError:
-    """The error for a field that exceeds one of the limits."""
-    return ApiError(f"{path} has {count:,} {things}, and the limit is {limit:,}", path, "limit_exceeded")
+class ResponseFormat(Schema):
+    """`response_format`."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchemaFormat | None = None
+
+    @model_validator(mode="after")
+    def _check_schema(self) -> Self:
+        if self.type == "json_schema" and not self.json_schema:
+            raise missing("json_schema")
+        if self.type != "json_schema" and self.json_schema:
+            raise ApiError('json_schema needs the type "json_schema"', "json_schema", "unknown_parameter")
+        return self
+
+    def to_schema(self) -> dict[str, Any] | None:
+        """The JSON schema that the answer must fit."""
+        if self.json_schema:
+            return self.json_schema.schema_
+        return {"type": "object"} if self.type == "json_object" else None
 
 
-def shown(value: Any) -> str:
-    """A client's value as JSON, cut short."""
-    text = json.dumps(value[:_SHOWN_CHARACTERS] if isinstance(value, str | list) else value)
-    return text if len(text) <= _SHOWN_CHARACTERS else text[: _SHOWN_CHARACTERS - 3] + "..."
+class SamplingFields(Schema):
+    """Everything but log-probabilities, whose fields differ between the routes."""
+
+    max_tokens: Annotated[int, Range(0)] | None = None
+    max_completion_tokens: Annotated[int, Range(0)] | None = None
+    temperature: Annotated[float, Range(0, 2)] | None = None
+    top_k: Annotated[int, Range(-1)] | None = None  # other servers spell "no limit" as -1
+    top_p: Annotated[float, Range(0, 1)] | None = None
+    min_p: Annotated[float, Range(0, 1)] | None = None
+    repetition_penalty: Annotated[float, Range(0.01, 100)] | None = None
+    presence_penalty: Annotated[float, Range(-2, 2)] | None = None
+    frequency_penalty: Annotated[float, Range(-2, 2)] | None = None
+    logit_bias: dict[str, Annotated[float, Range(-100, 100)]] | None = Field(None, fail_fast=True)
+    response_format: ResponseFormat | None = None
+    seed: Annotated[int, Range(-(2**63), 2**64 - 1)] | None = None
+    n: Annotated[int, Range(1, limits.MAX_SAMPLES)] | None = None
+    best_of: int | None = None
+    stop: _Stop | None = None
+    stop_token_ids: list[Any] | None = None
+    ignore_eos: bool | None = None
+
+    tools: Annotated[Any, unsupported(_TOOLS, [])] = None
+    functions: Annotated[Any, unsupported(_TOOLS, [])] = None
+    tool_choice: Annotated[Any, unsupported(_TOOLS, "none", "auto")] = None
+    function_call: Annotated[Any, unsupported(_TOOLS, "none", "auto")] = None
+    parallel_tool_calls: Annotated[Any, unsupported(_TOOLS, False, True)] = None
+    audio: Annotated[Any, unsupported("audio output")] = None
+    modalities: Annotated[Any, unsupported("output but text", ["text"])] = None
+    moderation: Annotated[Any, unsupported("moderation")] = None
+    prediction: Annotated[Any, unsupported("predicted outputs (`--draft lookup` has their purpose)")] = None
+    prompt_cache_options: Annotated[Any, unsupported("cache settings", {}, {"mode": "implicit"})] = None
+    prompt_cache_retention: Annotated[Any, unsupported("lasting prefix cache", "in_memory")] = None
+    reasoning_effort: Annotated[Any, unsupported("such setting (see chat_template_kwargs)")] = None
+    service_tier: Annotated[Any, unsupported("service tiers", "auto", "default")] = None
+    store: Annotated[Any, unsupported("store of completions", False)] = None
+    suffix: Annotated[Any, unsupported("insertion of text", "")] = None
+    verbosity: Annotated[Any, unsupported("such setting", "medium")] = None
+    web_search_options: Annotated[Any, unsupported("web search")] = None
+
+    @model_validator(mode="after")
+    def _check_counts(self) -> Self:
+        old, new = self.max_tokens, self.max_completion_tokens
+        if old is not None and new is not None and old != new:
+            message = f"max_tokens is {old} but max_completion_tokens is {new}; give only one"
+            raise ApiError(message, "max_tokens", "invalid_value")
+        if self.best_of not in (None, self.n or 1):
+            message = "best_of cannot be honoured: Budwood ranks no samples; ask for `n` with logprobs"
+            raise ApiError(message, "best_of", "unsupported_parameter")
+        return self
+
+    def to_config(self, model: ServedModel, defaults: GenerateConfig, **settings: Any) -> GenerateConfig:
+        """The settings that these fields give. Most go by the same name in `GenerateConfig`."""
+        given = {name: getattr(self, name) for name in vars(defaults).keys() & SamplingFields.model_fields}
+        if self.max_completion_tokens is not None:
+            given["max_tokens"] = self.max_completion_tokens
+        if self.top_k == -1:
+            given["top_k"] = 0
+        if self.logit_bias:
+            given["logit_bias"] = _by_token_id(self.logit_bias, model)
+        if self.response_format:
+            given["json_schema"] = self.response_format.to_schema()
+        model.token_ids("stop_token_ids", self.stop_token_ids or [])
+        return with_defaults(GenerateConfig(**given | settings), defaults)
+
+
+def _by_token_id(bias: dict[str, float], model: ServedModel) -> dict[int, float]:
+    if len(bias) > model.vocab_size:
+        raise too_many("logit_bias", len(bias), "tokens", model.vocab_size)
+    keys = [int(key) if key.isdecimal() and len(key) < 20 else key for key in bias]
+    return dict(zip(model.token_ids("logit_bias", keys), bias.values(), strict=True))

@@ -5,9 +5,9 @@ import itertools
 from typing import Any
 
 from budwood.generation import Completion, PromptScores, Update
-from budwood.generation.engine.detokenizer import TextStream
+from budwood.generation.engine.detokenizer import Detokenizer
 from budwood.models.tokenizer import Tokenizer
-from budwood.server.openai.protocol import Prompt
+from budwood.server.model import GenerationRequest, Prompt
 
 _FLOOR = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks
 
@@ -17,11 +17,13 @@ def finite(logprob: float) -> float:
     return logprob if logprob > _FLOOR else _FLOOR
 
 
-def chat_logprobs(tokenizer: Tokenizer, new: Update | Completion) -> dict[str, Any]:
-    """The `logprobs` of a chat choice."""
+def chat_logprobs(request: GenerationRequest, new: Update | Completion) -> dict[str, Any] | None:
+    """The `logprobs` of a chat choice, if they were asked for."""
+    if new.logprobs is None:
+        return None
 
     def entry(token: int, logprob: float) -> dict[str, Any]:
-        data = tokenizer.token_bytes(token)
+        data = request.model.tokenizer.token_bytes(token)
         return {"token": _spell(data), "logprob": finite(logprob), "bytes": list(data)}
 
     content = [
@@ -37,7 +39,7 @@ class CompletionLogprobs:
     def __init__(self, tokenizer: Tokenizer, prompt: Prompt) -> None:
         self._tokenizer = tokenizer
         self._prompt = prompt
-        self._text = TextStream(tokenizer, prompt.tokens, ())
+        self._text = Detokenizer(tokenizer, prompt.tokens, ())
         self._offset = len(prompt_text(tokenizer, prompt))
 
     def describe(self, new: Update | Completion, echoed: PromptScores | None) -> dict[str, list[Any]]:

@@ -1,4 +1,4 @@
-"""What one request may ask for. Nesting is limited in `io.text`, and schemas in `generation.constraint`."""
+"""What one request may ask for. Nesting is limited in `io.text`, and schemas in `generation.sampling`."""
 
 MAX_BODY_BYTES = 8 << 20  # ten times a 128k-token prompt, as text or as ids
 MAX_BODY_SECONDS = 60

@@ -88,17 +88,16 @@ def test_a_slow_reader_stalls_no_one_and_loses_nothing(server, llm):
 
 def test_an_answer_that_is_ready_before_submit_returns_is_delivered(llm):
     with serving(llm) as server:
-        submit = server.scheduler.submit
+        add_requests = server.scheduler.add_requests
 
-        def late_submit(tokens, *arguments, **options):
-            request_id = submit(tokens, *arguments, **options)
-            if tokens == [5]:
+        def add_and_linger(requests):
+            add_requests(requests)
+            if requests[0].prompt == [5]:
                 with server.begin(COMPLETIONS, {"prompt": [6]}):  # wakes the engine
                     wait_until(lambda: server.scheduler.stats().generated_tokens >= 3)
                     wait_until(server.is_empty)
-            return request_id
 
-        server.scheduler.submit = late_submit
+        server.scheduler.add_requests = add_and_linger
         response = server.request(COMPLETIONS, {"prompt": [5], "temperature": 0, "stream": True})
     assert streamed_text(response) == llm.generate([5], max_tokens=16)[0].text
 
@@ -236,7 +235,7 @@ def test_a_missing_extra_gives_the_install_command(llm, monkeypatch):
 
 
 def test_a_small_soak_finds_no_fault(folder):
-    script = Path(__file__).parents[2] / "benchmarks" / "serving.py"
+    script = Path(__file__).parents[3] / "benchmarks" / "serving.py"
     command = [sys.executable, script, "--model", folder, "--weights", "auto", "--only", "soak", "--quick"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0 and "Traceback" not in result.stderr, result.stdout + result.stderr

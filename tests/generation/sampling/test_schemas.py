@@ -27,7 +27,7 @@ def nested(schema):
     return functools.reduce(lambda inner, _: {"additionalProperties": inner}, range(90), schema)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def compiler(llm):
     return SchemaCompiler(llm.tokenizer, VOCAB_SIZE + 40, [0, END_ID])
 

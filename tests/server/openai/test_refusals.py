@@ -11,7 +11,7 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsStr
 from openai.types.completion_create_params import CompletionCreateParamsStreaming as CompletionParams
 
 from budwood.generation import LLM
-from budwood.server.openai import limits
+from budwood.server import limits
 from support.serving import HELLO, schema_format, serving
 from support.tiny_models import make_model
 
@@ -21,6 +21,7 @@ OFFICIAL = {
     CHAT: list(typing.get_type_hints(ChatParams)),
     COMPLETIONS: list(typing.get_type_hints(CompletionParams)),
 }
+CALLING = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}
 EXTENSIONS = ["top_k", "min_p", "repetition_penalty", "ignore_eos", "stop_token_ids", "chat_template_kwargs"]
 
 
@@ -43,7 +44,7 @@ def user(content):
         (CHAT, {"messages": ["hi"]}, "messages[0]", "object"),
         (CHAT, {"messages": [{"role": "robot", "content": ""}]}, "messages[0].role", "robot"),
         (CHAT, {"messages": [{"role": "tool", "content": ""}]}, "messages[0].role", "tool calling"),
-        (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls", "tool"),
+        (CHAT, {"messages": [CALLING]}, "messages[0].tool_calls", "tool"),
         (CHAT, {"messages": user(None)}, "messages[0].content", "required"),
         (CHAT, {"messages": user([{"type": "image_url"}])}, "messages[0].content[0].type", "image_url"),
         (CHAT, {"messages": user("\ud800")}, None, "surrogate"),

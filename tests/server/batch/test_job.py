@@ -13,7 +13,7 @@ from openai.types.chat import ChatCompletion
 from budwood.errors import BudwoodError, FormatError, OverwriteError, StateError
 from budwood.generation import GenerateConfig, SchedulerLimits
 from budwood.server import run_batch
-from budwood.server.batch import job, source, worker
+from budwood.server.batch import coordinator, source, worker
 from support.serving import HELLO, wait_until
 from support.tiny_models import make_model
 
@@ -163,8 +163,8 @@ def test_files_as_people_save_them(run, tmp_path, encoding, newline):
 
 def test_the_schedule_changes_no_byte(run, tmp_path, monkeypatch):
     run(mixed_rows(60))
-    monkeypatch.setattr(job, "_WINDOW_BATCHES", 1)
-    monkeypatch.setattr(job, "_ROUND_SECONDS", 0.001)
+    monkeypatch.setattr(coordinator, "_WINDOW_BATCHES", 1)
+    monkeypatch.setattr(coordinator, "_ROUND_SECONDS", 0.001)
     run(
         mixed_rows(60), output="other.jsonl", limits=SchedulerLimits(max_running=3), draft="lookup", threads=1
     )

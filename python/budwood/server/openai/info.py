@@ -1,0 +1,69 @@
+"""The routes that run no model: its names, and its tokenizer with the fields that vLLM gave it."""
+
+from typing import Any
+
+from budwood.server.model import ServedModel
+from budwood.server.openai.fields import ConversationFields
+from budwood.server.schema import Schema
+from budwood.server.writer import Json
+
+
+class _TokenizePromptRequest(Schema):
+    model: str | None = None
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class _TokenizeChatRequest(ConversationFields):
+    model: str | None = None
+    add_generation_prompt: bool = True
+    add_special_tokens: bool = False
+
+
+class _DetokenizeRequest(Schema):
+    model: str | None = None
+    tokens: list[Any]
+
+
+def tokenize(model: ServedModel, body: Any) -> Json:
+    """POST /tokenize: the ids of a prompt or a conversation, which may be longer than the context."""
+    request: _TokenizeChatRequest | _TokenizePromptRequest
+    if isinstance(body, dict) and body.get("messages") is not None:
+        request = _TokenizeChatRequest.parse(body)
+        text = request.render(model, add_generation_prompt=request.add_generation_prompt)
+    else:
+        request = _TokenizePromptRequest.parse(body)
+        text = request.prompt
+    model.adapter(request.model)
+    tokens = model.tokenizer.encode(text, special=request.add_special_tokens)
+    return {"count": len(tokens), "max_model_len": model.max_length, "tokens": tokens}
+
+
+def detokenize(model: ServedModel, body: Any) -> Json:
+    """POST /detokenize: the text of ids, special tokens included."""
+    request = _DetokenizeRequest.parse(body)
+    model.adapter(request.model)
+    return {"prompt": model.tokenizer.decode(model.token_ids("tokens", request.tokens), skip_special=False)}
+
+
+def describe_tokenizer(model: ServedModel) -> Json:
+    """GET /tokenizer_info."""
+    tokenizer = model.tokenizer
+    ids = {"bos_token": tokenizer.bos_token_id, "eos_token": tokenizer.eos_token_id}
+    named = {role: None if id_ is None else tokenizer.decode([id_], False) for role, id_ in ids.items()}
+    return named | {
+        "chat_template": tokenizer.chat_templates.get("default"),
+        "model_max_length": model.max_length,
+        "vocab_size": tokenizer.vocab_size,
+    }
+
+
+def list_models(model: ServedModel) -> Json:
+    """GET /v1/models."""
+    return {"object": "list", "data": [describe_model(model, name) for name in model.names]}
+
+
+def describe_model(model: ServedModel, name: str) -> Json:
+    """GET /v1/models/NAME."""
+    card = {"id": name, "object": "model", "created": model.created, "owned_by": "budwood"}
+    return card | {"parent": model.name if model.adapter(name) else None, "max_model_len": model.max_length}
