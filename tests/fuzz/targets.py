@@ -21,7 +21,7 @@ from budwood.io.checkpoint import open_checkpoint
 from budwood.io.reader import read_layout
 from budwood.io.safetensors.metadata import HEADER_KEY, parse_header_value
 from budwood.io.text import MAX_JSON_DEPTH, parse_json, read_lines, read_text
-from budwood.lora.formats.peft import load_for_model
+from budwood.models.adapters import load_for_model
 from budwood.training.config import DataConfig
 from budwood.training.data.sources import open_source
 from support.containers import (

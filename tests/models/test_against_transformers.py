@@ -8,9 +8,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from budwood import nn
-from budwood.lora.formats.peft import load_for_model
 from budwood.models import Tokenizer, load_model
-from budwood.models.adapters import build_adapter
+from budwood.models.adapters import build_adapter, load_for_model
 from budwood.tensors import no_grad, tensor
 from support.plain_models import cached_logits, plain_logits, random_tokens
 from support.tiny_models import ARCHITECTURES, CONFIGS, VOCAB_SIZE, make_adapter, make_model, make_tokenizer

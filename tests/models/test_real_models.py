@@ -5,9 +5,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from budwood import nn
-from budwood.lora.formats.peft import load_for_model
 from budwood.models import load_model, load_model_and_tokenizer
-from budwood.models.adapters import build_adapter
+from budwood.models.adapters import build_adapter, load_for_model
 from budwood.tensors import no_grad, tensor
 from support.plain_models import cached_logits, new_cache
 

@@ -5,6 +5,8 @@ import json
 import numpy as np
 from safetensors.numpy import save_file
 
+from budwood import lora
+
 Q = "model.layers.0.self_attn.q_proj"
 V = "model.layers.0.self_attn.v_proj"
 
@@ -103,3 +105,22 @@ def assert_close(actual, expected, tolerance=1e-5):
     """Equal in shape, and in every element to a share of the largest."""
     assert actual.shape == np.shape(expected)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max())
+
+
+UP, DOWN = normal(0, 6, 2), normal(1, 2, 4)
+
+
+def changes(path):
+    return {module.target.name: module.delta() for module in lora.load(path).modules.values()}
+
+
+def assert_changes(path, expected):
+    found = changes(path)
+    assert found.keys() == expected.keys()
+    for name, delta in expected.items():
+        assert_close(found[name], delta)
+
+
+def only(path):
+    (module,) = lora.load(path).modules.values()
+    return module

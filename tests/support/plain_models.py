@@ -1,12 +1,12 @@
 """The tiny models' forward pass in plain float64 NumPy, and short ways to run Budwood's."""
 
 import json
-from types import SimpleNamespace
 
 import numpy as np
 from safetensors.numpy import load_file
 
 from budwood import nn
+from budwood.lora import Adapter, Module
 from budwood.tensors import no_grad
 from support.tiny_models import VOCAB_SIZE, layer_shapes
 
@@ -35,15 +35,16 @@ def cached_logits(model, tokens, chunks=None, adapter=None, cache=None):
 def random_changes(folder, rank=3, dora=False, seed=0):
     """A low-rank change for every linear layer and embedding of the model in `folder`."""
     rng = np.random.default_rng(seed)
-    return {
-        path: SimpleNamespace(
-            down=rng.normal(0, 0.15, (rank, inputs)).astype(np.float32),
-            up=rng.normal(0, 0.1, (outputs, rank)).astype(np.float32),
-            scale=1.5,
+    return Adapter.of(
+        Module.from_factors(
+            path,
+            rng.normal(0, 0.15, (rank, inputs)).astype(np.float32),
+            rng.normal(0, 0.1, (outputs, rank)).astype(np.float32),
+            1.5,
             magnitude=rng.uniform(0.7, 1.4, outputs).astype(np.float32) if dora else None,
         )
         for path, (outputs, inputs) in layer_shapes(json.loads((folder / "config.json").read_text())).items()
-    }
+    )
 
 
 def plain_logits(folder, tokens, changes=None):
@@ -58,10 +59,11 @@ def plain_logits(folder, tokens, changes=None):
         matrix = weights[f"{path}.weight"]
         if path.endswith(("embed_tokens", "wte", "wpe", "c_attn", "c_proj", "c_fc")):
             matrix = matrix.T
-        if change := (changes or {}).get(path):
-            matrix = matrix + change.scale * change.up.astype(np.float64) @ change.down
-            if change.magnitude is not None:
-                matrix = matrix * (change.magnitude / np.linalg.norm(matrix, axis=1))[:, None]
+        if change := changes and changes.modules.get(path):
+            down, up = change.factors()
+            matrix = matrix + change.scale * up.astype(np.float64) @ down
+            if change.is_dora:
+                matrix = matrix * (change.magnitude() / np.linalg.norm(matrix, axis=1))[:, None]
         weights[f"{path}.weight"] = matrix
 
     def linear(path, x):

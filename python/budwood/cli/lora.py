@@ -2,21 +2,16 @@
 
 import json
 import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 from budwood import lora
 from budwood.cli.options import Json
 from budwood.errors import InvalidArgumentError
-
-if TYPE_CHECKING:
-    from budwood.lora.progress import Progress
+from budwood.progress import show_progress
 
 command = typer.Typer(
     help="Inspect, check, compare, convert and edit adapters, for language and image models.",
@@ -26,11 +21,11 @@ command = typer.Typer(
 )
 
 _QUIET_SECONDS = 1.0
-_LOG_INTERVAL_SECONDS = 5.0
+_BASE = "The base model: a checkpoint file, a folder or a hub name."
 
 Source = Annotated[str, typer.Argument(metavar="ADAPTER", help="An adapter's file or folder.")]
 Out = Annotated[Path, typer.Option("--out", "--output", "-o", help="The file or folder to write.")]
-Base = Annotated[str | None, typer.Option(help="The base model: a checkpoint file, a folder or a hub name.")]
+Base = Annotated[str | None, typer.Option(help=_BASE)]
 To = Annotated[
     Literal["peft", "kohya", "diffusers", "gguf"] | None,
     typer.Option(help="The convention to write.  [default: by the output's name and the input]"),
@@ -69,25 +64,26 @@ def inspect(
     from budwood.lora.tools.listing import Listing, is_collection
 
     result: Listing | lora.Report
-    if is_collection(path):
-        if base or full:
+    with show_progress(delay=_QUIET_SECONDS) as progress:
+        if not is_collection(path):
+            result = lora.analyze(path, base=base, progress=progress)
+            inputs: list[Any] = [
+                result.adapter.path,
+                result.adapter.path.with_name(CONFIG_FILE),
+                base or path,
+            ]
+        elif base or full:
             raise InvalidArgumentError("--base and --full are for one adapter; `check --base` takes a folder")
-        with _progress() as progress:
-            listing = lora.list_adapters(path, progress=progress)
-        result, text, inputs = listing, listing.__str__, [listing.folder / e.name for e in listing.entries]
-    else:
-        with _progress() as progress:
-            report = lora.analyze(path, base=base, progress=progress)
-        inputs = [
-            report.adapter.path,
-            report.adapter.path.with_name(CONFIG_FILE),
-            *([Path(base)] if base else []),
-        ]
-        result, text = report, lambda: report.to_text(full=full)
+        else:
+            result = lora.list_adapters(path, progress=progress)
+            inputs = [result.folder / entry.name for entry in result.entries]
     if html:
         protect_inputs(html, inputs)
         write_text(html, result.to_html())
-    _print(_json(result.to_dict()) if as_json else text())
+    _show(
+        result.to_text(full=True) if isinstance(result, lora.Report) and full and not as_json else result,
+        as_json,
+    )
 
 
 @command.command()
@@ -113,7 +109,7 @@ def check(
             adapters.append(path)
     results, ok = [], True
     for adapter in adapters:
-        with _progress() as progress:
+        with show_progress(delay=_QUIET_SECONDS) as progress:
             verdict = lora.check(adapter, base=base, prefix=prefix, progress=progress)
         ok &= verdict.ok
         results.append(verdict.to_dict())
@@ -137,13 +133,13 @@ def diff(
 
     Example: budwood lora diff epoch-4.safetensors epoch-8.safetensors
     """
-    _run(partial(lora.diff, a, b, base=base), as_json)
+    _run(lora.diff, **locals())
 
 
 @command.command()
 def convert(
     adapter: Source,
-    out: Out,
+    output: Out,
     to: To = None,
     base: Base = None,
     expand: Annotated[
@@ -151,7 +147,7 @@ def convert(
     ] = False,
     prefix: Prefix = None,
     dtype: DType = None,
-    drop: Drop = False,
+    drop_unrecognised: Drop = False,
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
@@ -159,21 +155,19 @@ def convert(
 
     Example: budwood lora convert my-adapter --to gguf --out my-adapter.gguf
     """
-    options: dict[str, Any] = {"to": to, "base": base, "dtype": dtype, "drop_unrecognised": drop}
-    work = partial(lora.convert, adapter, out, expand=expand, prefix=prefix, overwrite=overwrite, **options)
-    _run(work, as_json)
+    _run(lora.convert, **locals())
 
 
 @command.command()
 def resize(
     adapter: Source,
-    out: Out,
+    output: Out,
     rank: Rank = None,
     energy: Energy = None,
     to: To = None,
     base: Base = None,
     dtype: DType = None,
-    drop: Drop = False,
+    drop_unrecognised: Drop = False,
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
@@ -181,15 +175,13 @@ def resize(
 
     Example: budwood lora resize style.safetensors --energy 0.99 --out small.safetensors
     """
-    options: dict[str, Any] = {"to": to, "base": base, "dtype": dtype, "drop_unrecognised": drop}
-    work = partial(lora.resize, adapter, out, rank=rank, energy=energy, overwrite=overwrite, **options)
-    _run(work, as_json)
+    _run(lora.resize, **locals())
 
 
 @command.command()
 def merge(
     adapters: Annotated[list[str], typer.Argument(metavar="ADAPTER...", help="Adapters of any kinds.")],
-    out: Out,
+    output: Out,
     weights: Annotated[
         list[str] | None,
         typer.Option(
@@ -201,7 +193,7 @@ def merge(
     to: To = None,
     base: Base = None,
     dtype: DType = None,
-    drop: Drop = False,
+    drop_unrecognised: Drop = False,
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
@@ -209,24 +201,14 @@ def merge(
 
     Example: budwood lora merge a.safetensors b.safetensors --weights 1,-0.5 --out sum.safetensors
     """
-    try:
-        numbers = [float(weight) for weight in ",".join(weights).split(",")] if weights else None
-    except ValueError:
-        raise InvalidArgumentError(
-            "--weights takes numbers with commas between them, such as 1,-0.5"
-        ) from None
-    options: dict[str, Any] = {"to": to, "base": base, "dtype": dtype, "drop_unrecognised": drop}
-    work = partial(
-        lora.merge, adapters, out, weights=numbers, rank=rank, energy=energy, overwrite=overwrite, **options
-    )
-    _run(work, as_json)
+    _run(lora.merge, **locals() | {"weights": _numbers(weights)})
 
 
 @command.command()
 def bake(
     adapter: Source,
-    base: Annotated[str, typer.Option(help="The base model: a checkpoint file, a folder or a hub name.")],
-    out: Out,
+    base: Annotated[str, typer.Option(help=_BASE)],
+    output: Out,
     strength: Annotated[float, typer.Option(help="How much of the change to add.")] = 1.0,
     prefix: Prefix = None,
     dtype: Annotated[
@@ -239,19 +221,14 @@ def bake(
 
     Example: budwood lora bake my-adapter --base HuggingFaceTB/SmolLM2-135M-Instruct --out my-model
     """
-    work = partial(
-        lora.bake, adapter, base, out, strength=strength, dtype=dtype, prefix=prefix, overwrite=overwrite
-    )
-    _run(work, as_json)
+    _run(lora.bake, **locals())
 
 
 @command.command()
 def extract(
-    original: Annotated[
-        str, typer.Argument(help="The base model: a checkpoint file, a folder or a hub name.")
-    ],
+    original: Annotated[str, typer.Argument(help=_BASE)],
     tuned: Annotated[str, typer.Argument(help="The same model after fine-tuning.")],
-    out: Out,
+    output: Out,
     rank: Rank = None,
     energy: Energy = None,
     to: To = None,
@@ -263,16 +240,13 @@ def extract(
 
     Example: budwood lora extract base-model tuned-model --rank 16 --out my-adapter
     """
-    work = partial(
-        lora.extract, original, tuned, out, rank=rank, energy=energy, to=to, dtype=dtype, overwrite=overwrite
-    )
-    _run(work, as_json)
+    _run(lora.extract, **locals())
 
 
 @command.command()
 def strip(
     adapter: Source,
-    out: Out,
+    output: Out,
     keep: Annotated[
         list[str] | None, typer.Option(help="A field to keep, or a wildcard; may be repeated.")
     ] = None,
@@ -283,12 +257,23 @@ def strip(
 
     Example: budwood lora strip style.safetensors --keep modelspec.trigger_phrase --out public.safetensors
     """
-    _show(lora.strip(adapter, out, keep=keep or (), overwrite=overwrite), as_json)
+    _show(lora.strip(adapter, output, keep=keep or (), overwrite=overwrite), as_json)
 
 
-def _run(work: Callable[..., Any], as_json: bool) -> None:
-    with _progress() as progress:
-        result = work(progress=progress)
+def _numbers(given: list[str] | None) -> list[float] | None:
+    try:
+        return [float(weight) for weight in ",".join(given).split(",")] if given else None
+    except ValueError:
+        raise InvalidArgumentError(
+            "--weights takes numbers with commas between them, such as 1,-0.5"
+        ) from None
+
+
+def _run(tool: Callable[..., Any], **arguments: Any) -> None:
+    """Call a tool with its command's arguments, which have the same names."""
+    as_json = arguments.pop("as_json")
+    with show_progress(delay=_QUIET_SECONDS) as progress:
+        result = tool(**arguments, progress=progress)
     _show(result, as_json)
 
 
@@ -303,25 +288,3 @@ def _json(value: Any) -> str:
 def _print(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-
-
-@contextmanager
-def _progress() -> Iterator["Progress"]:
-    """Once work has gone on for a while: one line that is redrawn on a terminal, or now and then in a log."""
-    on_terminal = sys.stderr.isatty()
-    due, drawn = time.monotonic() + _QUIET_SECONDS, False
-
-    def report(stage: str, done: int, total: int) -> None:
-        nonlocal due, drawn
-        if time.monotonic() < due or not total:
-            return
-        due, drawn = time.monotonic() + (0.1 if on_terminal else _LOG_INTERVAL_SECONDS), on_terminal
-        line = f"{stage}: {done:,} of {total:,} ({done / total:.0%})"
-        sys.stderr.write(f"\r\x1b[K[{'#' * (24 * done // total):24}] {line}" if on_terminal else f"{line}\n")
-        sys.stderr.flush()
-
-    try:
-        yield report
-    finally:
-        if drawn:
-            sys.stderr.write("\r\x1b[K")

@@ -2,14 +2,11 @@
 
 import dataclasses
 import functools
-import hashlib
 import numbers
 import os
 import sys
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
-
-import numpy as np
 
 from budwood.checks import instance_or_default, refusal, whole_number
 from budwood.errors import DownloadError, InvalidArgumentError, NotFoundError
@@ -223,14 +220,7 @@ def _load_draft(
 
 
 def _bind_adapter(model: CausalLM, path: _Path) -> BoundAdapter:
-    from budwood.lora.formats.peft import load_for_model
-    from budwood.models.adapters import build_adapter
+    from budwood.models.adapters import adapter_digest, build_adapter, load_for_model
 
-    changes = load_for_model(path, base=model.folder)
-    digest = hashlib.sha256()
-    for name, change in sorted(changes.items()):
-        digest.update(repr((name, change.scale, change.down.shape, change.magnitude is None)).encode())
-        for array in (change.down, change.up, change.magnitude):
-            if array is not None:
-                digest.update(np.ascontiguousarray(array).data)
-    return BoundAdapter(build_adapter(model, changes), digest.hexdigest())
+    adapter = load_for_model(path, base=model.folder)
+    return BoundAdapter(build_adapter(model, adapter), adapter_digest(adapter))

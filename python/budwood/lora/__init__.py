@@ -1,49 +1,18 @@
 """Read, analyse and edit adapters in every convention, with NumPy alone and no model loaded.
 
-Names are imported on first use, so that running an adapter does not pay for the toolkit.
+`adapter.py` is the one type between files and models, made of the modules of `algebra/`. `targets/` finds
+their layers in a base model, `formats/` reads and writes them, `report/` describes them, and `tools/` has
+a file for each command. Names are imported on first use, so running an adapter does not pay for the tools.
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from budwood.lora.adapter import Adapter, Module, Problem
-    from budwood.lora.formats.reading import load
-    from budwood.lora.report.analysis import analyze
-    from budwood.lora.report.findings import Report
-    from budwood.lora.tools.baking import bake
-    from budwood.lora.tools.checking import check
-    from budwood.lora.tools.comparing import diff
-    from budwood.lora.tools.conversion import convert
-    from budwood.lora.tools.extraction import extract
-    from budwood.lora.tools.listing import list_adapters
-    from budwood.lora.tools.merging import merge
-    from budwood.lora.tools.resizing import resize
-    from budwood.lora.tools.stripping import strip
-
-__all__ = [
-    "Adapter",
-    "Module",
-    "Problem",
-    "Report",
-    "analyze",
-    "bake",
-    "check",
-    "convert",
-    "diff",
-    "extract",
-    "list_adapters",
-    "load",
-    "merge",
-    "resize",
-    "strip",
-]
+from typing import Any
 
 _HOMES = {
     "Adapter": "adapter",
-    "Module": "adapter",
+    "Module": "algebra.module",
     "Problem": "adapter",
-    "Report": "report.findings",
+    "Report": "report.analysis",
     "analyze": "report.analysis",
     "bake": "tools.baking",
     "check": "tools.checking",
@@ -56,6 +25,7 @@ _HOMES = {
     "resize": "tools.resizing",
     "strip": "tools.stripping",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

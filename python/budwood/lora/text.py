@@ -10,6 +10,17 @@ from budwood.terminal import printable
 WIDTH = 100
 
 
+def some(names: Sequence[str], most: int = 3) -> str:
+    """The first few names, and a count of the rest."""
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def counted(number: int, noun: str) -> str:
+    """`1 module`, `2 modules`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def number(value: float | None, digits: int = 4) -> str:
     """A figure to a few significant digits, or a dash if there is none."""
     if value is None:
@@ -69,6 +80,11 @@ def wrapped(text: str, lead: str = "") -> list[str]:
         break_on_hyphens=False,
     )
     return lines or [lead.rstrip()]
+
+
+def with_notes(lines: Sequence[str], notes: Iterable[str]) -> str:
+    """A result's text, with its notes below."""
+    return "\n".join([*lines, *(line for note in notes for line in wrapped(note, "note: "))])
 
 
 def _columns(text: str) -> int:

@@ -1,87 +1,124 @@
-"""Fitting a low-rank adapter to a model, for use in a `Batch`."""
+"""Running an adapter on a model: what can be run, and its form for the kernels."""
 
-from collections import Counter
-from collections.abc import Collection, Mapping
-from typing import Protocol
+import hashlib
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from budwood import _core, nn
-from budwood.errors import InvalidArgumentError, ShapeError
+from budwood.errors import FormatError, InvalidArgumentError, ShapeError, UnsupportedError
+from budwood.io.paths import StrPath
+from budwood.lora.adapter import Adapter
+from budwood.lora.algebra.changes import Array
+from budwood.lora.algebra.lazy import LazyTensor
+from budwood.lora.algebra.module import Module
+from budwood.lora.formats.config import contradictions
+from budwood.lora.formats.reading import load
+from budwood.lora.targets.base import open_base
+from budwood.lora.targets.prefixes import find_prefix
+from budwood.lora.text import some
 from budwood.models.causal_lm import CausalLM
 from budwood.models.loading.weights import listing
 from budwood.nn.parameter import dense
 from budwood.tensors import Tensor, no_grad
 
-_Floats = NDArray[np.float32]
 _OTHER_BASE = "use the base model that the adapter was trained on"
+_BAKE = "bake it into the model with `budwood lora bake`"
 
 
-class LowRankChange(Protocol):
-    """One layer's change, scale * up @ down. An embedding's inputs are its rows."""
+def load_for_model(path: Adapter | StrPath, base: StrPath | None = None) -> Adapter:
+    """An adapter in memory, with its modules under transformers' paths.
 
-    @property
-    def down(self) -> _Floats:
-        """[rank, inputs]."""
+    Whatever a model could not reproduce is refused by name. PEFT saves a copy of an adapted embedding or
+    head; given `base`, the model's folder, a copy that differs from the model is refused too.
+    """
+    adapter = load(path, base=base)
+    adapter.require_usable("run")
+    for reason in _reasons_to_refuse(adapter):
+        raise UnsupportedError(f"cannot run {adapter.path}: {reason}")
+    if adapter.convention == "peft":
+        for problem in contradictions(adapter.config, list(adapter.modules.values())):
+            if problem.severity == "error":
+                raise FormatError(f"cannot run {adapter.path}: {problem}")
+    if base is not None and (changed := _changed_copies(adapter, base)):
+        raise UnsupportedError(
+            f"cannot run {adapter.path}: it carries its own weights for {some(changed)} "
+            f"(`save_embedding_layers`), which differ from the model's; {_BAKE}"
+        )
+    modules = []
+    for module in adapter.modules.values():
+        arrays = {role: tensor.read() for role, tensor in module.without("base").tensors.items()}
+        if not all(np.isfinite(array).all() for array in arrays.values()):
+            raise FormatError(f"cannot run {adapter.path}: {module.name} holds NaN or infinite values")
+        tensors = {role: LazyTensor.of(array) for role, array in arrays.items()}
+        modules.append(replace(module.renamed(module.target), tensors=tensors))
+    return adapter.with_modules(modules)
 
-    @property
-    def up(self) -> _Floats:
-        """[outputs, rank]."""
 
-    @property
-    def scale(self) -> float:
-        """Usually alpha / rank."""
-
-    @property
-    def magnitude(self) -> _Floats | None:
-        """For DoRA, the length that each output's weights have after the change."""
-
-
-def build_adapter(model: CausalLM, changes: Mapping[str, LowRankChange]) -> _core.Adapter:
-    """Check `changes`, which are keyed by module path, and put them in the kernels' form.
+def build_adapter(model: CausalLM, adapter: Adapter) -> _core.Adapter:
+    """Check an adapter, and put it in the kernels' form.
 
     The result fits only this model object, and DoRA only its present weights.
     """
-    check_adapter(model, changes)
+    check_adapter(model, adapter)
     layers, sites = model.adaptable(), []
     with no_grad():
-        for path, change in changes.items():
-            down, up = _tensor(change.down), _tensor(change.up * np.float32(change.scale))
-            gain = None if change.magnitude is None else _gain(layers[path], down, up, change.magnitude)
+        for path, module in adapter.modules.items():
+            (a, b), magnitude = module.factors(), module.magnitude()
+            down, up = _tensor(a), _tensor(b * np.float32(module.scale or 0))
+            gain = None if magnitude is None else _gain(layers[path], down, up, magnitude)
             sites.append((layers[path].site, down, up, gain))
     return _core.Adapter(sites)
 
 
-def check_adapter(model: CausalLM, changes: Mapping[str, LowRankChange]) -> None:
-    """Raise unless each change has a layer in the model, fits its shape and is finite."""
-    if not changes:
+def check_adapter(model: CausalLM, adapter: Adapter) -> None:
+    """Raise unless each module has a layer in the model, fits its shape and is finite."""
+    modules, layers = list(adapter.modules.values()), model.adaptable()
+    if not modules:
         raise InvalidArgumentError("the adapter changes no module")
-    layers = model.adaptable()
-    if unmatched := [path for path in changes if path not in layers]:
-        raise InvalidArgumentError(
-            f"{len(changes) - len(unmatched)} of {len(changes)} adapter modules matched this model, which "
-            f"has no {listing(unmatched)}; {_advice(unmatched, layers)}"
+    if unmatched := [path for path in adapter.modules if path not in layers]:
+        prefix = find_prefix(modules, layers, lambda module: module.name in layers)
+        hint = (
+            f"they would fit {prefix.change()}" if prefix and prefix.matched == len(modules) else _OTHER_BASE
         )
-    for path, change in changes.items():
+        raise InvalidArgumentError(
+            f"{len(modules) - len(unmatched)} of {len(modules)} adapter modules matched this model, which "
+            f"has no {listing(unmatched)}; {hint}"
+        )
+    for path, module in adapter.modules.items():
         outputs, inputs = layers[path].weight.shape[:: -1 if isinstance(layers[path], nn.Embedding) else 1]
-        factors = [change.down, change.up] + ([] if change.magnitude is None else [change.magnitude])
-        shapes = [list(factor.shape) for factor in factors]
-        rank = len(change.down)
-        if rank == 0 or shapes != [[rank, inputs], [outputs, rank], [outputs]][: len(shapes)]:
+        arrays = _arrays(module)
+        shapes, rank = [list(array.shape) for array in arrays], module.rank
+        if not rank or shapes != [[rank, inputs], [outputs, rank], [outputs]][: len(shapes)]:
             raise ShapeError(
                 f"the adapter's {path} has factors of shapes {', '.join(map(str, shapes))}, but that layer "
                 f"has {inputs} inputs and {outputs} outputs; {_OTHER_BASE}"
             )
-        if not (np.isfinite(change.scale) and all(np.isfinite(factor).all() for factor in factors)):
+        if not (np.isfinite(module.scale or 0) and all(np.isfinite(array).all() for array in arrays)):
             raise InvalidArgumentError(f"the adapter's {path} holds NaN or infinity; its training diverged")
 
 
-def _tensor(values: _Floats) -> Tensor:
+def adapter_digest(adapter: Adapter) -> str:
+    """A hash of all that an adapter does, whatever its file is called."""
+    digest = hashlib.sha256()
+    for path, module in sorted(adapter.modules.items()):
+        arrays = _arrays(module)
+        digest.update(repr((path, module.scale, arrays[0].shape, not module.is_dora)).encode())
+        for array in arrays:
+            digest.update(array.tobytes())
+    return digest.hexdigest()
+
+
+def _arrays(module: Module) -> list[Array]:
+    return [array for array in (*module.factors(), module.magnitude()) if array is not None]
+
+
+def _tensor(values: Array) -> Tensor:
     return _core.from_buffer(np.ascontiguousarray(values, np.float32), _core.DType.float32)
 
 
-def _gain(layer: nn.Linear | nn.Embedding, down: Tensor, up: Tensor, magnitude: _Floats) -> Tensor:
+def _gain(layer: nn.Linear | nn.Embedding, down: Tensor, up: Tensor, magnitude: Array) -> Tensor:
     """DoRA's factor for each output. The core does the sums, so they do not depend on the thread count."""
     weight = dense(layer.weight)
     changed = up @ down + (weight.T if isinstance(layer, nn.Embedding) else weight)
@@ -89,29 +126,32 @@ def _gain(layer: nn.Linear | nn.Embedding, down: Tensor, up: Tensor, magnitude: 
     return _tensor(np.divide(magnitude, lengths, out=np.zeros_like(lengths), where=lengths > 0))
 
 
-def _advice(unmatched: Collection[str], paths: Collection[str]) -> str:
-    """Look for one change of prefix that gives every unmatched name a layer."""
-    prefixes: dict[str, list[str]] = {}
-    for path in paths:
-        for prefix, rest in _splits(path):
-            prefixes.setdefault(rest, []).append(prefix)
-    votes = Counter(
-        (old, new) for name in unmatched for old, rest in _splits(name) for new in prefixes.get(rest, ())
-    )
-    # A change of layer number is no change of prefix: that adapter is for a deeper model.
-    fitting = [pair for pair, n in votes.items() if n == len(unmatched) and not any(map(_has_index, pair))]
-    if not fitting:
-        return _OTHER_BASE
-    old, new = min(fitting, key=lambda pair: len(pair[0]))
-    if old and new:
-        return f"they would fit with the prefix {new!r} in place of {old!r}"
-    return f"they would fit with the prefix {new!r}" if new else f"they would fit without the prefix {old!r}"
+def _reasons_to_refuse(adapter: Adapter) -> Iterator[str]:
+    yield from (str(p) for p in adapter.problems if p.code in ("no-config", "unrecognised-keys"))
+    for module in adapter.modules.values():
+        if "set_weight" in module.tensors:
+            yield f"it replaces the whole of {module.name} (`modules_to_save`); {_BAKE}"
+        elif module.changes_bias:
+            option = "lora_bias" if "up_bias" in module.tensors else "bias"
+            yield f"it changes the bias of {module.name} (`{option}`); {_BAKE}"
+        elif module.algorithm != "lora":
+            hint = "rewrite it with `budwood lora convert --to peft --expand`"
+            yield f"{module.name} is of kind {module.kind}, not a linear layer's LoRA; {hint}"
+        elif module.is_dora and module.magnitude_axis != module.embedding:
+            yield f"the DoRA magnitude of {module.name} runs along the inputs; {_BAKE}"
+        elif not module.target.dotted:
+            hint = "restore them with `budwood lora convert --to peft --base MODEL`"
+            yield f"the name {module.name} has lost its dots; {hint}"
 
 
-def _splits(path: str) -> list[tuple[str, str]]:
-    cuts = [0] + [index + 1 for index, character in enumerate(path) if character == "."]
-    return [(path[:cut], path[cut:]) for cut in cuts]
-
-
-def _has_index(prefix: str) -> bool:
-    return any(part.isdigit() for part in prefix.split("."))
+def _changed_copies(adapter: Adapter, base: StrPath) -> list[str]:
+    if not (copies := [module for module in adapter.modules.values() if "base" in module.tensors]):
+        return []
+    changed = []
+    for match in map(open_base(base).match, copies):
+        if match.placements:
+            saved, weight = match.module.tensors["base"].read(), match.weight()
+            # The copy may have been rounded to bf16 on its way through training.
+            if saved.shape != weight.shape or not np.allclose(saved, weight, rtol=2**-7, atol=1e-6):
+                changed.append(match.module.name)
+    return changed

@@ -1,15 +1,16 @@
 """The trainable adapter: choosing its layers, starting from an earlier one, and saving it for PEFT."""
 
 import hashlib
-import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from budwood import nn
 from budwood.errors import InvalidArgumentError, UnsupportedError
-from budwood.lora.formats.peft import LowRank, save_peft
+from budwood.lora.adapter import Adapter
+from budwood.lora.algebra.module import Module
+from budwood.lora.formats.peft import save_peft
 from budwood.models import CausalLM
 from budwood.models.adapters import check_adapter
 from budwood.tensors.random import keyed
@@ -34,38 +35,30 @@ def add_adapter(model: CausalLM, config: FinetuneConfig) -> dict[str, Any]:
     return {"adapter": None} | shape
 
 
-def continue_adapter(
-    model: CausalLM, config: FinetuneConfig, changes: Mapping[str, LowRank]
-) -> dict[str, Any]:
+def continue_adapter(model: CausalLM, config: FinetuneConfig, adapter: Adapter) -> dict[str, Any]:
     """Attach a copy of an earlier adapter. Returns what identifies it in a checkpoint."""
-    check_adapter(model, changes)
-    rslora = not all(math.isclose(change.scale, change.alpha / change.rank) for change in changes.values())
-    if len({change.magnitude is None for change in changes.values()}) > 1:
+    check_adapter(model, adapter)
+    modules = adapter.modules.values()
+    rslora = any(m.alpha is not None and m.alpha != m.alpha_for(rslora=False) for m in modules)
+    if len({module.is_dora for module in modules}) > 1:
         raise UnsupportedError("only some of the adapter's layers are DoRA, which a PEFT folder cannot hold")
     layers, digest = model.adaptable(), hashlib.sha256()
-    for path, change in sorted(changes.items()):
-        dora = change.magnitude is not None
-        for name, value in {
-            "rank": change.rank,
-            "alpha": change.alpha,
-            "rslora": rslora,
-            "dora": dora,
-        }.items():
+    for path, module in sorted(adapter.modules.items()):
+        (down, up), alpha, dora = module.factors(), module.alpha_for(rslora=rslora), module.is_dora
+        for name, value in {"rank": len(down), "alpha": alpha, "rslora": rslora, "dora": dora}.items():
             if getattr(config, name) and getattr(config, name) != value:
                 raise InvalidArgumentError(
                     f"the adapter's {name} is {value} and stays so; leave out {flag(name)}"
                 )
-        alpha = change.scale * (math.sqrt(change.rank) if rslora else change.rank)
-        alpha = change.alpha if math.isclose(alpha, change.alpha) else alpha
         with keyed(0):  # the random start is overwritten, and should not use up the caller's stream
             lora = layers[path].add_lora(
-                change.rank, alpha, dropout=config.dropout, use_rslora=rslora, use_dora=dora
+                len(down), alpha, dropout=config.dropout, use_rslora=rslora, use_dora=dora
             )
         digest.update(f"{path} {lora.scale}".encode())
         for parameter, values in (
-            (lora.lora_A, change.down),
-            (lora.lora_B, change.up),
-            (lora.magnitude, change.magnitude),
+            (lora.lora_A, down),
+            (lora.lora_B, up),
+            (lora.magnitude, module.magnitude()),
         ):
             if parameter is not None and values is not None:
                 parameter.detach().numpy()[...] = values
@@ -88,28 +81,28 @@ def save_adapter(
     }
     layers = model.adaptable()
     attached = {path: layer.lora for path, layer in layers.items() if layer.lora is not None}
-    branches = {
-        path: LowRank(
+    modules = [
+        Module.from_factors(
+            path,
             lora.lora_A.detach().numpy(),
             lora.lora_B.detach().numpy(),
             lora.scale,
-            lora.alpha,
-            None if lora.magnitude is None else lora.magnitude.detach().numpy(),
-            lora.embedding,
+            alpha=lora.alpha,
+            magnitude=None if lora.magnitude is None else lora.magnitude.detach().numpy(),
+            embedding=lora.embedding,
         )
         for path, lora in attached.items()
-    }
+    ]
     names = sorted({path.rpartition(".")[2] for path in attached})
-    save_peft(
-        folder,
-        branches,
-        base_model=base,
-        target_modules=names if _ending_in(names, layers) == list(attached) else None,
-        use_rslora=any(lora.use_rslora for lora in attached.values()),
-        dropout=config.dropout,
-        metadata={name: str(value) for name, value in facts.items()},
-        fan_in_fan_out=any(map(model.stores_transposed, attached)),
-    )
+    peft_config = {
+        "base_model_name_or_path": base,
+        "task_type": "CAUSAL_LM",
+        "target_modules": names if _ending_in(names, layers) == list(attached) else sorted(attached),
+        "use_rslora": any(lora.use_rslora for lora in attached.values()),
+        "lora_dropout": config.dropout,
+        "fan_in_fan_out": any(map(model.stores_transposed, attached)),
+    }
+    save_peft(folder, Adapter.of(modules, peft_config, {name: str(value) for name, value in facts.items()}))
 
 
 def _choose_layers(model: CausalLM, config: FinetuneConfig) -> list[str]:

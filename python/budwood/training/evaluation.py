@@ -11,11 +11,10 @@ from typing import Any, Literal, get_args
 from budwood import _core
 from budwood.errors import InvalidArgumentError, StateError
 from budwood.generation import LLM
-from budwood.io.hub import find_adapter, find_model
+from budwood.io.hub import find_model
 from budwood.io.paths import StrPath
-from budwood.lora.formats.peft import load_for_model
 from budwood.models import CausalLM, load_model
-from budwood.models.adapters import build_adapter
+from budwood.models.adapters import build_adapter, load_for_model
 from budwood.mpi import Ranks, join_ranks
 from budwood.progress import Progress
 from budwood.tensors import no_grad
@@ -101,7 +100,6 @@ def evaluate(
             raise InvalidArgumentError("exact match needs rows with a reply to compare; these are plain text")
         if corpus.survey.cut or corpus.survey.skipped:
             report.say(f"{corpus.source.name}: {corpus.survey}")
-        adapter = None if adapter is None else find_adapter(adapter)
         changes = None if adapter is None else load_for_model(adapter, folder)
         llm = LLM(folder, weights=weights, threads=ranks.threads(threads)) if exact_match else None
         loaded = llm.model if llm else load_model(folder, weights)
@@ -121,8 +119,8 @@ def evaluate(
         )
         if llm is None:
             return result
-        if adapter is not None:
-            llm.load_adapter("adapter", adapter)
+        if changes is not None:
+            llm.load_adapter("adapter", changes.path)
         return dataclasses.replace(result, exact_match=_exact_match(llm, corpus, ranks, report))
 
 

@@ -11,8 +11,8 @@ from typing import Any
 from budwood.errors import StateError
 from budwood.io.hub import find_adapter, find_model
 from budwood.io.paths import StrPath, as_path
-from budwood.lora.formats.peft import load_for_model
 from budwood.models import load_model
+from budwood.models.adapters import load_for_model
 from budwood.mpi import Ranks, join_ranks
 from budwood.progress import Progress
 from budwood.tensors.threads import thread_limit

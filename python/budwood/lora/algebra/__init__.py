@@ -1,1 +1,1 @@
-"""The arithmetic of weight changes, done on their factors."""
+"""What an adapter does to one layer (`module.py`), and the arithmetic of it, done on its factors."""

@@ -224,3 +224,8 @@ def rank_holding(values: Array, energy: float) -> int:
         return 0
     # What lies below f32's precision, squared, is rounding and not energy.
     return int(np.searchsorted(held, (energy - 1e-12) * held[-1])) + 1
+
+
+def frobenius(values: Array) -> float:
+    """The norm of an array of any shape, summed in f64."""
+    return Dense(values.reshape(1, -1)).norm()

@@ -7,11 +7,33 @@ from typing import NamedTuple
 import numpy as np
 
 from budwood.lora.algebra.changes import Array, Change, Dense, Hadamard, Kronecker, Product
-from budwood.lora.formats.keys import OTHER_KINDS
 
 Shape = tuple[int, ...]
 
 COMPUTED_KINDS = ("lora", "locon", "tucker", "loha", "lokr", "full", "replacement")
+
+# Roles that give away a kind which is recognised but not computed.
+OTHER_KINDS = {
+    "oft_blocks": "oft",
+    "oft_diag": "oft",
+    "oft_R": "oft",
+    "boft_R": "boft",
+    "boft_s": "boft",
+    "on_input": "ia3",
+    "ia3_l": "ia3",
+    "a1": "glora",
+    "a2": "glora",
+    "b1": "glora",
+    "b2": "glora",
+    "bm": "glora",
+    "lambda_layer": "tlora",
+    "q_layer": "tlora",
+    "p_layer": "tlora",
+    "lora_E": "adalora",
+    "vera_lambda_b": "vera",
+    "vera_lambda_d": "vera",
+    "trainable_tokens_delta": "trainable-tokens",
+}
 
 _PRODUCT_ROLES = {"down", "up", "mid"}
 
@@ -27,14 +49,23 @@ class Layout(NamedTuple):
 class HalfPairedError(Exception):
     """A module lacks one of its tensors."""
 
+    code = "half-paired"
+
 
 class MisshapenError(Exception):
     """A module's tensors do not fit one another."""
+
+    code = "misshapen"
 
 
 def matrix_shape(shape: Shape) -> tuple[int, int]:
     """A weight's shape with every axis after the first flattened."""
     return (shape[0] if shape else 1), math.prod(shape[1:])
+
+
+def spans_inputs(magnitude: Shape) -> bool:
+    """Whether a DoRA magnitude of this shape has a value for each input, and not for each output."""
+    return len(magnitude) > 1 and magnitude[0] == 1 and magnitude[1] == math.prod(magnitude) > 1
 
 
 def find_layout(shapes: Mapping[str, Shape]) -> Layout:
@@ -128,8 +159,7 @@ def _check_vectors(shapes: Mapping[str, Shape], weight: Shape) -> None:
             raise MisshapenError(f"its bias {list(shapes[role])} does not fit {rows} outputs")
     if (magnitude := shapes.get("magnitude")) is not None:
         size = math.prod(magnitude)
-        on_inputs = len(magnitude) > 1 and magnitude[0] == 1 and magnitude[1] == size > 1
-        if columns % size if on_inputs else size != rows:
+        if columns % size if spans_inputs(magnitude) else size != rows:
             raise MisshapenError(f"its magnitude {list(magnitude)} does not fit a weight {list(weight)}")
 
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -82,6 +82,24 @@ class Spectrum:
             "rank_99": self.rank_holding(0.99),
             "singular_values": [significant(value) for value in self.values.tolist()],
         }
+
+
+class Loss(Protocol):
+    """The norm of a change, and of the part of it that an approximation lost."""
+
+    @property
+    def norm(self) -> float:
+        """The change's."""
+
+    @property
+    def lost(self) -> float:
+        """The lost part's."""
+
+
+def relative_error(*parts: Loss) -> float:
+    """What was lost of some changes, relative to them all."""
+    total = math.hypot(*(part.norm for part in parts))
+    return math.hypot(*(part.lost for part in parts)) / total if total else 0.0
 
 
 def significant(value: float | None) -> float | None:

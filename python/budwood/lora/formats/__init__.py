@@ -1,1 +1,4 @@
-"""Adapter files: each convention's keys, config and container, read and written."""
+"""Adapters' files. `reading.py` takes any convention into an `Adapter`, and `writing.py` out of one.
+
+The other files each know one thing about a convention: its container, keys, config or patterns.
+"""

@@ -5,8 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from budwood.errors import FormatError
-from budwood.lora.adapter import Module, Problem, counted, some
+from budwood.lora.adapter import Problem
+from budwood.lora.algebra.module import Module
 from budwood.lora.formats.patterns import first_matches
+from budwood.lora.text import counted, some
 
 Config = Mapping[str, Any]
 

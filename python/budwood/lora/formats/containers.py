@@ -2,16 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 from budwood.errors import FormatError, NotFoundError
-from budwood.io.paths import StrPath, as_path, open_input
-from budwood.io.reader import TensorFile, open_tensors
-from budwood.lora.adapter import LazyTensor
-from budwood.lora.algebra.changes import Array
+from budwood.io.gguf.reader import GGUFFile, is_gguf
+from budwood.io.reader import open_tensors
+from budwood.lora.algebra.lazy import LazyTensor, lazy_tensors
 
-FILE_SUFFIXES = (".safetensors", ".sft", ".pt", ".pth", ".ckpt", ".bin", ".gguf")
 CHECKPOINT_FORMAT = "budwood-checkpoint"
 CONFIG_FILE = "adapter_config.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
@@ -46,12 +43,14 @@ def find_weights(path: Path) -> Path:
 
 def open_container(path: Path) -> Container:
     """Read a file's header, telling its format by its content."""
-    if path.is_file():
-        with open_input(path) as file:
-            if file.read(4) == b"GGUF":
-                from budwood.lora.formats.gguf_reading import open_gguf
-
-                return open_gguf(path)
+    if is_gguf(path):
+        file = GGUFFile(path)
+        short = {
+            key: value
+            for key, value in file.fields.items()
+            if not isinstance(value, list) or len(value) <= 100
+        }
+        return Container("gguf", lazy_tensors(file), {key: str(value) for key, value in short.items()})
     tensors = open_tensors(path)
     if tensors.metadata.get("format") == CHECKPOINT_FORMAT:  # its keys would pass for an adapter's
         raise FormatError(
@@ -70,22 +69,3 @@ def _numbered(tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
     if len(tensors) % 2 or list(tensors) != [str(index) for index in range(len(tensors))]:
         return tensors
     return {f"unet:{i // 2}:{'down' if i % 2 else 'up'}": tensor for i, tensor in enumerate(tensors.values())}
-
-
-def local_if_file(name: StrPath) -> StrPath:
-    """A name with a tensor file's suffix as a path, so that a mistyped one is not looked for on the hub."""
-    return as_path(name) if as_path(name).suffix.lower() in FILE_SUFFIXES else name
-
-
-def lazy_tensors(file: TensorFile) -> dict[str, LazyTensor]:
-    """A file's tensors, none of which stays in memory once it has been read."""
-    return {
-        key: LazyTensor(entry.dtype, entry.shape, partial(_read, file, key))
-        for key, entry in file.entries.items()
-    }
-
-
-def _read(file: TensorFile, key: str) -> Array:
-    values = file.float32(key)
-    file.release()
-    return values

@@ -4,7 +4,12 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
+from budwood.lora.algebra.kinds import OTHER_KINDS
+
 PEFT_PREFIX = "base_model.model."
+# In the metadata: diffusers' copy of a PEFT config, and the dotted paths that kohya's names would lose.
+EMBEDDED_CONFIG_KEY = "lora_adapter_metadata"
+PATHS_KEY = "budwood.paths.v1"
 
 # Roles that LyCORIS and ComfyUI spell as a bare suffix, and that keep that spelling here.
 LYCORIS_ROLES = (
@@ -12,29 +17,6 @@ LYCORIS_ROLES = (
     *("lokr_w1", "lokr_w1_a", "lokr_w1_b", "lokr_w2", "lokr_w2_a", "lokr_w2_b", "lokr_t2"),
     *("diff", "diff_b", "w_norm", "b_norm", "set_weight"),
 )
-
-# Roles that give away a kind which is recognised but not computed.
-OTHER_KINDS = {
-    "oft_blocks": "oft",
-    "oft_diag": "oft",
-    "oft_R": "oft",
-    "boft_R": "boft",
-    "boft_s": "boft",
-    "on_input": "ia3",
-    "ia3_l": "ia3",
-    "a1": "glora",
-    "a2": "glora",
-    "b1": "glora",
-    "b2": "glora",
-    "bm": "glora",
-    "lambda_layer": "tlora",
-    "q_layer": "tlora",
-    "p_layer": "tlora",
-    "lora_E": "adalora",
-    "vera_lambda_b": "vera",
-    "vera_lambda_d": "vera",
-    "trainable_tokens_delta": "trainable-tokens",
-}
 
 _ADAPTER_NAME = r"(?:\.(?!weight$|bias$)[^.]+)?"  # a live PEFT model's keys carry one, such as `.default`
 _SIDE = "(?P<role>down|up)"

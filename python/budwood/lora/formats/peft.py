@@ -1,112 +1,110 @@
-"""PEFT folders, and an adapter as plain arrays for a language model to run."""
+"""Writing PEFT's keys and config, which diffusers also uses."""
 
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from budwood.errors import FormatError, UnsupportedError
 from budwood.io.atomic import write_json
-from budwood.io.paths import StrPath, as_path
 from budwood.io.safetensors.writer import write_tensors
-from budwood.lora.adapter import Adapter, Module, some
-from budwood.lora.formats.config import contradictions
+from budwood.lora.adapter import Adapter
+from budwood.lora.algebra.lazy import LazyTensor
+from budwood.lora.algebra.module import Module
 from budwood.lora.formats.containers import CONFIG_FILE, WEIGHT_FILES
 from budwood.lora.formats.keys import PEFT_PREFIX
-from budwood.lora.formats.reading import load
+from budwood.lora.targets.family import Family
 
-__all__ = ["LowRank", "load_for_model", "save_peft"]
+_KEPT_PEFT_FIELDS = ("task_type", "lora_dropout", "fan_in_fan_out", "revision", "auto_mapping")
 
-Floats = NDArray[np.float32]
 _T = TypeVar("_T")
 
 
-@dataclass(frozen=True, eq=False)
-class LowRank:
-    """One layer's branch, `scale * up @ down`, with `down` as `[rank, in]` and `up` as `[out, rank]`.
+@dataclass
+class Spelling:
+    """The tensors by key, the metadata and the config under which a convention stores some modules."""
 
-    An embedding's inputs are its vocabulary. `magnitude` is DoRA's, one for each output.
+    tensors: dict[str, LazyTensor] = field(default_factory=dict)
+    metadata: dict[str, str] = field(default_factory=dict)
+    config: dict[str, Any] | None = None
+
+
+def save_peft(folder: Path, adapter: Adapter) -> None:
+    """Write a model's adapter as it is, with its own config's fields; equal adapters give equal bytes.
+
+    Each of the two files is written atomically, and the folder's other files are left alone.
     """
-
-    down: Floats
-    up: Floats
-    scale: float
-    alpha: float
-    magnitude: Floats | None = None
-    embedding: bool = False
-
-    @property
-    def rank(self) -> int:
-        """The size of the inner axis."""
-        return len(self.down)
+    spelling = spell_peft(list(adapter.modules.values()), adapter, Family("unknown"))
+    tensors = {key: tensor.read() for key, tensor in spelling.tensors.items()}
+    write_tensors(folder / WEIGHT_FILES[0], tensors, {**adapter.metadata, "format": "pt"}, {})
+    write_config(folder, {**(spelling.config or {}), **adapter.config})
 
 
-def load_for_model(path: StrPath, base: StrPath | None = None) -> dict[str, LowRank]:
-    """An adapter's branches by module path, as transformers names it.
-
-    Whatever a model could not reproduce from them is refused by name. PEFT saves a copy of an adapted
-    embedding or head; given `base`, the model's folder, a copy that differs from the model is refused too.
-    """
-    adapter = load(path, base=base)
-    adapter.require_usable("run")
-    if reason := next(iter(_reasons_to_refuse(adapter)), None):
-        raise UnsupportedError(f"cannot run {adapter.path}: {reason}")
-    if adapter.convention == "peft":
-        for problem in contradictions(adapter.config, list(adapter.modules.values())):
-            if problem.severity == "error":
-                raise FormatError(f"cannot run {adapter.path}: {problem}")
-    if base is not None:
-        _require_same_base(adapter, base)
-    return {module.target.name: _branch(module, adapter.path) for module in adapter.modules.values()}
-
-
-def save_peft(
-    folder: StrPath,
-    branches: Mapping[str, LowRank],
-    *,
-    base_model: str | None = None,
-    target_modules: Sequence[str] | None = None,
-    use_rslora: bool = False,
-    dropout: float = 0.0,
-    fan_in_fan_out: bool = False,
-    metadata: Mapping[str, str] | None = None,
-) -> None:
-    """Write a causal language model's adapter into a folder; equal arguments give equal bytes.
-
-    Each of the two files is written atomically, and the folder's other files are left alone. The scales
-    follow from the alphas and `use_rslora`. `target_modules` defaults to the branches' full paths.
-    """
-    tensors = {}
-    for path, branch in branches.items():
-        down, up = factor_keys(path, embedding=branch.embedding)
-        tensors[down], tensors[up] = branch.down, branch.up
-        if branch.magnitude is not None:
-            tensors[f"{PEFT_PREFIX}{path}.lora_magnitude_vector"] = branch.magnitude
+def spell_peft(modules: Sequence[Module], source: Adapter, family: Family) -> Spelling:
+    """PEFT's keys. Scales go into the config, so the factors are stored as they were."""
+    rslora = bool(source.config.get("use_rslora"))
+    factored = [module for module in modules if module.is_product]
+    scales = {m.target.name: (m.rank, m.alpha_for(rslora=rslora)) for m in factored if m.rank}
+    biased = any(module.adds_bias for module in factored)
     config = {
-        **lora_config({path: (branch.rank, branch.alpha) for path, branch in branches.items()}),
-        "base_model_name_or_path": base_model,
-        "task_type": "CAUSAL_LM",
-        "lora_dropout": dropout,
-        "fan_in_fan_out": fan_in_fan_out,
-        "use_rslora": use_rslora,
-        "use_dora": any(branch.magnitude is not None for branch in branches.values()),
+        **lora_config(scales),
+        "base_model_name_or_path": source.base_model,
+        "task_type": "CAUSAL_LM" if family.is_language_model else None,
+        "fan_in_fan_out": family.name == "GPT-2",
+        **{name: source.config[name] for name in _KEPT_PEFT_FIELDS if name in source.config},
+        "use_rslora": rslora,
+        "use_dora": any(module.is_dora for module in modules),
     }
-    if target_modules is not None:
-        config["target_modules"] = sorted(target_modules)
-    write_tensors(as_path(folder) / WEIGHT_FILES[0], tensors, {**(metadata or {}), "format": "pt"}, {})
-    write_config(as_path(folder), config)
+    if replaced := [module.target.name for module in modules if "set_weight" in module.tensors]:
+        config["modules_to_save"] = replaced
+    if biased:
+        config["lora_bias"] = True
+    if any("set_bias" in module.tensors and "set_weight" not in module.tensors for module in modules):
+        config["bias"] = "all"
+    spelling = Spelling(config=config)
+    for module in modules:
+        spelling.tensors |= peft_tensors(module, PEFT_PREFIX, module.target.name, 1.0, biased)
+    return spelling
 
 
-def factor_keys(path: str, *, embedding: bool, prefix: str = PEFT_PREFIX) -> tuple[str, str]:
-    """The keys of a layer's A and B."""
-    if embedding:
-        return f"{prefix}{path}.lora_embedding_A", f"{prefix}{path}.lora_embedding_B"
-    return f"{prefix}{path}.lora_A.weight", f"{prefix}{path}.lora_B.weight"
+def peft_tensors(module: Module, prefix: str, path: str, fold: float, biased: bool) -> dict[str, LazyTensor]:
+    """One module's tensors, with `fold` of its scale multiplied into B."""
+    tensors, stem = {}, prefix + path
+    inner = f"{stem}.base_layer" if module.is_product else stem
+    for role, key in (
+        ("base", f"{inner}.weight"),
+        ("set_weight", f"{inner}.weight"),
+        ("set_bias", f"{inner}.bias"),
+    ):
+        if role in module.tensors:
+            tensors[key] = module.tensors[role]
+    if not module.is_product:
+        return tensors
+    down, up = module.tensors["down"], module.tensors["up"]
+    a, b = (up.transposed(), down.transposed()) if module.embedding else (down, up)
+    key = "lora_embedding_{}" if module.embedding else "lora_{}.weight"
+    tensors |= {f"{stem}.{key.format('A')}": a, f"{stem}.{key.format('B')}": b.scaled(fold)}
+    if module.is_dora:
+        size, kernel = module.tensors["magnitude"].size, [1] * (len(down.shape) - 2)
+        shape = (1, size, *kernel) if kernel else (size,)
+        tensors[f"{stem}.lora_magnitude_vector"] = module.tensors["magnitude"].reshaped(*shape)
+    if biased and not module.embedding:  # `lora_bias` is all or nothing
+        tensors[f"{stem}.lora_B.bias"] = added_bias(module).scaled(fold / (module.scale or 1))
+    return tensors
+
+
+def added_bias(module: Module) -> LazyTensor:
+    """All that a module adds to its bias, as opposed to replacing it."""
+    parts = [
+        module.tensors[role].scaled(factor)
+        for role, factor in (("up_bias", module.scale or 0), ("diff_b", 1))
+        if role in module.tensors
+    ]
+    zeros = np.zeros(module.rows, np.float32)
+    return LazyTensor("F32", zeros.shape, lambda: sum((part.read().ravel() for part in parts), zeros))
 
 
 def lora_config(ranks_and_alphas: Mapping[str, tuple[int, float]]) -> dict[str, Any]:
@@ -141,66 +139,3 @@ def _commonest(values: Mapping[str, _T], default: _T) -> _T:
 
 def _plain_number(number: float) -> float:
     return round(number) if abs(number - round(number)) <= 1e-12 * abs(number) else number
-
-
-def _reasons_to_refuse(adapter: Adapter) -> list[str]:
-    bake = "bake it into the model with `budwood lora bake`"
-    reasons = [
-        str(problem) for problem in adapter.problems if problem.code in ("no-config", "unrecognised-keys")
-    ]
-    for module in adapter.modules.values():
-        if "set_weight" in module.tensors:
-            reasons.append(f"it replaces the whole of {module.name} (`modules_to_save`); {bake}")
-        elif module.changes_bias:
-            option = "lora_bias" if "up_bias" in module.tensors else "bias"
-            reasons.append(f"it changes the bias of {module.name} (`{option}`); {bake}")
-        elif module.algorithm != "lora":
-            cure = "rewrite it with `budwood lora convert --to peft --expand`"
-            reasons.append(f"{module.name} is of kind {module.kind}, not a linear layer's LoRA; {cure}")
-        elif module.is_dora and module.magnitude_axis != module.embedding:
-            reasons.append(f"the DoRA magnitude of {module.name} runs along the inputs; {bake}")
-        elif not module.target.dotted:
-            cure = "restore them with `budwood lora convert --to peft --base MODEL`"
-            reasons.append(f"the name {module.name} has lost its dots; {cure}")
-    return reasons
-
-
-def _require_same_base(adapter: Adapter, base: StrPath) -> None:
-    if not (copies := [module for module in adapter.modules.values() if "base" in module.tensors]):
-        return
-    from budwood.lora.targets.base import open_base
-
-    model = open_base(base)
-    changed = []
-    for module in copies:
-        match = model.match(module)
-        if match.placements:
-            saved, weight = module.tensors["base"].read(), match.weight()
-            # The copy may have been rounded to bf16 on its way through training.
-            if saved.shape != weight.shape or not np.allclose(saved, weight, rtol=2**-7, atol=1e-6):
-                changed.append(module.name)
-    if changed:
-        raise UnsupportedError(
-            f"cannot run {adapter.path}: it carries its own weights for {some(changed)} "
-            "(`save_embedding_layers`), which differ from the model's; bake it in with `budwood lora bake`"
-        )
-
-
-def _branch(module: Module, path: Path) -> LowRank:
-    arrays = {
-        role: module.tensors[role].read() for role in ("down", "up", "magnitude") if role in module.tensors
-    }
-    if not all(np.isfinite(array).all() for array in arrays.values()):
-        raise FormatError(f"cannot run {path}: {module.name} holds NaN or infinite values")
-    if module.embedding:
-        arrays["down"], arrays["up"] = arrays["up"].T, arrays["down"].T
-    ready = {role: np.ascontiguousarray(array, np.float32) for role, array in arrays.items()}
-    assert module.scale is not None
-    return LowRank(
-        ready["down"],
-        ready["up"],
-        module.scale,
-        module.scale * len(ready["down"]) if module.alpha is None else module.alpha,
-        ready["magnitude"].ravel() if module.is_dora else None,
-        module.embedding,
-    )

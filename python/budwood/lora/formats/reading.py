@@ -3,31 +3,26 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from budwood.errors import FormatError
 from budwood.io.hub import find_adapter
 from budwood.io.paths import StrPath
 from budwood.io.text import parse_json, read_json_object
-from budwood.lora.adapter import Adapter, LazyTensor, Module, Problem, counted
+from budwood.lora.adapter import Adapter, Problem
 from budwood.lora.algebra.kinds import HalfPairedError, Layout, MisshapenError, find_layout
+from budwood.lora.algebra.lazy import LazyTensor
+from budwood.lora.algebra.module import Module
 from budwood.lora.formats import config as configs
-from budwood.lora.formats.containers import (
-    CONFIG_FILE,
-    WEIGHT_FILES,
-    Container,
-    find_weights,
-    local_if_file,
-    open_container,
-)
-from budwood.lora.formats.keys import PEFT_PREFIX, parse_key
-from budwood.lora.targets.names import Target, natural_order, parse_target
+from budwood.lora.formats.containers import CONFIG_FILE, WEIGHT_FILES, Container, find_weights, open_container
+from budwood.lora.formats.gguf import with_model_names
+from budwood.lora.formats.keys import EMBEDDED_CONFIG_KEY, PATHS_KEY, PEFT_PREFIX, parse_key
+from budwood.lora.names import Target, local_if_file, natural_order, parse_target
+from budwood.lora.text import counted
 
-EMBEDDED_CONFIG_KEY = "lora_adapter_metadata"
-PATHS_KEY = "budwood.paths.v1"
 ASSUMED = "assumed: no alpha is stored"
 
 _SYNONYMS = {"w_norm": "diff", "b_norm": "diff_b"}
@@ -43,51 +38,32 @@ class _Group:
     tensors: dict[str, LazyTensor] = field(default_factory=dict)
 
 
-class _Findings:
-    """Problems, with the modules that share one gathered under it."""
+class _Findings(dict[Problem, list[str]]):
+    """Problems, each with the modules that share it."""
 
-    def __init__(self) -> None:
-        self._modules: dict[Problem, list[str]] = {}
-
-    def add(self, problem: Problem, *modules: str) -> None:
-        self._modules.setdefault(problem, []).extend(modules)
-
-    def __iter__(self) -> Iterator[Problem]:
-        for problem, modules in self._modules.items():
-            yield replace(problem, modules=(*problem.modules, *modules))
+    def add(self, severity: Literal["error", "warning"], code: str, message: str, *modules: str) -> None:
+        self.setdefault(Problem(severity, code, message), []).extend(modules)
 
 
-def load(path: StrPath, *, base: StrPath | None = None) -> Adapter:
+def load(path: Adapter | StrPath, *, base: StrPath | None = None) -> Adapter:
     """Open an adapter in any convention: a file, a PEFT or MLX folder, or a PEFT adapter's hub name.
 
     A container that cannot be read raises. Anything else that is wrong is listed in `.problems`.
     `base`, a model's name or folder, gives the head counts that a GGUF adapter may lack.
+    An adapter that is already open is returned as it is.
     """
-    return _load(find_adapter(local_if_file(path)), base, with_scales=True)
+    return path if isinstance(path, Adapter) else read(find_adapter(local_if_file(path)), base)
 
 
-def load_header(path: Path) -> Adapter:
-    """An adapter's names, kinds and shapes. No tensor is read, so no alpha is, and its scales are not set."""
-    return _load(path, None, with_scales=False)
-
-
-def _load(path: Path, base: StrPath | None, *, with_scales: bool) -> Adapter:
+def read(path: Path, base: StrPath | None = None, *, with_scales: bool = True) -> Adapter:
+    """Open a local adapter. Without its scales, only the header is read: names, kinds and shapes."""
     weights = find_weights(path)
     container = open_container(weights)
     try:
         adapter = _assemble(weights, container, with_scales)
     except FormatError as error:
         raise error if CONFIG_FILE in str(error) else FormatError(f"{path}: {error}") from None
-    if adapter.container == "gguf":
-        from budwood.lora.formats.gguf_reading import with_model_names
-
-        return with_model_names(adapter, base)
-    return adapter
-
-
-def opened(adapter: Adapter | StrPath, base: StrPath | None = None) -> Adapter:
-    """An adapter, loaded if it is not already."""
-    return adapter if isinstance(adapter, Adapter) else load(adapter, base=base)
+    return with_model_names(adapter, base) if adapter.container == "gguf" else adapter
 
 
 def _group(tensors: Mapping[str, LazyTensor]) -> tuple[dict[str, _Group], list[str]]:
@@ -139,11 +115,10 @@ def _assemble(path: Path, container: Container, with_scales: bool) -> Adapter:
         modules.update(_scaled(modules, alphas, config, embedded, container.metadata, convention, findings))
 
     obstacles = [*configs.obstacles(config)]
-    for problem in _file_problems(container, modules, unrecognised, obstacles):
-        findings.add(problem)
+    _check_file(container, modules, unrecognised, obstacles, findings)
     if convention in ("peft", "mlx") and not config and not embedded and not alphas:
         message = f"there is no {CONFIG_FILE} beside it, and only that holds the scale; 1 is assumed"
-        findings.add(Problem("warning", "no-config", message))
+        findings.add("warning", "no-config", message)
     return Adapter(
         path,
         container.format,
@@ -153,13 +128,13 @@ def _assemble(path: Path, container: Container, with_scales: bool) -> Adapter:
         container.metadata,
         config,
         tuple(unrecognised),
-        tuple(findings),
+        tuple(replace(problem, modules=tuple(names)) for problem, names in findings.items()),
         tuple(obstacles),
     )
 
 
 def _sibling_config(weights: Path, convention: str) -> dict[str, Any]:
-    """The config beside a file, unless the file is a stranger in that folder."""
+    """The config beside a file, unless the file is not the adapter that the config describes."""
     path = weights.with_name(CONFIG_FILE)
     belongs = weights.name.endswith(WEIGHT_FILES) or convention in ("peft", "mlx")
     return read_json_object(path, max_characters=1 << 24) if belongs and path.exists() else {}
@@ -182,12 +157,9 @@ def _module(name: str, target: Target, group: _Group, foreign: str | None, findi
             layout = Layout(foreign)
         else:
             layout = find_layout({role: tensor.shape for role, tensor in tensors.items()})
-    except HalfPairedError as error:
-        layout, fault = Layout("half-paired"), str(error)
-        findings.add(Problem("error", "half-paired", f"a module is half-paired, as {error}"), name)
-    except MisshapenError as error:
-        layout, fault = Layout("misshapen"), str(error)
-        findings.add(Problem("error", "misshapen", f"a module is misshapen, as {error}"), name)
+    except (HalfPairedError, MisshapenError) as error:
+        layout, fault = Layout(error.code), str(error)
+        findings.add("error", error.code, f"a module is {error.code}, as {error}", name)
     module = Module(
         name, target, layout.algorithm, tensors, layout.shape, layout.rank, embedding=embedding, fault=fault
     )
@@ -225,9 +197,7 @@ def _scaled(
     findings: _Findings,
 ) -> dict[str, Module]:
     """The factored modules with their scales: from an alpha tensor, else a config, else the convention."""
-    factored = [
-        module for module in modules.values() if module.is_product or module.algorithm in ("loha", "lokr")
-    ]
+    factored = [module for module in modules.values() if module.is_factored]
     settings = _settings(factored, config, embedded) if convention != "mlx" else {}
     scaled = {}
     for module in factored:
@@ -251,10 +221,10 @@ def _scaled(
             scale, source = 1.0, ASSUMED
             if (trained := _finite(metadata.get("ss_network_alpha"))) not in (None, rank):
                 message = f"it was trained with alpha {trained:g} but stores none, so loaders use scale 1"
-                findings.add(Problem("warning", "lost-alpha", message), name)
+                findings.add("warning", "lost-alpha", message, name)
         if rank and configured_rank not in (None, rank):
             message = f"the config gives rank {configured_rank}, but the tensors have rank {rank}"
-            findings.add(Problem("error", "config", message), name)
+            findings.add("error", "config", message, name)
         scaled[name] = replace(module, scale=scale, scale_source=source, alpha=alpha)
     return scaled
 
@@ -278,15 +248,15 @@ def _settings(
 
 def _read_alpha(name: str, tensor: LazyTensor, rank: int, findings: _Findings) -> float:
     if tensor.size != 1:
-        findings.add(Problem("error", "misshapen", "an alpha is not a single number"), name)
+        findings.add("error", "misshapen", "an alpha is not a single number", name)
         return rank
     alpha = float(tensor.read().item())
     if not math.isfinite(alpha):
-        findings.add(Problem("error", "non-finite", "an alpha is NaN or infinite"), name)
+        findings.add("error", "non-finite", "an alpha is NaN or infinite", name)
         return rank
     if alpha == 0:
         message = "alpha is zero, which LyCORIS and Budwood read as scale 1, but ComfyUI as no effect"
-        findings.add(Problem("warning", "zero-alpha", message), name)
+        findings.add("warning", "zero-alpha", message, name)
     return alpha or rank
 
 
@@ -295,23 +265,27 @@ def _finite(text: str | None) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def _file_problems(
-    container: Container, modules: Mapping[str, Module], unrecognised: list[str], obstacles: list[str]
-) -> Iterator[Problem]:
+def _check_file(
+    container: Container,
+    modules: Mapping[str, Module],
+    unrecognised: list[str],
+    obstacles: list[str],
+    findings: _Findings,
+) -> None:
     if not container.tensors:
-        yield Problem("error", "empty", "the file is empty: a valid container with no tensors")
+        findings.add("error", "empty", "the file is empty: a valid container with no tensors")
     elif not modules:
         count = counted(len(container.tensors), "tensor")
         message = f"it holds no adapter, only {count} with other names; is it a whole model?"
-        yield Problem("error", "no-adapter", message)
+        findings.add("error", "no-adapter", message)
     elif unrecognised:
         message = f"no module takes {counted(len(unrecognised), 'key')}, which loaders may ignore"
-        yield Problem("warning", "unrecognised-keys", message, tuple(unrecognised))
+        findings.add("warning", "unrecognised-keys", message, *unrecognised)
     others = [module for module in modules.values() if not module.is_computed and not module.fault]
     for kind in sorted({module.kind for module in others}):
-        names = tuple(module.name for module in others if module.kind == kind)
-        yield Problem("warning", "other-kind", f"{kind} is recognised, but its change is not computed", names)
+        names = [module.name for module in others if module.kind == kind]
+        findings.add("warning", "other-kind", f"{kind} is recognised, but its change is not computed", *names)
     for obstacle in obstacles:
-        yield Problem("warning", "not-plain", obstacle)
+        findings.add("warning", "not-plain", obstacle)
     for remark in container.remarks:
-        yield Problem("warning", "container", remark)
+        findings.add("warning", "container", remark)

@@ -1,39 +1,38 @@
 """Writing an adapter in a chosen convention, or saying by name what that convention cannot express."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, TypedDict, get_args
+from typing import Any, Literal, Self, TypedDict, get_args
 
-import numpy as np
-
-from budwood.errors import DTypeError, InvalidArgumentError, OverwriteError, UnsupportedError
-from budwood.io.atomic import atomic_folder, protect_inputs
-from budwood.io.dtypes import decode, encode
-from budwood.io.paths import StrPath, as_path
+from budwood.errors import DTypeError, InvalidArgumentError, UnsupportedError
+from budwood.io.paths import StrPath
 from budwood.io.safetensors.writer import stream_tensors
-from budwood.lora.adapter import Adapter, Module, counted, some
-from budwood.lora.algebra.changes import Array
-from budwood.lora.algebra.reshaping import can_factor, factored, with_diffusers_names
-from budwood.lora.formats import spelling as spellings
-from budwood.lora.formats.containers import CONFIG_FILE, FILE_SUFFIXES, WEIGHT_FILES
-from budwood.lora.formats.gguf_writing import write_gguf
-from budwood.lora.formats.peft import write_config
-from budwood.lora.formats.reading import EMBEDDED_CONFIG_KEY, PATHS_KEY
-from budwood.lora.progress import Progress, tracked
+from budwood.lora.adapter import Adapter
+from budwood.lora.algebra.module import Module
+from budwood.lora.algebra.reshaping import can_factor, factored
+from budwood.lora.formats.containers import CONFIG_FILE, WEIGHT_FILES
+from budwood.lora.formats.conventions import spell_cloneofsimo, spell_diffusers, spell_kohya
+from budwood.lora.formats.gguf import write_gguf
+from budwood.lora.formats.keys import EMBEDDED_CONFIG_KEY, PATHS_KEY
+from budwood.lora.formats.output import DType, check_output, output_folder, rounded, stored_dtype
+from budwood.lora.formats.peft import Spelling, spell_peft, write_config
+from budwood.lora.formats.reading import load
+from budwood.lora.names import FILE_SUFFIXES
 from budwood.lora.targets.base import open_base
 from budwood.lora.targets.family import Family, identify
-from budwood.lora.text import file_size, wrapped
+from budwood.lora.targets.renaming import with_diffusers_names
+from budwood.lora.text import counted, file_size, some, with_notes, wrapped
+from budwood.progress import ProgressCallback, tracked
 
 Format = Literal["peft", "kohya", "diffusers", "gguf"]
-DType = Literal["f32", "f16", "bf16"]
 
 _SPELLERS = {
-    "peft": spellings.spell_peft,
-    "kohya": spellings.spell_kohya,
-    "diffusers": spellings.spell_diffusers,
-    "cloneofsimo": spellings.spell_cloneofsimo,
+    "peft": spell_peft,
+    "kohya": spell_kohya,
+    "diffusers": spell_diffusers,
+    "cloneofsimo": spell_cloneofsimo,
 }
 _CONVENTIONS_BY_SUFFIX = {
     ".safetensors": ("kohya", "diffusers"),
@@ -70,7 +69,7 @@ class Options(TypedDict, total=False):
     base: StrPath | None
     drop_unrecognised: bool
     overwrite: bool
-    progress: Progress | None
+    progress: ProgressCallback | None
 
 
 @dataclass(frozen=True)
@@ -84,10 +83,14 @@ class Written:
     bytes: int
     notes: Sequence[str] = ()
 
+    def with_notes(self, notes: Iterable[str]) -> Self:
+        """The same, with more to say."""
+        return replace(self, notes=[*self.notes, *notes])
+
     def __str__(self) -> str:
         size = f"{counted(self.modules, 'module')}, {self.parameters:,} parameters, {file_size(self.bytes)}"
-        lines = wrapped(f"Wrote {self.path} ({_TITLES.get(self.convention, self.convention)}): {size}")
-        return "\n".join(lines + [line for note in self.notes for line in wrapped(note, "note: ")])
+        title = _TITLES.get(self.convention, self.convention)
+        return with_notes(wrapped(f"Wrote {self.path} ({title}): {size}"), self.notes)
 
     def to_dict(self) -> dict[str, Any]:
         """As plain JSON values."""
@@ -101,22 +104,16 @@ class Written:
         }
 
 
-def check_output(output: StrPath, inputs: Sequence[StrPath | None], overwrite: bool) -> Path:
-    """Refuse, before any work, an output that would destroy an input or an earlier result."""
-    path = as_path(output)
-    sources = [as_path(source) for source in inputs if source is not None]
-    # A hub snapshot's files are links, so the folder that holds the link counts as well.
-    folders = [source.parent for source in sources if source.is_file()]
-    protect_inputs(path, [*sources, *folders, *(folder / CONFIG_FILE for folder in folders)])
-    if (
-        path.exists()
-        and any(folder.is_dir() and path.parent.samefile(folder) for folder in sources)
-        and path.is_file()
-    ):
-        raise OverwriteError(f"writing {path} would change the input {path.parent}; name another output")
-    if not overwrite and (path.is_file() or (path.is_dir() and any(path.iterdir()))):
-        raise OverwriteError(f"{path} exists; name another output, or pass --overwrite")
-    return path
+def open_inputs(
+    adapters: Sequence[Adapter | StrPath], output: StrPath, action: str, options: Options
+) -> tuple[list[Adapter], Path]:
+    """The adapters that a command works on, and its output, all checked before any work."""
+    base = options.get("base")
+    sources = [load(adapter, base=base) for adapter in adapters]
+    path = check_output(output, [*(source.path for source in sources), base], options.get("overwrite", False))
+    for source in sources:
+        source.require_usable(action)
+    return sources, path
 
 
 def choose_convention(adapter: Adapter, output: Path, to: str | None) -> str:
@@ -140,23 +137,6 @@ def choose_convention(adapter: Adapter, output: Path, to: str | None) -> str:
     return "diffusers" if plain and adapter.convention.startswith("diffusers") else "kohya"
 
 
-def stored_dtype(dtype: str | None) -> str | None:
-    """The type that was asked for, as safetensors spells it."""
-    if dtype is not None and dtype not in get_args(DType):
-        raise InvalidArgumentError(f"cannot store {dtype!r}; choose from {', '.join(get_args(DType))}")
-    return dtype and dtype.upper()
-
-
-def rounded(values: Array, dtype: str, name: str) -> Array:
-    """The values as they will read back from `dtype`, which must be able to hold them."""
-    stored = values if dtype == "F32" else decode(encode(values, dtype), dtype)
-    if not np.isfinite(stored).all():
-        if np.isfinite(values).all():
-            raise InvalidArgumentError(f"{name} has values too large for {dtype}; pass --dtype f32 or bf16")
-        raise InvalidArgumentError(f"{name} holds NaN or infinite values; `budwood lora check` lists them")
-    return stored
-
-
 def write_adapter(adapter: Adapter, path: Path, options: Options, *, expand: bool) -> Written:
     """Write an adapter. `expand` lets kinds that the convention lacks become exact, larger plain factors."""
     if unknown := sorted(options.keys() - Options.__annotations__.keys()):
@@ -170,7 +150,7 @@ def write_adapter(adapter: Adapter, path: Path, options: Options, *, expand: boo
         not m.target.dotted or m.algorithm in ("loha", "lokr") or expand for m in modules
     ):
         modules = open_base(base).locate(modules)
-    family = identify(replace(adapter, modules={module.name: module for module in modules}))
+    family = identify(adapter.with_modules(modules))
     if convention != "kohya":
         modules = with_diffusers_names(modules)
         if grown := [m for m in modules if expand and can_factor(m) and not m.is_product]:
@@ -181,7 +161,7 @@ def write_adapter(adapter: Adapter, path: Path, options: Options, *, expand: boo
         modules = [factored(m) if expand or m.is_product else m for m in modules]
     if convention in ("kohya", "gguf") and (copies := [m.name for m in modules if "base" in m.tensors]):
         notes.append(f"left out PEFT's copy of the base weight of {some(copies)}")
-        modules = [replace(m, tensors={r: t for r, t in m.tensors.items() if r != "base"}) for m in modules]
+        modules = [module.without("base") for module in modules]
     if folded := [m.name for m in modules if m.algorithm == "lora" and _is_convolution(m)]:
         notes.append(f"the kernels of {some(folded)} are folded into two axes; pass --base to restore them")
 
@@ -232,9 +212,7 @@ def _write_safetensors(
     if spelling.config is None:
         size = _stream(path, spelling, metadata, options)
     else:
-        with atomic_folder(
-            path, overwrite=may_replace(path, CONFIG_FILE, options.get("overwrite", False))
-        ) as folder:
+        with output_folder(path, CONFIG_FILE, options.get("overwrite", False)) as folder:
             size = _stream(folder / WEIGHT_FILES[0], spelling, metadata, options)
             write_config(folder, spelling.config)
     counts = [
@@ -243,14 +221,7 @@ def _write_safetensors(
     return Written(path, convention, len(modules), sum(counts), size, notes)
 
 
-def may_replace(folder: Path, marker: str, overwrite: bool) -> bool:
-    """Whether to delete a folder's contents, which is done only to one that holds an earlier result."""
-    if overwrite and folder.is_dir() and any(folder.iterdir()) and not (folder / marker).exists():
-        raise OverwriteError(f"{folder} has no {marker}, so it is not an earlier result; name another output")
-    return overwrite
-
-
-def _stream(path: Path, spelling: spellings.Spelling, metadata: dict[str, str], options: Options) -> int:
+def _stream(path: Path, spelling: Spelling, metadata: dict[str, str], options: Options) -> int:
     wanted = stored_dtype(options.get("dtype"))
     entries = {}
     for key, tensor in spelling.tensors.items():
@@ -287,7 +258,7 @@ def _inexpressible(module: Module, convention: str, source: Adapter, any_dora: b
             yield "DoRA on the input axis; `budwood lora merge --base` makes it a difference"
         elif any_dora and module.is_product and not module.is_dora:
             yield "plain LoRA beside DoRA, as `use_dora` is all or nothing"
-        elif module.is_dora and ("up_bias" in module.tensors or "diff_b" in module.tensors):
+        elif module.is_dora and module.adds_bias:
             yield "DoRA with a change of bias"
         return
     if module.is_dora:

@@ -1,1 +1,1 @@
-"""The analysis of an adapter, and its forms for the terminal, HTML and JSON."""
+"""`inspect`: `analysis.py` measures an adapter into `findings.py`, which `text.py` and `html.py` show."""

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator
 
 from budwood.lora.algebra.kinds import matrix_shape
-from budwood.lora.report.findings import Recommendation, Report
+from budwood.lora.report.findings import Findings, Recommendation
 from budwood.lora.text import number, percent
 
 _WORTH_RESIZING = 0.25  # of the parameters
@@ -17,16 +17,16 @@ _SELF_TUNING = ("prodigy", "dadapt")
 _FAINT, _OVERPOWERING = 1e-4, 0.5  # a change's norm over its weight's
 
 
-def recommend(report: Report) -> Iterator[Recommendation]:
+def recommend(report: Findings) -> Iterator[Recommendation]:
     """Whatever advice the report's figures support."""
     yield from _rank(report)
-    yield from _images(report)
-    yield from _examples(report)
-    yield from _learning_rate(report)
-    yield from _strength(report)
+    for topic, rules in (("data", (_images, _examples)), ("learning rate", (_learning_rate, _strength))):
+        yield from (
+            Recommendation(topic, text, rule_of_thumb=True) for rule in rules for text in rule(report)
+        )
 
 
-def _rank(report: Report) -> Iterator[Recommendation]:
+def _rank(report: Findings) -> Iterator[Recommendation]:
     measured = [
         (m.module, spectrum)
         for m in report.modules
@@ -56,50 +56,43 @@ def _rank(report: Report) -> Iterator[Recommendation]:
         yield Recommendation("rank", message, rule_of_thumb=True)
 
 
-def _images(report: Report) -> Iterator[Recommendation]:
+def _images(report: Findings) -> Iterator[str]:
     record = report.training
     images = record.images or record.images_with_repeats
     if not images:
         return
     described = f"{number(images)} images{'' if record.images else ' (repeats included)'}"
     if images < _FEW_IMAGES:
-        message = (
+        yield (
             f"{described} is few; below about {_FEW_IMAGES}, an adapter tends to copy poses and backgrounds"
         )
     else:
-        message = (
+        yield (
             f"{described} is enough for one subject ({_FEW_IMAGES} or more); a style usually takes 50 or more"
         )
-    yield Recommendation("data", message, rule_of_thumb=True)
     if record.images and record.steps:
         views = record.steps * (record.batch_size or 1) / record.images
         if views > _MANY_VIEWS:
-            message = (
+            yield (
                 f"each image was seen about {views:,.0f} times ({number(record.steps)} steps, {described}); "
                 f"above about {_MANY_VIEWS}, add images or try an earlier checkpoint"
             )
-            yield Recommendation("data", message, rule_of_thumb=True)
     if record.steps and record.steps < _FEW_STEPS:
-        message = f"{number(record.steps)} steps is short; a subject usually takes several hundred or more"
-        yield Recommendation("data", message, rule_of_thumb=True)
+        yield f"{number(record.steps)} steps is short; a subject usually takes several hundred or more"
 
 
-def _examples(report: Report) -> Iterator[Recommendation]:
+def _examples(report: Findings) -> Iterator[str]:
     record = report.training
     if not record.examples:
         return
     verdict = "few" if record.examples < _FEW_EXAMPLES else "enough"
-    message = (
-        f"{number(record.examples)} examples is {verdict}; one task usually takes {_FEW_EXAMPLES} or more"
-    )
-    yield Recommendation("data", message, rule_of_thumb=True)
+    yield (f"{number(record.examples)} examples is {verdict}; one task usually takes {_FEW_EXAMPLES} or more")
     if record.epochs and record.epochs > _MANY_PASSES:
         finding = f"each example was seen about {record.epochs:,.0f} times"
-        message = f"{finding}; above {_MANY_PASSES}, text tends to be memorised"
-        yield Recommendation("data", message, rule_of_thumb=True)
+        yield f"{finding}; above {_MANY_PASSES}, text tends to be memorised"
 
 
-def _learning_rate(report: Report) -> Iterator[Recommendation]:
+def _learning_rate(report: Findings) -> Iterator[str]:
     record = report.training
     rate = record.unet_learning_rate or record.learning_rate
     if not rate:
@@ -107,36 +100,31 @@ def _learning_rate(report: Report) -> Iterator[Recommendation]:
     low, high = _USUAL_RATES
     usual = f"the usual {low:g} to {high:g}"
     if any(name in (record.optimizer or "").lower() for name in _SELF_TUNING):
-        message = f"this optimizer tunes itself, so its learning rate is usually 1; here it is {rate:g}"
+        yield f"this optimizer tunes itself, so its learning rate is usually 1; here it is {rate:g}"
     elif rate > high:
-        message = f"the learning rate {rate:g} is above {usual}; lower it if the effect is overdone"
+        yield f"the learning rate {rate:g} is above {usual}; lower it if the effect is overdone"
     elif rate < low:
-        message = f"the learning rate {rate:g} is below {usual}; raise it if the effect is weak"
+        yield f"the learning rate {rate:g} is below {usual}; raise it if the effect is weak"
     else:
-        message = f"the learning rate {rate:g} is within {usual}"
-    yield Recommendation("learning rate", message, rule_of_thumb=True)
+        yield f"the learning rate {rate:g} is within {usual}"
     if (encoder := record.text_encoder_learning_rate) and encoder > rate:
-        message = f"the text encoder's rate {encoder:g} is above the UNet's {rate:g}; half is usual"
-        yield Recommendation("learning rate", message, rule_of_thumb=True)
+        yield f"the text encoder's rate {encoder:g} is above the UNet's {rate:g}; half is usual"
     if record.alpha and record.dim and record.dim > 0:
         scale = record.alpha / record.dim ** (0.5 if report.adapter.config.get("use_rslora") else 1)
         if scale <= _SMALL_SCALE:
             finding = f"alpha {record.alpha:g} at rank {record.dim:g} is a scale of only {scale:.3g}"
-            message = f"{finding}; if the effect is weak, raise alpha or the learning rate"
-            yield Recommendation("learning rate", message, rule_of_thumb=True)
+            yield f"{finding}; if the effect is weak, raise alpha or the learning rate"
 
 
-def _strength(report: Report) -> Iterator[Recommendation]:
+def _strength(report: Findings) -> Iterator[str]:
     """Given the base, the size of the change speaks of the learning rate even where none is recorded."""
     if not (ratios := [measured.relative_norm for measured in report.modules if measured.relative_norm]):
         return
     ratio = statistics.median(ratios)
     finding = f"the median module changes its weight by {percent(ratio)}"
     if ratio < _FAINT:
-        message = (
+        yield (
             f"{finding}; under {percent(_FAINT)} there is little effect, so train longer or at a higher rate"
         )
-        yield Recommendation("learning rate", message, rule_of_thumb=True)
     elif ratio > _OVERPOWERING:
-        message = f"{finding}; over {percent(_OVERPOWERING)} suggests too high a rate, or a wrong scale"
-        yield Recommendation("learning rate", message, rule_of_thumb=True)
+        yield f"{finding}; over {percent(_OVERPOWERING)} suggests too high a rate, or a wrong scale"

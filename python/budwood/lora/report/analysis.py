@@ -8,20 +8,43 @@ import numpy as np
 
 from budwood.errors import FormatError, UnsupportedError
 from budwood.io.paths import StrPath
-from budwood.lora.adapter import Adapter, LazyTensor, Problem, counted
-from budwood.lora.algebra.changes import Array, Dense
+from budwood.lora.adapter import Adapter, Problem
+from budwood.lora.algebra.changes import Array, frobenius
+from budwood.lora.algebra.lazy import LazyTensor
 from budwood.lora.algebra.measures import Spectrum, Statistics
 from budwood.lora.formats.config import contradictions
-from budwood.lora.formats.hashes import file_hashes
-from budwood.lora.formats.reading import opened
-from budwood.lora.formats.training_record import read_record, trigger_words
-from budwood.lora.progress import Progress, tracked
+from budwood.lora.formats.reading import load
+from budwood.lora.report import text
 from budwood.lora.report.advice import recommend
-from budwood.lora.report.findings import Measured, Report
+from budwood.lora.report.findings import Findings, Measured
+from budwood.lora.report.hashes import file_hashes
+from budwood.lora.report.training_record import read_record, trigger_words
 from budwood.lora.targets.base import Base, Match, open_base
 from budwood.lora.targets.family import identify
+from budwood.lora.text import counted
+from budwood.progress import ProgressCallback, tracked
 
 _LARGEST_F32 = float(np.finfo(np.float32).max)
+
+
+class Report(Findings):
+    """All that is known of an adapter: `str()` for a terminal, `to_dict()` for JSON, or `to_html()`."""
+
+    def __repr__(self) -> str:
+        return f"<Report of {str(self.adapter.path)!r}: {self.family.name}, {len(self.modules)} modules>"
+
+    def __str__(self) -> str:
+        return self.to_text()
+
+    def to_text(self, *, full: bool = False) -> str:
+        """For a terminal. `full` lists every module, tensor and metadata field."""
+        return text.render(self, full=full)
+
+    def to_html(self) -> str:
+        """One page that needs no other file and runs no script."""
+        from budwood.lora.report import html  # jinja2 is slow to import
+
+        return html.render(self)
 
 
 class Examination(NamedTuple):
@@ -33,10 +56,10 @@ class Examination(NamedTuple):
 
 
 def analyze(
-    adapter: Adapter | StrPath, *, base: StrPath | None = None, progress: Progress | None = None
+    adapter: Adapter | StrPath, *, base: StrPath | None = None, progress: ProgressCallback | None = None
 ) -> Report:
     """Measure an adapter. `base` adds DoRA's true change, and each change's size relative to its weight."""
-    source = opened(adapter, base)
+    source = load(adapter, base=base)
     model = None if base is None else open_base(base)
     modules, tensors, problems = examine(source, model, progress)
     hashes = file_hashes(source.path, safetensors=source.container == "safetensors", progress=progress)
@@ -54,7 +77,7 @@ def analyze(
     return replace(report, recommendations=list(recommend(report)))
 
 
-def examine(adapter: Adapter, base: Base | None, progress: Progress | None) -> Examination:
+def examine(adapter: Adapter, base: Base | None, progress: ProgressCallback | None) -> Examination:
     """Read every tensor once, measuring it and the module that it belongs to."""
     figures: dict[int, Statistics] = {}  # by the identity of the file's tensor
     modules, inert = [], []
@@ -122,7 +145,7 @@ def _measure(match: Match, figures: dict[int, Statistics]) -> tuple[Measured, bo
     spectrum, base_norm = None if module.needs_base else own, None
     if match.fits and not any(place.layer.is_quantised for place in match.placements):
         weight = match.weight()
-        base_norm = Dense(weight.reshape(1, -1)).norm()
+        base_norm = frobenius(weight)
         if not np.isfinite(base_norm):
             base_norm = None
         elif module.needs_base:
@@ -167,9 +190,6 @@ def _size_problems(modules: list[Measured]) -> Iterator[Problem]:
     """What can go wrong in multiplying out factors that are each sound."""
     if huge := [m.module.name for m in modules if m.best_spectrum and m.best_spectrum.norm > _LARGEST_F32]:
         yield Problem("error", "non-finite", "the factors' product overflows f32", tuple(huge))
-    factored = [
-        m for m in modules if m.module.is_computed and m.module.algorithm not in ("full", "replacement")
-    ]
-    if unmeasured := [m.module.name for m in factored if not m.best_spectrum]:
+    if unmeasured := [m.module.name for m in modules if m.module.is_factored and not m.best_spectrum]:
         message = "the factors' product is too large, in size or in value, to be measured"
         yield Problem("error", "unmeasured", message, tuple(unmeasured))

@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from budwood.lora.adapter import Adapter, Module, Problem
+from budwood.lora.adapter import Adapter, Problem
 from budwood.lora.algebra.measures import Spectrum, Statistics, significant
-from budwood.lora.formats.training_record import TrainingRecord, Trigger
+from budwood.lora.algebra.module import Module
+from budwood.lora.report.training_record import TrainingRecord, Trigger
 from budwood.lora.targets.family import Family
 
 SCHEMA_VERSION = 1
@@ -73,8 +74,8 @@ class Recommendation(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
-    """All that is known of an adapter: `str()` for a terminal, `to_dict()` for JSON, or `to_html()`."""
+class Findings:
+    """All that is known of an adapter."""
 
     adapter: Adapter
     size: int
@@ -108,24 +109,6 @@ class Report:
     def kinds(self) -> dict[str, int]:
         """How many modules are of each kind, commonest first."""
         return dict(Counter(measured.module.kind for measured in self.modules).most_common())
-
-    def __repr__(self) -> str:
-        return f"<Report of {str(self.adapter.path)!r}: {self.family.name}, {len(self.modules)} modules>"
-
-    def __str__(self) -> str:
-        return self.to_text()
-
-    def to_text(self, *, full: bool = False) -> str:
-        """For a terminal. `full` lists every module, tensor and metadata field."""
-        from budwood.lora.report.text import render
-
-        return render(self, full=full)
-
-    def to_html(self) -> str:
-        """One page that needs no other file and runs no script."""
-        from budwood.lora.report.html import render
-
-        return render(self)
 
     def to_dict(self) -> dict[str, Any]:
         """As plain JSON values, with None for a figure that does not exist; there is never a NaN."""

@@ -3,20 +3,16 @@
 import math
 from collections.abc import Sequence
 from importlib import resources
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
 
-from budwood.lora.adapter import counted
 from budwood.lora.algebra.changes import Array
 from budwood.lora.report import summary
-from budwood.lora.report.findings import Measured, Report
-from budwood.lora.text import file_size, number
+from budwood.lora.report.findings import Findings, Measured
+from budwood.lora.text import counted, file_size, number
 from budwood.terminal import printable
-
-if TYPE_CHECKING:
-    from budwood.lora.tools.listing import Listing
 
 # The plotting area of a chart, in the units of its view box.
 _WIDTH, _HEIGHT = 400, 200
@@ -42,10 +38,10 @@ class _Chart(NamedTuple):
     y_ticks: list[tuple[float, str]]
 
 
-def render(report: Report) -> str:
+def render(report: Findings) -> str:
     """An adapter's page."""
     path, ranks = report.adapter.path, report.rank_distribution
-    return _page(
+    return render_page(
         "report.html",
         report=report,
         title=path.parent.resolve().name if report.adapter.config else path.name,
@@ -65,13 +61,9 @@ def render(report: Report) -> str:
     )
 
 
-def render_listing(listing: "Listing") -> str:
-    """A folder's page."""
-    return _page("listing.html", title=listing.folder.resolve().name, listing=listing)
-
-
-def _page(template: str, **values: Any) -> str:
-    folder = resources.files("budwood.lora") / "templates"
+def render_page(template: str, **values: Any) -> str:
+    """One of the templates, filled in."""
+    folder = resources.files("budwood.lora.report") / "templates"
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(lambda name: (folder / name).read_text(encoding="utf-8")),
         autoescape=True,

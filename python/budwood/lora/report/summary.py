@@ -5,10 +5,9 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from budwood.lora.adapter import counted
-from budwood.lora.report.findings import Measured, Report
-from budwood.lora.targets.names import natural_order
-from budwood.lora.text import dimensions, file_size, number, percent
+from budwood.lora.names import natural_order
+from budwood.lora.report.findings import Findings, Measured
+from budwood.lora.text import counted, dimensions, file_size, number, percent
 
 Pairs = list[tuple[str, str]]
 Row = tuple[str, ...]
@@ -35,7 +34,7 @@ FACTORS_ONLY = (
 _STAGES = ("down", "input", "double", "transformer", "mid", "single", "up", "output")
 
 
-def file_facts(report: Report) -> Pairs:
+def file_facts(report: Findings) -> Pairs:
     """The container and its hashes."""
     adapter, hashes = report.adapter, report.hashes
     dtypes = Counter(tensor.dtype for tensor in adapter.tensors.values())
@@ -51,12 +50,12 @@ def file_facts(report: Report) -> Pairs:
     ]
 
 
-def family_name(report: Report) -> str:
+def family_name(report: Findings) -> str:
     """The family, or the candidates."""
     return " or ".join(report.family.candidates) or report.family.name
 
 
-def adapter_facts(report: Report) -> Pairs:
+def adapter_facts(report: Findings) -> Pairs:
     """Kinds, ranks, scales and the size of the change."""
     modules = [measured.module for measured in report.modules]
     pairs = [("Modules", _tally(report.kinds) or "none"), ("Parameters", f"{report.parameters:,}")]
@@ -66,7 +65,7 @@ def adapter_facts(report: Report) -> Pairs:
         )
     scales = defaultdict(list)
     for module in modules:
-        if module.scale is not None and module.algorithm not in ("full", "replacement"):
+        if module.scale is not None and module.is_factored:
             scales[module.scale_source].append(module.scale)
     pairs += [("Scale", f"{_span(values)} ({source})") for source, values in scales.items()]
     if modules:
@@ -81,7 +80,7 @@ def adapter_facts(report: Report) -> Pairs:
     return pairs
 
 
-def training_facts(report: Report) -> Pairs:
+def training_facts(report: Findings) -> Pairs:
     """What is recorded of the training, and the trigger words."""
     record = report.training
     images = None
@@ -130,7 +129,7 @@ def module_row(measured: Measured) -> Row:
     )
 
 
-def tensor_rows(report: Report) -> list[Row]:
+def tensor_rows(report: Findings) -> list[Row]:
     """Every tensor under `TENSOR_COLUMNS`."""
     rows = []
     for key in sorted(report.tensors, key=natural_order):

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from budwood.lora.adapter import counted
 from budwood.lora.report import summary
-from budwood.lora.report.findings import Measured, Report
-from budwood.lora.text import fields, number, percent, shorten, table, wrapped
+from budwood.lora.report.findings import Findings, Measured
+from budwood.lora.text import counted, fields, number, percent, shorten, table, wrapped
 
 _BAR_WIDTH = 20
 _MOST_GROUPS = 32
@@ -13,7 +12,7 @@ _STRONGEST = 5
 _LONGEST_VALUE = 300
 
 
-def render(report: Report, *, full: bool) -> str:
+def render(report: Findings, *, full: bool) -> str:
     """The summary, with the advice last, where a terminal leaves it in view; `full` lists everything too."""
     evidence = [("Evidence" if i == 0 else "", line) for i, line in enumerate(report.family.evidence)]
     training = [
@@ -46,7 +45,7 @@ def render(report: Report, *, full: bool) -> str:
     return "\n\n".join(blocks)
 
 
-def _change(report: Report, full: bool) -> list[str]:
+def _change(report: Findings, full: bool) -> list[str]:
     blocks = summary.by_block(report.modules)
     if not (total := summary.group_norm(report.modules)):
         return []
@@ -84,7 +83,7 @@ def _groups(title: str, groups: dict[str, list[Measured]], total: float, full: b
     return lines + [f"  ... and {len(groups) - len(shown)} weaker"] * (len(shown) < len(groups))
 
 
-def _listings(report: Report) -> dict[str, Sequence[str]]:
+def _listings(report: Findings) -> dict[str, Sequence[str]]:
     modules = table(summary.MODULE_COLUMNS, map(summary.module_row, report.modules), left=(0, 1, 2, 10))
     tensors = table(summary.TENSOR_COLUMNS, summary.tensor_rows(report), left=(0, 1, 2))
     return {

@@ -1,1 +1,1 @@
-"""What an adapter is applied to: module names, model families and base checkpoints."""
+"""Where modules land: a base model's layers, their other names, and which family an adapter is for."""

@@ -1,7 +1,6 @@
 """A base checkpoint, and where in it each of an adapter's modules lands."""
 
 import re
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,13 +14,15 @@ from budwood.io.dtypes import is_float
 from budwood.io.hub import find_model
 from budwood.io.paths import StrPath, as_path
 from budwood.io.text import read_json_object
-from budwood.lora.adapter import Adapter, LazyTensor, Module, Problem
+from budwood.lora.adapter import Problem
 from budwood.lora.algebra.changes import Array
 from budwood.lora.algebra.kinds import Shape, matrix_shape
+from budwood.lora.algebra.lazy import LazyTensor, lazy_tensors
+from budwood.lora.algebra.module import Module
 from budwood.lora.algebra.reshaping import with_shape
-from budwood.lora.formats.containers import lazy_tensors, local_if_file
+from budwood.lora.names import Target, local_if_file, parse_target
 from budwood.lora.targets.layouts import diffusers_parts
-from budwood.lora.targets.names import Target, parse_target
+from budwood.lora.targets.prefixes import Prefix, find_prefix
 from budwood.lora.text import dimensions
 
 HEAD = "lm_head"
@@ -46,7 +47,6 @@ _ENCODER_PREFIXES = {
 # A checkpoint saved without its head lacks the prefix that transformers adds on loading it.
 _BARE_MODELS = {"wte.weight": "transformer.", "embed_tokens.weight": "model."}
 _WEIGHT_KEY = re.compile(r"(.+)(?:\.weight|\.scale|(?<=in_proj)_weight)", re.DOTALL)
-_FIELDS_OF_NAMES = ("target_modules", "exclude_modules", "layers_to_transform")
 _CONV1D = (".c_attn", ".q_attn", ".c_proj", ".c_fc")
 _INPUT_EMBEDDING = re.compile(r"(?:^|\.)(?:embed_tokens|wte|word_embeddings)$")
 
@@ -148,7 +148,7 @@ class Base:
             placements = [Placement(layer)]
             if layer.transposed and "set_weight" in module.tensors:  # it lies as the base's file has it
                 weight = module.tensors["set_weight"].transposed()
-                module = replace(module, tensors={**module.tensors, "set_weight": weight}, shape=weight.shape)
+                module = replace(module.with_tensors(set_weight=weight), shape=weight.shape)
         else:
             parts = diffusers_parts(target.path, module.rows)
             found = [self._by_part.get(target._replace(path=part.path).flat) for part in parts]
@@ -198,26 +198,9 @@ class Base:
             located.append(module)
         return located
 
-    def fitting_prefix(self, matches: Sequence[Match]) -> "Prefix | None":
+    def fitting_prefix(self, matches: Sequence[Match]) -> Prefix | None:
         """The change of prefix under which most of the modules would match, if there is one."""
-        prefixes: dict[str, list[str]] = defaultdict(list)
-        for name in self.layers:
-            for start in _segment_starts(name, r"\."):
-                prefixes[name[start:].replace(".", "_")].append(name[:start])
-        votes: Counter[tuple[str, str]] = Counter()
-        for target in (match.module.target for match in matches if not match.placements):
-            for start in _segment_starts(target.name, r"\." if target.dotted else "[._]"):
-                if found := prefixes.get(target.name[start:].replace(".", "_")):
-                    votes.update((target.name[:start], new) for new in found)
-                    break
-        modules = [match.module for match in matches]
-        candidates = [
-            Prefix(old, new, sum(self.match(m).fits for m in _reprefixed(modules, old, new)), len(modules))
-            for (old, new), _ in votes.most_common(3)
-        ]
-        best = max(candidates, key=lambda prefix: prefix.matched, default=None)
-        to_beat = max(sum(match.fits for match in matches), len(modules) / 2)
-        return best if best and best.matched > to_beat else None
+        return find_prefix([match.module for match in matches], self.layers, lambda m: self.match(m).fits)
 
     def _index(self, component: str, checkpoint: Checkpoint) -> None:
         tensors = {key: tensor for file in checkpoint.files for key, tensor in lazy_tensors(file).items()}
@@ -258,62 +241,16 @@ class Base:
         return embedding
 
 
-class Prefix(NamedTuple):
-    """A change of prefix, and how many modules match under it."""
-
-    old: str
-    new: str
-    matched: int
-    total: int
-
-    def advice(self) -> str:
-        """What to do about it."""
-        if self.old and self.new:
-            change = f"with the prefix {self.new!r} in place of {self.old!r}"
-        else:
-            change = f"with the prefix {self.new!r}" if self.new else f"without the prefix {self.old!r}"
-        return f"{change}, {self.matched} of {self.total} would match: pass --prefix {self.old}={self.new}"
-
-
 def open_base(name_or_path: StrPath) -> Base:
     """Open a checkpoint file, a model's folder or a hub model, reading only headers."""
     path = as_path(name_or_path)
     return Base(path if path.is_file() else find_model(local_if_file(name_or_path)))
 
 
-def with_prefix(adapter: Adapter, change: str | None) -> Adapter:
-    """The adapter with its names' prefix changed, by `OLD=NEW`; `NEW` alone is put in front."""
-    if not change:
-        return adapter
-    old, _, new = change.rpartition("=")
-    if not any(module.target.name.startswith(old) for module in adapter.modules.values()):
-        raise InvalidArgumentError(f"no module of {adapter.path} starts with {old!r}")
-    modules = {module.name: module for module in _reprefixed(adapter.modules.values(), old, new)}
-    if len(modules) < len(adapter.modules):
-        raise InvalidArgumentError(f"the prefix change {change!r} gives two modules the same name")
-    config = {field: value for field, value in adapter.config.items() if field not in _FIELDS_OF_NAMES}
-    return replace(adapter, modules=modules, config=config)
-
-
 def require_float(layer: Layer) -> None:
     """Raise if a layer's stored numbers are not its weights."""
     if layer.is_quantised:
         raise UnsupportedError(f"{layer.key} is quantised ({layer.weight.dtype}); use the unquantised model")
-
-
-def _reprefixed(modules: Iterable[Module], old: str, new: str) -> list[Module]:
-    renamed = []
-    for module in modules:
-        if module.target.name.startswith(old):
-            name = new + module.target.name.removeprefix(old)
-            target = parse_target(name, literal=not name.startswith("text_encoder"))
-            module = module.renamed(target._replace(dotted=module.target.dotted))
-        renamed.append(module)
-    return renamed
-
-
-def _segment_starts(name: str, separator: str) -> list[int]:
-    return [0, *(match.end() for match in re.finditer(separator, name))]
 
 
 def _open_components(path: Path) -> dict[str, Checkpoint]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from budwood.lora.adapter import Adapter
@@ -79,8 +79,7 @@ def identify(adapter: Adapter) -> Family:
 def by_shapes(adapter: Adapter) -> Family:
     """What the layers' names and shapes say by themselves."""
     main, encoders = _Layers(adapter, encoders=False), _Layers(adapter, encoders=True)
-    rules: Iterable[Callable[[_Layers], Family | None]] = (_unet, _sd3, _flux, _wan, _gpt2, _llama)
-    found = next(filter(None, (rule(main) for rule in rules)), None)
+    found = next(filter(None, (rule(main) for rule in (_unet, _sd3, _flux, _wan, _gpt2, _llama))), None)
     if (hint := _text_encoder(encoders)) and found and found.candidates:
         found = _narrowed(found, hint.candidates or (hint.name,), hint.evidence)
     return found or hint or _positional(adapter, main) or Family("unknown")

@@ -11,34 +11,25 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from budwood.errors import InvalidArgumentError, UnsupportedError
-from budwood.io.atomic import atomic_folder, copy_file, write_json
+from budwood.io.atomic import copy_file, write_json
 from budwood.io.checkpoint import INDEX_SUFFIX, Checkpoint
 from budwood.io.dtypes import ELEMENTS, is_float
 from budwood.io.paths import StrPath
 from budwood.io.reader import TensorFile
 from budwood.io.safetensors.writer import stream_tensors
-from budwood.lora.adapter import Adapter, counted, some
-from budwood.lora.algebra.changes import Array, Dense
-from budwood.lora.formats.reading import opened
-from budwood.lora.formats.writing import DType, check_output, may_replace, rounded, stored_dtype
-from budwood.lora.progress import Progress
-from budwood.lora.targets.base import HEAD, Base, Match, Placement, open_base, require_float, with_prefix
-from budwood.lora.text import percent, table, wrapped
+from budwood.lora.adapter import Adapter
+from budwood.lora.algebra.changes import Array, frobenius
+from budwood.lora.algebra.measures import relative_error
+from budwood.lora.formats.output import DType, check_output, output_folder, rounded, stored_dtype
+from budwood.lora.formats.reading import load
+from budwood.lora.names import FILE_SUFFIXES
+from budwood.lora.targets.base import HEAD, Base, Match, Placement, open_base, require_float
+from budwood.lora.targets.prefixes import with_prefix
+from budwood.lora.text import counted, percent, some, table, with_notes, wrapped
+from budwood.progress import ProgressCallback
 
 # Other copies of the weights, which would be stale beside the baked ones.
-_WEIGHT_SUFFIXES = (
-    ".safetensors",
-    ".bin",
-    ".pt",
-    ".pth",
-    ".ckpt",
-    ".h5",
-    ".msgpack",
-    ".onnx",
-    ".gguf",
-    ".ot",
-    ".tflite",
-)
+_WEIGHT_SUFFIXES = (*FILE_SUFFIXES, ".h5", ".msgpack", ".onnx", ".ot", ".tflite")
 _NOTABLE_LOSS = 0.05
 _WORST_SHOWN = 5
 
@@ -56,7 +47,7 @@ class Rounding(NamedTuple):
     @property
     def error(self) -> float:
         """What was lost, relative to the change."""
-        return self.lost / self.norm if self.norm else 0.0
+        return relative_error(self)
 
 
 @dataclass(frozen=True)
@@ -70,8 +61,7 @@ class Baked:
     @property
     def rounding_error(self) -> float:
         """The norm of what rounding lost, relative to that of the whole change."""
-        total = math.hypot(*(tensor.norm for tensor in self.tensors))
-        return math.hypot(*(tensor.lost for tensor in self.tensors)) / total if total else 0.0
+        return relative_error(*self.tensors)
 
     @property
     def unmoved(self) -> float:
@@ -89,7 +79,7 @@ class Baked:
             worst = sorted(self.tensors, key=lambda tensor: -tensor.error)[:_WORST_SHOWN]
             lines += ["", *table(("Largest losses", "Lost"), [(t.key, percent(t.error)) for t in worst]), ""]
             lines += wrapped("pass --dtype f32 to keep all of the change", "note: ")
-        return "\n".join(lines + [line for note in self.notes for line in wrapped(note, "note: ")])
+        return with_notes(lines, self.notes)
 
     def to_dict(self) -> dict[str, Any]:
         """As plain JSON values."""
@@ -114,7 +104,7 @@ def bake(
     dtype: DType | None = None,
     prefix: str | None = None,
     overwrite: bool = False,
-    progress: Progress | None = None,
+    progress: ProgressCallback | None = None,
 ) -> Baked:
     """Write `base` with `strength` times the adapter's change added: a folder for a folder, else a file.
 
@@ -123,7 +113,7 @@ def bake(
     """
     if not math.isfinite(strength):
         raise InvalidArgumentError(f"the strength must be finite, not {strength}")
-    source = with_prefix(opened(adapter, base), prefix)
+    source = with_prefix(load(adapter, base=base), prefix)
     model = open_base(base)
     path = check_output(output, [source.path, model.path], overwrite)
     source.require_usable("bake")
@@ -131,28 +121,33 @@ def bake(
         raise UnsupportedError(
             f"cannot bake {source.path}: cloneofsimo numbers its layers and does not name them"
         )
-    oven = _Oven(
+    baker = _Baker(
         model, model.match_all(source.modules.values(), "bake"), strength, stored_dtype(dtype), progress
     )
     notes = [str(problem) for problem in source.problems]
-    if oven.untied:
+    if baker.untied:
         notes.append("the head was tied to the embedding, and now has its own weight")
     if model.path.is_dir():
         marker = "config.json" if model.config else "model_index.json"
-        with atomic_folder(path, overwrite=may_replace(path, marker, overwrite)) as folder:
-            notes += oven.write_folder(folder, path)
+        with output_folder(path, marker, overwrite) as folder:
+            notes += baker.write_folder(folder, path)
     elif len(model.checkpoints[0].files) > 1:
         raise InvalidArgumentError(f"{model.path} is an index of shards; name its folder")
     else:
-        oven.write_file(model.checkpoints[0], model.checkpoints[0].files[0], path)
-    return Baked(path, oven.roundings, notes)
+        baker.write_file(model.checkpoints[0], model.checkpoints[0].files[0], path)
+    return Baked(path, baker.roundings, notes)
 
 
-class _Oven:
+class _Baker:
     """Copies a base's files, changing the tensors that modules land on."""
 
     def __init__(
-        self, base: Base, matches: list[Match], strength: float, dtype: str | None, progress: Progress | None
+        self,
+        base: Base,
+        matches: list[Match],
+        strength: float,
+        dtype: str | None,
+        progress: ProgressCallback | None,
     ) -> None:
         self._base, self._strength, self._dtype, self._progress = base, strength, dtype, progress
         self._work: dict[tuple[Checkpoint, str], list[tuple[Match, Placement]]] = defaultdict(list)
@@ -232,8 +227,9 @@ class _Oven:
         moved = np.subtract(result, stored, out=stored)
         changed, unmoved = np.count_nonzero(change), np.count_nonzero((moved == 0) & (change != 0))
         lost = np.subtract(moved, change, out=moved)
-        norms = (Dense(values.reshape(1, -1)).norm() for values in (change, lost))
-        self.roundings.append(Rounding(key, dtype, next(norms), next(norms), int(changed), int(unmoved)))
+        self.roundings.append(
+            Rounding(key, dtype, frobenius(change), frobenius(lost), int(changed), int(unmoved))
+        )
         return result
 
     def _updated(self, config: dict[str, Any]) -> dict[str, Any]:

@@ -6,15 +6,16 @@ from typing import Any
 
 from budwood.errors import DownloadError, FormatError, NotFoundError, UnsupportedError
 from budwood.io.paths import StrPath
-from budwood.lora.adapter import Adapter, Problem, counted
+from budwood.lora.adapter import Adapter, Problem
 from budwood.lora.algebra.measures import significant
-from budwood.lora.formats.hashes import file_hashes
-from budwood.lora.formats.reading import opened
-from budwood.lora.progress import Progress
+from budwood.lora.formats.reading import load
 from budwood.lora.report.analysis import examine, hash_problems
 from budwood.lora.report.findings import Measured
-from budwood.lora.targets.base import Match, Prefix, open_base, with_prefix
-from budwood.lora.text import number, percent, table, wrapped
+from budwood.lora.report.hashes import file_hashes
+from budwood.lora.targets.base import Match, open_base
+from budwood.lora.targets.prefixes import Prefix, with_prefix
+from budwood.lora.text import counted, number, percent, table, wrapped
+from budwood.progress import ProgressCallback
 
 
 @dataclass(frozen=True)
@@ -36,12 +37,7 @@ class Verdict:
         lines, summary = [], counted(len(self.modules), "module")
         if self.matches:
             rows = [
-                (
-                    m.module.name,
-                    number(m.norm),
-                    percent(m.relative_norm),
-                    _outcome(match),
-                )
+                (m.module.name, number(m.norm), percent(m.relative_norm), _outcome(match))
                 for m, match in zip(self.modules, self.matches, strict=True)
             ]
             lines += [*table(("Module", "Norm", "Of its weight", "In the base"), rows, left=(0, 3)), ""]
@@ -83,7 +79,7 @@ def check(
     *,
     base: StrPath | None = None,
     prefix: str | None = None,
-    progress: Progress | None = None,
+    progress: ProgressCallback | None = None,
 ) -> Verdict:
     """Look for whatever would keep an adapter from working. A file that cannot be read is a verdict too.
 
@@ -92,7 +88,7 @@ def check(
     model = None if base is None else open_base(base)
     name = str(adapter.path if isinstance(adapter, Adapter) else adapter)
     try:
-        source = opened(adapter, base)
+        source = load(adapter, base=base)
     except (FormatError, UnsupportedError, NotFoundError, DownloadError, PermissionError) as error:
         return Verdict(name, [unreadable(error, name)])
     source = with_prefix(source, prefix)

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from budwood.errors import FormatError
 from budwood.io.paths import StrPath
-from budwood.lora.adapter import Adapter, Module, counted, some
+from budwood.lora.adapter import Adapter
 from budwood.lora.algebra.changes import Change, Dense
-from budwood.lora.formats.reading import opened
-from budwood.lora.progress import Progress, tracked
-from budwood.lora.text import fields, number, table
+from budwood.lora.algebra.module import Module
+from budwood.lora.formats.reading import load
+from budwood.lora.text import counted, fields, number, some, table
 from budwood.lora.tools.merging import aligned
+from budwood.progress import ProgressCallback, tracked
 
 
 class Pair(NamedTuple):
@@ -26,6 +26,10 @@ class Pair(NamedTuple):
     norm_b: float
     inner: float
     distance: float
+
+    def figures(self) -> dict[str, Any]:
+        """As plain JSON values."""
+        return {name: getattr(self, name) for name in ("similarity", "norm_a", "norm_b", "distance")}
 
     @property
     def similarity(self) -> float | None:
@@ -77,20 +81,11 @@ class Comparison:
 
     def to_dict(self) -> dict[str, Any]:
         """As plain JSON values."""
-
-        def figures(pair: Pair) -> dict[str, Any]:
-            return {
-                "similarity": pair.similarity,
-                "norm_a": pair.norm_a,
-                "norm_b": pair.norm_b,
-                "distance": pair.distance,
-            }
-
         return {
             "a": str(self.a),
             "b": str(self.b),
-            **figures(self.whole),
-            "modules": [{"name": pair.name, **figures(pair)} for pair in self.modules],
+            **self.whole.figures(),
+            "modules": [{"name": pair.name, **pair.figures()} for pair in self.modules],
             "only_in_a": list(self.only_in_a),
             "only_in_b": list(self.only_in_b),
             "misshapen": list(self.misshapen),
@@ -103,10 +98,10 @@ def diff(
     b: Adapter | StrPath,
     *,
     base: StrPath | None = None,
-    progress: Progress | None = None,
+    progress: ProgressCallback | None = None,
 ) -> Comparison:
     """Compare two adapters of any conventions and kinds. DoRA and replaced weights need `base`."""
-    adapters = [opened(a, base), opened(b, base)]
+    adapters = [load(a, base=base), load(b, base=base)]
     notes = []
     for adapter in adapters:
         adapter.require_usable("compare")
@@ -142,10 +137,7 @@ def diff(
 
 def _measured(module: Module | None) -> tuple[Change, float]:
     change = module.change() if module else Dense(np.zeros((0, 0), np.float32))
-    norm = change.norm()
-    if module and not math.isfinite(norm):
-        raise FormatError(f"{module.name} holds NaN or infinite values; `budwood lora check` lists them")
-    return change, norm
+    return change, module.checked_norm(change) if module else 0.0
 
 
 def _cosine(pair: Pair) -> str:

@@ -4,9 +4,8 @@ from typing import Unpack
 
 from budwood.io.paths import StrPath
 from budwood.lora.adapter import Adapter
-from budwood.lora.formats.reading import opened
-from budwood.lora.formats.writing import Options, Written, check_output, write_adapter
-from budwood.lora.targets.base import with_prefix
+from budwood.lora.formats.writing import Options, Written, open_inputs, write_adapter
+from budwood.lora.targets.prefixes import with_prefix
 
 
 def convert(
@@ -22,7 +21,5 @@ def convert(
     `expand` writes LoHa, LoKr and full differences as plain factors, exactly, at whatever rank that takes.
     `prefix` changes the start of the modules' names, as `OLD=NEW`.
     """
-    source = with_prefix(opened(adapter, options.get("base")), prefix)
-    path = check_output(output, [source.path, options.get("base")], options.get("overwrite", False))
-    source.require_usable("convert")
-    return write_adapter(source, path, options, expand=expand)
+    (source,), path = open_inputs([adapter], output, "convert", options)
+    return write_adapter(with_prefix(source, prefix), path, options, expand=expand)

@@ -7,13 +7,16 @@ import numpy as np
 
 from budwood.errors import InvalidArgumentError, ShapeError
 from budwood.io.paths import StrPath
-from budwood.lora.adapter import Adapter, LazyTensor, Module, counted, some
-from budwood.lora.formats.writing import Options, check_output, choose_convention, write_adapter
-from budwood.lora.progress import tracked
+from budwood.lora.adapter import Adapter
+from budwood.lora.algebra.lazy import LazyTensor
+from budwood.lora.algebra.module import Module
+from budwood.lora.formats.output import check_output
+from budwood.lora.formats.writing import Options, choose_convention, write_adapter
+from budwood.lora.names import natural_order
 from budwood.lora.targets.base import HEAD, Base, Layer, open_base, require_float
-from budwood.lora.targets.names import natural_order
-from budwood.lora.text import dimensions
+from budwood.lora.text import counted, dimensions, some
 from budwood.lora.tools.resizing import Resized, check_limits, truncate
+from budwood.progress import tracked
 
 
 def extract(
@@ -30,13 +33,10 @@ def extract(
     Layers that did not change get no module. kohya's convention also takes the changes of norms and
     biases; for the others, which cannot hold them, they are listed in the notes.
     """
-    if rank is None and energy is None:
-        raise InvalidArgumentError("extract needs a rank or an energy, such as --rank 16 or --energy 0.99")
-    check_limits(rank, energy)
+    check_limits(rank, energy, needed_by="extract")
     before, after = open_base(original), open_base(tuned)
     path = check_output(output, [before.path, after.path], options.get("overwrite", False))
-    config = {"base_model_name_or_path": str(original)}
-    blank = Adapter(after.path, "memory", "none", {}, config=config)
+    blank = Adapter.of([], {"base_model_name_or_path": str(original)})
     takes_vectors = choose_convention(blank, path, options.get("to")) == "kohya"
 
     shared = sorted(before.layers.keys() & after.layers.keys(), key=natural_order)
@@ -65,14 +65,14 @@ def extract(
 
     adapter, truncations = truncate(replace(blank, modules=modules), rank, energy, options)
     written = write_adapter(adapter, path, {**options, "base": original}, expand=False)
-    notes = [*written.notes, *_unreached(before, after, shared)]
+    notes = _unreached(before, after, shared)
     if left_out:
         notes.append(
             f"left out the changes of {counted(len(left_out), 'norm or bias vector')}: {some(left_out)}"
         )
     if before.tied and HEAD in modules and before.tied.target.name in modules:
         notes.append("the head is tied to the embedding, and each has a module; PEFT must not merge both")
-    return Resized(replace(written, notes=notes), truncations)
+    return Resized(written.with_notes(notes), truncations)
 
 
 def _differences(old: Layer, new: Layer) -> dict[str, LazyTensor]:

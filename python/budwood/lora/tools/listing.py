@@ -12,15 +12,16 @@ from typing import Any
 from budwood.errors import BudwoodError, NotFoundError
 from budwood.io.paths import StrPath, as_path
 from budwood.io.safetensors.header import MAX_HEADER_BYTES, is_safetensors
-from budwood.lora.adapter import Adapter, Problem, counted
-from budwood.lora.formats.containers import FILE_SUFFIXES, is_adapter_folder
-from budwood.lora.formats.reading import EMBEDDED_CONFIG_KEY, PATHS_KEY, load_header
-from budwood.lora.formats.training_record import trigger_words
-from budwood.lora.progress import Progress, tracked
+from budwood.lora.adapter import Adapter, Problem
+from budwood.lora.formats.containers import is_adapter_folder
+from budwood.lora.formats.keys import EMBEDDED_CONFIG_KEY, PATHS_KEY
+from budwood.lora.formats.reading import read
+from budwood.lora.names import FILE_SUFFIXES, natural_order
+from budwood.lora.report.training_record import trigger_words
 from budwood.lora.targets.family import Family, by_shapes, with_claims
-from budwood.lora.targets.names import natural_order
-from budwood.lora.text import file_size, shorten, table, wrapped
+from budwood.lora.text import counted, file_size, shorten, table, wrapped
 from budwood.lora.tools.checking import unreadable
+from budwood.progress import ProgressCallback, tracked
 
 _METADATA_FIRST = re.compile(r'\{\s*"__metadata__"\s*:\s*')
 _MAGICS = (b"GGUF", b"\x80\x02\x8a\x0a\x6c\xfc")
@@ -93,9 +94,9 @@ class Listing:
 
     def to_html(self) -> str:
         """One page that needs no other file and runs no script."""
-        from budwood.lora.report.html import render_listing
+        from budwood.lora.report.html import render_page
 
-        return render_listing(self)
+        return render_page("listing.html", title=self.folder.resolve().name, listing=self)
 
     def to_dict(self) -> dict[str, Any]:
         """As plain JSON values."""
@@ -113,7 +114,7 @@ class Listing:
         return {"folder": str(self.folder), "adapters": adapters}
 
 
-def list_adapters(folder: StrPath, *, progress: Progress | None = None) -> Listing:
+def list_adapters(folder: StrPath, *, progress: ProgressCallback | None = None) -> Listing:
     """Describe every adapter in a folder and below it. A bad file gets its line, and stops nothing."""
     root = as_path(folder)
     paths = find_adapters(root)
@@ -183,7 +184,7 @@ class _Describer:
             table, metadata = _split_header(path)
             base_model = None
             if table is None or table not in self._known:
-                adapter = load_header(path)
+                adapter = read(path, with_scales=False)
                 metadata, base_model = adapter.metadata, adapter.base_model
                 self._known[table] = _structure(adapter), by_shapes(adapter)
             entry, family = self._known[table]

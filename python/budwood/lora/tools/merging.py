@@ -11,20 +11,16 @@ import numpy as np
 
 from budwood.errors import InvalidArgumentError, ShapeError, UnsupportedError
 from budwood.io.paths import StrPath
-from budwood.lora.adapter import Adapter, LazyTensor, Module, some
+from budwood.lora.adapter import Adapter
 from budwood.lora.algebra.changes import Array, Product
 from budwood.lora.algebra.kinds import matrix_shape
-from budwood.lora.algebra.reshaping import (
-    can_factor,
-    factored_rank,
-    has_original_names,
-    with_diffusers_names,
-    with_product,
-)
-from budwood.lora.formats.reading import opened
-from budwood.lora.formats.writing import Options, check_output, write_adapter
+from budwood.lora.algebra.lazy import LazyTensor
+from budwood.lora.algebra.module import Module
+from budwood.lora.algebra.reshaping import can_factor, factored_rank, with_product
+from budwood.lora.formats.writing import Options, open_inputs, write_adapter
 from budwood.lora.targets.base import Match, open_base
-from budwood.lora.text import dimensions
+from budwood.lora.targets.renaming import denoiser_of, with_diffusers_names
+from budwood.lora.text import dimensions, some
 from budwood.lora.tools.resizing import Resized, Truncation, check_limits, truncate
 
 
@@ -53,11 +49,8 @@ def merge(
     if len(weights) != len(adapters) or not all(map(math.isfinite, weights)):
         raise InvalidArgumentError(f"merge needs one finite weight for each of its {len(adapters)} adapters")
     check_limits(rank, energy)
-    base = options.get("base")
-    sources = [opened(adapter, base) for adapter in adapters]
-    path = check_output(output, [*(source.path for source in sources), base], options.get("overwrite", False))
+    sources, path = open_inputs(adapters, output, "merge", options)
     for source in sources:
-        source.require_usable("merge")
         if source.unrecognised and not options.get("drop_unrecognised"):
             raise UnsupportedError(
                 f"{source.path} has keys that no module takes, which cannot be merged: "
@@ -65,7 +58,7 @@ def merge(
             )
 
     terms: dict[tuple[str, str], list[_Term]] = defaultdict(list)
-    for modules, weight in zip(aligned(sources, base, "merge"), weights, strict=True):
+    for modules, weight in zip(aligned(sources, options.get("base"), "merge"), weights, strict=True):
         for module in modules:
             terms[module.target.flat].append(_Term(module, weight))
     merged = _combined(sources, [_sum(group) for group in terms.values()])
@@ -80,7 +73,7 @@ def merge(
         notes.append(f"left out PEFT's copy of the base weight of {some(copies)}")
     if len(sources) > 1 and all(len(group) == 1 for group in terms.values()):
         notes.append("the adapters have no module in common; are they for the same model?")
-    return Resized(replace(written, notes=[*written.notes, *notes]), truncations)
+    return Resized(written.with_notes(notes), truncations)
 
 
 def aligned(adapters: Sequence[Adapter], base: StrPath | None, action: str) -> list[list[Module]]:
@@ -102,7 +95,7 @@ def aligned(adapters: Sequence[Adapter], base: StrPath | None, action: str) -> l
                 f"base weights ({some([module.name for module in dependent])})"
             )
         lists.append(modules)
-    if len({has_original_names(modules) for modules in lists}) > 1:
+    if len({denoiser_of(modules)[1] for modules in lists}) > 1:
         return [with_diffusers_names(modules) for modules in lists]
     return lists
 
@@ -141,9 +134,7 @@ def _sum(terms: list[_Term]) -> Module:
     if shape is None:
         return total
     if len(terms) == 1 and first.algorithm != "full":  # it keeps its kind, and its tensors as they are
-        own = {role: tensor for role, tensor in first.tensors.items() if role != "up_bias"}
-        role = next(role for role in ("up", "hada_w1_a", "lokr_w1", "lokr_w1_a") if role in own)
-        return replace(first, tensors=own | tensors | {role: own[role].scaled(terms[0].weight)})
+        return first.without("up_bias").with_tensors(**tensors).scaled(terms[0].weight)
 
     if all(can_factor(term.module) for term in shaped):
         rank = sum(factored_rank(term.module) for term in shaped)
@@ -154,7 +145,7 @@ def _sum(terms: list[_Term]) -> Module:
     def dense() -> Array:
         return _total([(term.module.delta().reshape(shape), term.weight) for term in shaped])
 
-    return replace(total, tensors={**tensors, "diff": LazyTensor("F32", shape, dense)})
+    return total.with_tensors(diff=LazyTensor("F32", shape, dense))
 
 
 def _total(arrays: list[tuple[Array, float]]) -> Array:
@@ -177,6 +168,4 @@ def _combined(sources: list[Adapter], modules: list[Module]) -> Adapter:
     if first.convention == "cloneofsimo":  # its loader finds the layers through the metadata
         metadata = {key: value for key, value in first.metadata.items() if key in ("unet", "text_encoder")}
     config = next((source.config for source in sources if source.config), {})
-    return Adapter(
-        first.path, "memory", first.convention, {m.name: m for m in modules}, metadata=metadata, config=config
-    )
+    return replace(Adapter.of(modules, config, metadata), path=first.path, convention=first.convention)

@@ -1,23 +1,25 @@
 """`resize`: each module's best approximation at a lower rank, and what that costs."""
 
-import math
-import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
-from budwood.errors import FormatError, InvalidArgumentError
+from budwood.checks import whole_number
+from budwood.errors import InvalidArgumentError
 from budwood.io.paths import StrPath
-from budwood.lora.adapter import Adapter, LazyTensor, Module, counted
+from budwood.lora.adapter import Adapter
 from budwood.lora.algebra.changes import Product, rank_holding
+from budwood.lora.algebra.lazy import LazyTensor
+from budwood.lora.algebra.measures import relative_error
+from budwood.lora.algebra.module import Module
 from budwood.lora.algebra.reshaping import can_factor, with_factors
-from budwood.lora.formats.reading import opened
-from budwood.lora.formats.writing import Options, Written, check_output, rounded, stored_dtype, write_adapter
-from budwood.lora.progress import tracked
+from budwood.lora.formats.output import rounded, stored_dtype
+from budwood.lora.formats.writing import Options, Written, open_inputs, write_adapter
 from budwood.lora.targets.base import open_base
-from budwood.lora.text import number, percent, table, wrapped
+from budwood.lora.text import counted, number, percent, table, wrapped
+from budwood.progress import tracked
 
 _WORST_SHOWN = 8
 
@@ -34,7 +36,7 @@ class Truncation(NamedTuple):
     @property
     def error(self) -> float:
         """What was lost, relative to the change."""
-        return self.lost / self.norm if self.norm else 0.0
+        return relative_error(self)
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,7 @@ class Resized:
     @property
     def error(self) -> float:
         """The Frobenius norm of all that was lost, relative to that of the whole change."""
-        total = math.hypot(*(module.norm for module in self.modules))
-        return math.hypot(*(module.lost for module in self.modules)) / total if total else 0.0
+        return relative_error(*self.modules)
 
     def __str__(self) -> str:
         if not self.modules:
@@ -82,17 +83,12 @@ def resize(
 
     Energy is the sum of squared singular values. Given both, the lower rank wins. No rank is ever raised.
     """
-    if rank is None and energy is None:
-        raise InvalidArgumentError("resize needs a rank or an energy, such as --rank 8 or --energy 0.99")
-    check_limits(rank, energy)
-    source = opened(adapter, options.get("base"))
-    path = check_output(output, [source.path, options.get("base")], options.get("overwrite", False))
-    source.require_usable("resize")
+    check_limits(rank, energy, needed_by="resize")
+    (source,), path = open_inputs([adapter], output, "resize", options)
     if (base := options.get("base")) is not None:
-        source = replace(source, modules={m.name: m for m in open_base(base).locate(source.modules.values())})
+        source = source.with_modules(open_base(base).locate(source.modules.values()))
     smaller, truncations = truncate(source, rank, energy, options)
-    written = write_adapter(smaller, path, options, expand=False)
-    notes = list(written.notes)
+    notes = []
     if dora := sum(module.is_dora for module in source.modules.values()):
         notes.append(
             f"the error of {counted(dora, 'DoRA module')} is that of the factors; magnitudes are kept"
@@ -101,13 +97,17 @@ def resize(
         notes.append(
             f"plain factors of this rank are larger than the input's {source.parameters:,} parameters"
         )
-    return Resized(replace(written, notes=notes), truncations)
+    return Resized(write_adapter(smaller, path, options, expand=False).with_notes(notes), truncations)
 
 
-def check_limits(rank: int | None, energy: float | None) -> None:
+def check_limits(rank: int | None, energy: float | None, needed_by: str | None = None) -> None:
     """Raise unless the rank and the energy, where given, can be met."""
-    if rank is not None and not (isinstance(rank, numbers.Integral) and rank >= 1):
-        raise InvalidArgumentError(f"the rank must be a whole number, at least 1, not {rank!r}")
+    if needed_by and rank is None and energy is None:
+        raise InvalidArgumentError(
+            f"{needed_by} needs a rank or an energy, such as --rank 8 or --energy 0.99"
+        )
+    if rank is not None:
+        whole_number("the rank", rank, least=1)
     if energy is not None and not 0 < energy <= 1:
         raise InvalidArgumentError(f"the energy is a share above 0 and at most 1, such as 0.99, not {energy}")
 
@@ -136,11 +136,11 @@ def _truncate(
     module: Module, rank: int | None, energy: float | None, dtype: str | None
 ) -> tuple[Module, Truncation]:
     change = module.stored_change()
-    if not math.isfinite(norm := change.norm()):
-        raise FormatError(f"{module.name} holds NaN or infinite values; `budwood lora check` lists them")
+    norm = module.checked_norm(change)
     u, values, vt = change.svd()
-    kept = min(rank or len(values), max(rank_holding(values, energy), 1) if energy else len(values))
-    kept = min(kept, len(values))
+    kept = min(
+        len(values), rank or len(values), max(rank_holding(values, energy), 1) if energy else len(values)
+    )
     if module.is_product and kept == module.rank and dtype is None:
         return module, Truncation(module.name, kept, kept, norm, 0.0)
 

@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from budwood.errors import UnsupportedError
-from budwood.io.atomic import atomic_folder
 from budwood.io.paths import StrPath
 from budwood.io.reader import open_tensors
 from budwood.io.safetensors.writer import replace_metadata, stream_tensors
 from budwood.io.text import parse_json
-from budwood.lora.adapter import Adapter, counted, some
+from budwood.lora.adapter import Adapter
 from budwood.lora.formats.config import is_mlx
 from budwood.lora.formats.containers import CONFIG_FILE, WEIGHT_FILES
+from budwood.lora.formats.keys import EMBEDDED_CONFIG_KEY, PATHS_KEY
+from budwood.lora.formats.output import check_output, output_folder
 from budwood.lora.formats.peft import write_config
-from budwood.lora.formats.reading import EMBEDDED_CONFIG_KEY, PATHS_KEY, opened
-from budwood.lora.formats.writing import check_output, may_replace
-from budwood.lora.text import wrapped
+from budwood.lora.formats.reading import load
+from budwood.lora.text import counted, some, with_notes, wrapped
 
 # Trainers invent keys all the time, so it is the harmless ones that are listed: those that loaders read.
 _NEEDED = (
@@ -56,7 +56,7 @@ class Stripped:
         )
         for label, keys in (("removed: ", self.removed), ("kept: ", self.kept)):
             lines += wrapped(", ".join(keys), label) if keys else []
-        return "\n".join(lines + [line for note in self.notes for line in wrapped(note, "note: ")])
+        return with_notes(lines, self.notes)
 
     def to_dict(self) -> dict[str, Any]:
         """As plain JSON values."""
@@ -72,7 +72,7 @@ def strip(
     The tensors' bytes are copied as they are, so the AutoV3 hash stays. A folder becomes a folder that
     holds only the weights and the config, with local paths taken out of it.
     """
-    source = opened(adapter)
+    source = load(adapter)
     path = check_output(output, [source.path], overwrite)
     if source.container == "gguf":
         raise UnsupportedError(
@@ -99,7 +99,7 @@ def strip(
 
     private = _private_fields(source.config, keep)
     weights = WEIGHT_FILES[2] if source.convention == "mlx" else WEIGHT_FILES[0]
-    with atomic_folder(path, overwrite=may_replace(path, CONFIG_FILE, overwrite)) as folder:
+    with output_folder(path, CONFIG_FILE, overwrite) as folder:
         _copy_tensors(source, folder / weights, metadata)
         write_config(folder, {field: value for field, value in source.config.items() if field not in private})
     copied = (source.path.name, CONFIG_FILE)

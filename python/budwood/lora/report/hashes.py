@@ -3,13 +3,15 @@
 import hashlib
 from pathlib import Path
 
-from budwood.lora.progress import Progress, tracked
+from budwood.progress import ProgressCallback, tracked
 
 _CHUNK = 1 << 20
 _AUTO_V1_OFFSET, _AUTO_V1_LENGTH = 0x100000, 0x10000
 
 
-def file_hashes(path: Path, *, safetensors: bool, progress: Progress | None = None) -> dict[str, str | None]:
+def file_hashes(
+    path: Path, *, safetensors: bool, progress: ProgressCallback | None = None
+) -> dict[str, str | None]:
     """SHA-256 and AutoV1 to AutoV3, in one pass. Those of the data alone are only for safetensors."""
     whole, data = hashlib.sha256(), hashlib.sha256()
     size = path.stat().st_size

@@ -1,8 +1,12 @@
-"""Module names: which part of a model they point into, and how to get the dots back into kohya's."""
+"""Names: which part of a model a module points into, and how to get the dots back into kohya's."""
 
 import re
 from functools import lru_cache
 from typing import NamedTuple
+
+from budwood.io.paths import StrPath, as_path
+
+FILE_SUFFIXES = (".safetensors", ".sft", ".pt", ".pth", ".ckpt", ".bin", ".gguf")
 
 # The main model (a denoiser or a language model) is the component "".
 _UNDERSCORED_PREFIXES = {
@@ -122,3 +126,8 @@ def _segment_length(words: tuple[str, ...]) -> int:
 def natural_order(name: str) -> str:
     """A sort key under which `layers.2` comes before `layers.10`."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
+
+
+def local_if_file(name: StrPath) -> StrPath:
+    """A name with a tensor file's suffix as a path, so that a mistyped one is not looked for on the hub."""
+    return as_path(name) if as_path(name).suffix.lower() in FILE_SUFFIXES else name

@@ -1,8 +1,6 @@
 """Every spelling and kind reads into the same representation, and the real samples give their values."""
 
 import json
-import subprocess
-import sys
 
 import ml_dtypes
 import numpy as np
@@ -10,28 +8,24 @@ import pytest
 
 from budwood import lora
 from budwood.errors import FormatError, InvalidArgumentError, UnsupportedError
-from budwood.lora.formats.peft import LowRank, load_for_model, save_peft
 from support.adapters import (
+    DOWN,
     KINDS,
+    UP,
     Q,
     V,
     assert_close,
     kohya,
     named,
     normal,
+    only,
     pair,
     peft_folder,
     random_module,
     write,
 )
 
-UP, DOWN = normal(0, 6, 2), normal(1, 2, 4)
 ATTENTION = "mid_block.attentions.0.transformer_blocks.0.attn1"
-
-
-def only(path):
-    (module,) = lora.load(path).modules.values()
-    return module
 
 
 @pytest.mark.parametrize(
@@ -201,55 +195,6 @@ def test_no_key_is_dropped_silently(tmp_path):
     with pytest.raises(UnsupportedError, match="bundle_emb"):
         lora.merge([path], tmp_path / "merged.safetensors")
     assert "bundle_emb" in str(lora.convert(path, tmp_path / "peft", drop_unrecognised=True))
-
-
-def test_branches_survive_a_peft_folder_byte_for_byte(tmp_path):
-    branches = {
-        Q: LowRank(DOWN, UP, 2, 4, normal(2, 6)),
-        "model.embed_tokens": LowRank(normal(3, 3, 10), normal(4, 4, 3), 1, 3, normal(5, 4), embedding=True),
-    }
-    save_peft(tmp_path / "a", branches)
-    loaded = load_for_model(tmp_path / "a")
-    for path, branch in branches.items():
-        np.testing.assert_equal(vars(loaded[path]), vars(branch))
-    save_peft(tmp_path / "b", loaded)
-    for name in ("adapter_config.json", "adapter_model.safetensors"):
-        assert (tmp_path / "a" / name).read_bytes() == (tmp_path / "b" / name).read_bytes()
-
-
-@pytest.mark.parametrize(
-    ("name", "config", "extra"),
-    [
-        ("alora_invocation_tokens", {"alora_invocation_tokens": [1]}, {}),
-        ("layer_replication", {"layer_replication": [[0, 1]]}, {}),
-        ("target_parameters", {"target_parameters": ["experts"]}, {}),
-        ("pissa", {"init_lora_weights": "pissa_niter_4"}, {}),
-        ("vera", {"peft_type": "VERA"}, {}),
-        ("modules_to_save", {}, {"lm_head.weight": UP}),
-        ("lora_bias", {"lora_bias": True}, {f"{Q}.lora_B.bias": UP[:, 0]}),
-        ("`bias`", {"bias": "all"}, {f"{Q}.base_layer.bias": UP[:, 0]}),
-    ],
-)
-def test_a_model_refuses_what_it_cannot_reproduce(tmp_path, name, config, extra):
-    with pytest.raises(UnsupportedError, match=name):
-        load_for_model(peft_folder(tmp_path / "a", {Q: (UP, DOWN)}, extra, **config))
-
-
-def test_a_saved_embedding_must_be_the_models_own(tmp_path):
-    weight = normal(2, 6, 4)
-    folder = peft_folder(tmp_path / "a", {"lm_head": (UP, DOWN)}, {"lm_head.base_layer.weight": weight})
-    assert list(load_for_model(folder, write(tmp_path / "same", {"lm_head.weight": weight}))) == ["lm_head"]
-    with pytest.raises(UnsupportedError, match="save_embedding_layers"):
-        load_for_model(folder, write(tmp_path / "other", {"lm_head.weight": weight + 1}))
-
-
-def test_running_an_adapter_imports_no_toolkit():
-    code = "import sys, budwood.lora.formats.peft; print(*sys.modules)"
-    loaded = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, check=True
-    ).stdout.split()
-    assert "budwood.lora.formats.peft" in loaded
-    assert {"jinja2", "gguf", "torch", "ml_dtypes", "budwood.lora.report.analysis"}.isdisjoint(loaded)
 
 
 def test_the_gpt2_sample(shared):

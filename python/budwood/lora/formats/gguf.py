@@ -1,23 +1,26 @@
-"""Reading llama.cpp's adapters, and the two things that set them apart: names, and the order of rows."""
+"""llama.cpp's adapters, and the two things that set them apart: names, and the order of rows."""
 
 import re
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from budwood.errors import FormatError, import_extra
+from budwood.errors import FormatError, InvalidArgumentError, UnsupportedError, import_extra
+from budwood.io.atomic import copy_file
+from budwood.io.dtypes import encode
 from budwood.io.hub import find_config
 from budwood.io.paths import StrPath, as_path
 from budwood.io.text import read_json_object
-from budwood.lora.adapter import Adapter, LazyTensor, Problem
-from budwood.lora.algebra.changes import Array
+from budwood.lora.adapter import Adapter, Problem
+from budwood.lora.algebra.module import Module
 from budwood.lora.algebra.reshaping import select_rows
-from budwood.lora.formats.containers import Container
-from budwood.lora.targets.names import Target, natural_order
+from budwood.lora.names import Target, natural_order
+from budwood.lora.text import some
+from budwood.progress import ProgressCallback, tracked
 
 _DECODER = {
     "token_embd": "model.embed_tokens",
@@ -62,6 +65,8 @@ ARCHITECTURES = {
     "gpt2": Architecture(("gpt2",), _GPT2),
 }
 
+_TIED_BY_DEFAULT = ("gemma", "gemma2", "gemma3", "gpt2", "smollm3")
+
 # The layers that RoPE follows, each with its head count's field in a config and in GGUF.
 ROTATED = {
     "q_proj": ("num_attention_heads", "attention.head_count"),
@@ -96,28 +101,6 @@ def base_config(base: StrPath) -> dict[str, Any]:
     return read_json_object(find_config(as_path(base).parent if as_path(base).is_file() else base))
 
 
-def open_gguf(path: Path) -> Container:
-    """A GGUF file's tensors, with their axes in NumPy's order, and its short metadata as text."""
-    gguf = import_extra("gguf", "gguf")
-    _check_counts(path)
-    try:
-        reader = gguf.GGUFReader(path)
-        metadata = {
-            key: str(field.contents())
-            for key, field in reader.fields.items()
-            if not key.startswith("GGUF.") and len(field.data) <= 100
-        }
-    except (ValueError, IndexError, KeyError, OverflowError, RecursionError, TypeError) as error:
-        raise FormatError(
-            f"{path}: the GGUF file is damaged or cut short ({error}); download or copy it again"
-        ) from None
-    tensors = {}
-    for tensor in reader.tensors:
-        shape = tuple(int(size) for size in reversed(tensor.shape))
-        tensors[tensor.name] = LazyTensor(tensor.tensor_type.name, shape, partial(_read, gguf, tensor, shape))
-    return Container("gguf", tensors, metadata)
-
-
 def with_model_names(adapter: Adapter, base: StrPath | None) -> Adapter:
     """A GGUF adapter under transformers' names and order of rows, as far as those can be known."""
     name = adapter.metadata.get("general.architecture", "")
@@ -138,7 +121,7 @@ def with_model_names(adapter: Adapter, base: StrPath | None) -> Adapter:
                 return _obstructed(adapter, f"{reason} to undo; pass --base")
             module = select_rows(module, np.argsort(interleaved_rows(module.rows, heads[layer], path)))
         modules[path] = module.renamed(Target("", path))
-    return replace(adapter, modules={path: modules[path] for path in sorted(modules, key=natural_order)})
+    return adapter.with_modules(modules[path] for path in sorted(modules, key=natural_order))
 
 
 def _obstructed(adapter: Adapter, reason: str) -> Adapter:
@@ -148,43 +131,60 @@ def _obstructed(adapter: Adapter, reason: str) -> Adapter:
     return replace(adapter, problems=problems, obstacles=(*adapter.obstacles, reason))
 
 
-def _read(gguf: Any, tensor: Any, shape: tuple[int, ...]) -> Array:
-    try:
-        values = gguf.dequantize(tensor.data, tensor.tensor_type)
-    except NotImplementedError:
-        values = tensor.data  # the integer types and f64
-        if values.size != np.prod(shape):
-            raise FormatError(
-                f"{tensor.name} has the type {tensor.tensor_type.name}, which is not read"
-            ) from None
-    return np.array(values, np.float32).reshape(shape)
+def write_gguf(
+    path: Path, modules: Sequence[Module], base: StrPath | None, dtype: str, progress: ProgressCallback | None
+) -> None:
+    """Write plain pairs of factors.
 
+    One alpha serves every module, so each module's departure from the first's is folded into its up factor.
+    """
+    gguf = import_extra("gguf", "gguf")
+    if base is None:
+        raise InvalidArgumentError("GGUF needs the base model's architecture and head counts; pass --base")
+    config = base_config(base)
+    name = next((n for n, a in ARCHITECTURES.items() if config.get("model_type") in a.model_types), None)
+    if name is None:
+        known = ", ".join(
+            kind for architecture in ARCHITECTURES.values() for kind in architecture.model_types
+        )
+        raise UnsupportedError(f"GGUF is written for {known}, and the base is {config.get('model_type')!r}")
+    architecture, heads = ARCHITECTURES[name], head_counts(config)
+    names = {path: own for own, path in architecture.paths.items()}
+    if strangers := [module.name for module in modules if not translate(module.target.name, names)]:
+        raise UnsupportedError(f"GGUF cannot express {some(strangers)}: {name} has no such layer to adapt")
+    # llama.cpp has one tensor for both, and aborts when it applies the embedding's factors to the head.
+    ends = [module.name for module in modules if module.embedding or module.target.name == "lm_head"]
+    if ends and config.get("tie_word_embeddings", name in _TIED_BY_DEFAULT):
+        raise UnsupportedError(
+            f"GGUF cannot express {some(ends)}: this model's head is tied to its embedding, and llama.cpp "
+            "cannot adapt either; use `budwood lora bake`"
+        )
 
-def _check_counts(path: Path) -> None:
-    """Walk the metadata once: the library trusts an array's length, and would loop for ever past the end."""
-    widths = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
-    string, array = 8, 9
-    size = path.stat().st_size
-    with path.open("rb") as file:
+    alpha = float(np.float32(abs((modules[0].scale or 1) * (modules[0].rank or 1))))
+    writer = gguf.GGUFWriter(None, name)
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", alpha)
+    if architecture.interleaved:  # llama.cpp ignores these; they let the rows be put back without the base
+        for layer, count in heads.items():
+            writer.add_uint32(f"{name}.{ROTATED[layer][1]}", count)
+    for module in tracked(modules, "Writing", progress):
+        product = module.stored_change().factored()
+        down, up = product.down, product.up * np.float32(product.scale * len(product.down) / alpha)
+        layer = module.target.path.rpartition(".")[2]
+        if architecture.interleaved and layer in ROTATED:
+            up = up[interleaved_rows(len(up), heads.get(layer, 0), module.name)]
+        stem = translate(module.target.name, names)
+        for suffix, values in zip("ab", (up, down.T) if module.embedding else (down, up), strict=True):
+            stored = np.ascontiguousarray(encode(values, dtype))
+            writer.add_tensor(
+                f"{stem}.weight.lora_{suffix}", stored, raw_dtype=gguf.GGMLQuantizationType[dtype]
+            )
 
-        def skip(count: int) -> None:
-            if file.tell() + count > size:
-                raise FormatError(f"{path}: the GGUF file is cut short or damaged; download or copy it again")
-            file.seek(count, 1)
-
-        def integer(width: int) -> int:
-            skip(width)
-            file.seek(-width, 1)
-            return int.from_bytes(file.read(width), "little")
-
-        skip(16)  # the magic, the version and the count of tensors
-        for _ in range(integer(8)):
-            skip(integer(8))
-            kind, count = integer(4), 1
-            if kind == array:
-                kind, count = integer(4), integer(8)
-            if kind == string:
-                for _ in range(count):
-                    skip(integer(8))
-            else:
-                skip(count * widths.get(kind, size))
+    with tempfile.TemporaryDirectory() as folder:  # the library writes only to a path of its own
+        draft = Path(folder) / "adapter.gguf"
+        writer.write_header_to_file(draft)
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        copy_file(draft, path)

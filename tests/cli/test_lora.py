@@ -56,7 +56,7 @@ def test_json_is_the_same_each_time_and_progress_stays_out_of_it(monkeypatch):
     monkeypatch.setattr(cli, "_QUIET_SECONDS", 0)
     slow = run("inspect all/a --json")
     assert slow.stdout == quiet.stdout
-    assert "Measuring: 0 of 1" in slow.stderr
+    assert "Measuring 0/1" in slow.stderr
 
 
 def test_a_mistake_is_a_short_message():

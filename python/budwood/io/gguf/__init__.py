@@ -1,0 +1,1 @@
+"""llama.cpp's file format: the container, and the names that it gives a model's tensors."""
