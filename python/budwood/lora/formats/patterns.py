@@ -9,8 +9,7 @@ import json
 import subprocess
 import sys
 from collections.abc import Sequence
-from re import compile as compile_pattern
-from re import error as PatternError
+from re import compile as compile_pattern, error as PatternError
 
 from budwood.errors import FormatError
 
