@@ -7,18 +7,14 @@ import threading
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from budwood import lora
-from budwood.chat.loss_masks import Renderer, TokenRow
+from budwood.chat.loss_masks import Renderer
 from budwood.errors import DTypeError, InvalidArgumentError, MissingExtraError
 from budwood.generation import LLM
-from budwood.mpi import Ranks
-from budwood.training import DataConfig, FinetuneConfig, evaluate, finetune
-from budwood.training.data import batching, corpus
-from budwood.training.data.inputs import open_corpora
-from budwood.training.data.sharding import deal
+from budwood.training import FinetuneConfig, evaluate, finetune
+from budwood.training.data import corpus
+from budwood.training.objectives import OBJECTIVES
 from support.tiny_models import make_adapter, make_model
 from support.training_runs import (
     QUIET,
@@ -81,42 +77,6 @@ def test_dropout_differs_by_step_and_seed_and_is_off_in_validation(model, adapte
     assert results[0].valid_loss == pytest.approx(evaluate(model, UNEQUAL, adapter=adapter).loss, rel=1e-5)
 
 
-def test_shared_prefixes_stop_before_a_token_that_predicts_a_target():
-    rows = [
-        TokenRow([9, 8, 1], [2]),
-        TokenRow([1, 2, 3, 4, 5, 6], [5]),
-        TokenRow([1, 2, 3, 7, 8], [4]),
-        TokenRow([1, 2, 3, 4], [2, 3]),
-    ]
-    batch, targets, _ = batching.lay_out(dict(enumerate(rows)), share_prefixes=True)
-    assert batch.tokens.tolist() == [1, 2, 3, 9, 8, 4, 5, 7]  # the last row leads, which saves most
-    assert batch.positions.tolist() == [0, 1, 2, 0, 1, 3, 4, 3]
-    assert (batch.logit_rows.tolist(), targets.tolist()) == ([1, 2, 4, 6, 7], [3, 4, 1, 6, 8])
-
-
-@given(st.lists(st.lists(st.integers(0, 2), max_size=8), min_size=1, max_size=9), st.integers(1, 5))
-def test_every_row_goes_to_one_rank(tokens, ranks):
-    hands = deal([TokenRow(row, [len(row) - 1] * (len(row) > 1)) for row in tokens], ranks, True)
-    assert len(hands) == ranks
-    assert sorted(number for hand in hands for number in hand) == list(range(len(tokens)))
-
-
-def test_rows_that_begin_alike_go_to_the_same_rank_if_that_saves_work():
-    rows = [TokenRow([first] * 20 + [9] * length, [20]) for first, length in ((1, 4), (1, 3), (2, 2), (2, 1))]
-    assert deal(rows, 2, share_prefixes=True) == [[0, 1], [2, 3]]
-    assert deal(rows, 2, share_prefixes=False) == [[0, 3], [1, 2]]
-
-
-def test_each_epoch_has_every_row_once_in_a_new_order(model):
-    train, _ = open_corpora(model, [f"x{letter}" for letter in "ABCDEFGHIJ"], None, DataConfig())
-    steps = batching.Steps(train, Ranks(), batch_size=4, seed=0)
-    firsts = [[t for part in steps[index].passes for t in part.targets.tolist()[::2]] for index in range(6)]
-    assert list(map(len, firsts)) == [4, 4, 2, 4, 4, 2]
-    one, two = (np.concatenate(firsts[start : start + 3]).tolist() for start in (0, 3))
-    assert len(set(one)) == 10
-    assert sorted(one) == sorted(two) != one != two
-
-
 def test_resources_do_not_change_a_byte(model, data, tmp_path):
     settings = QUIET | {"steps": 5, "dropout": 0.1}
     finetune(model, data, tmp_path / "a", workers=0, **settings)
@@ -128,8 +88,8 @@ def test_resources_do_not_change_a_byte(model, data, tmp_path):
 def test_metrics_count_every_real_token(model, tmp_path):
     rows = make_rows(6)
     finetune(model, rows, tmp_path, epochs=1, shuffle=False, **QUIET)
-    train, _ = open_corpora(model, rows, None, DataConfig())
-    lengths = [len(train[index].tokens) for index in range(6)]
+    train = OBJECTIVES["sft"](model, FinetuneConfig()).open(rows, "train")
+    lengths = [len(train[index].sequences[0].tokens) for index in range(6)]
     records = read_metrics(tmp_path)
     assert [(r["step"], r["tokens"], r["epoch"]) for r in records] == [
         (1, sum(lengths[:4]), 0.5),
@@ -240,7 +200,7 @@ def test_the_plot_and_its_missing_extra(model, data, tmp_path, monkeypatch):
     [
         ({"rank": 0}, "rank must be a whole number"),
         ({"batch_size": 2.5}, "batch_size must be a whole number"),
-        ({"lr": float("nan")}, "lr must be a number"),
+        ({"lr": float("nan")}, "lr must be a finite number"),
         ({"dropout": 1}, "below 1"),
         ({"schedule": "step"}, "linear, cosine, constant"),
         ({"steps": 1, "epochs": 1}, "not both"),

@@ -31,29 +31,29 @@ def atomic_file(path: StrPath) -> Iterator[BinaryIO]:
     old one keeps its permissions. A device or pipe cannot be replaced, so it is written directly.
     """
     path = as_path(path)
-    with _reporting(path):
+    with reporting_writes(path):
         mode = path.stat().st_mode if path.exists() else None
     if mode is not None and stat.S_ISDIR(mode):
         raise WriteError(f"cannot write {path}: it is a folder; name a file")
     if mode is not None and not os.access(path, os.W_OK):  # a rename would not ask
         raise WriteError(f"cannot write {path}: it is read-only; name another file")
     if mode is not None and not stat.S_ISREG(mode):
-        with _reporting(path, only=_CURES), path.open("wb") as device:
+        with reporting_writes(path, only=_CURES), path.open("wb") as device:
             yield device
         return
 
     target = Path(os.path.realpath(path))
     temporary = _temporary_in(target.parent, target)
     try:
-        with _reporting(path):
+        with reporting_writes(path):
             target.parent.mkdir(parents=True, exist_ok=True)
             file = temporary.open("xb")
-        with _reporting(path, only=_CURES), file:
+        with reporting_writes(path, only=_CURES), file:
             if mode is not None:
                 with suppress(OSError):  # FAT and some network mounts have no permissions
                     temporary.chmod(stat.S_IMODE(mode))
             yield file
-        with _reporting(path):
+        with reporting_writes(path):
             _sync(temporary)
             temporary.replace(target)
             _sync(target.parent)
@@ -71,7 +71,7 @@ def atomic_folder(path: StrPath, *, overwrite: bool = False) -> Iterator[Path]:
     """
     path = as_path(path)
     target = Path(os.path.realpath(path))
-    with _reporting(path):
+    with reporting_writes(path):
         if target.exists() and not target.is_dir():
             raise OverwriteError(f"{path} is a file; name a folder")
         if not overwrite and target.exists() and any(target.iterdir()):
@@ -80,11 +80,11 @@ def atomic_folder(path: StrPath, *, overwrite: bool = False) -> Iterator[Path]:
         pinned = target.is_mount() or (target.exists() and target.samefile(os.curdir))
     staging = _temporary_in(target if pinned else target.parent, target)
     try:
-        with _reporting(path):
+        with reporting_writes(path):
             staging.mkdir(parents=True)
-        with _reporting(path, only=_CURES):
+        with reporting_writes(path, only=_CURES):
             yield staging
-        with _reporting(path):
+        with reporting_writes(path):
             for item in (*staging.rglob("*"), staging):
                 if not item.is_symlink():
                     _sync(item)
@@ -133,14 +133,19 @@ def remove_temporaries(folder: StrPath) -> None:
     """Delete what killed writers left in a folder. No other process may be writing to it."""
     for item in as_path(folder).glob(".*.tmp"):
         if _TEMPORARY.fullmatch(item.name):
-            if item.is_dir():
-                shutil.rmtree(item, ignore_errors=True)
-            else:
-                item.unlink(missing_ok=True)
+            remove_path(item)
+
+
+def remove_path(path: Path) -> None:
+    """Delete a file, a link or a whole folder, if it is there."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
 
 
 @contextmanager
-def _reporting(path: Path, only: Container[int] | None = None) -> Iterator[None]:
+def reporting_writes(path: Path, only: Container[int] | None = None) -> Iterator[None]:
     """Turn the system's errors into WriteError. `only` spares a caller's unrelated ones, such as a read's."""
     try:
         yield

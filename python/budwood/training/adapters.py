@@ -67,18 +67,9 @@ def continue_adapter(model: CausalLM, config: FinetuneConfig, adapter: Adapter) 
 
 
 def save_adapter(
-    model: CausalLM, folder: Path, step: int, epochs: float, *, base: str, config: FinetuneConfig, rows: int
+    model: CausalLM, folder: Path, base: str, dropout: float, facts: Mapping[str, object]
 ) -> None:
     """Write the model's adapter as a PEFT folder, with the facts of its training that `inspect` shows."""
-    facts = {
-        "optimizer": "AdamW",
-        "learning_rate": config.peak_lr,
-        "schedule": config.schedule,
-        "steps": step,
-        "epochs": epochs,
-        "batch_size": config.rows_per_step,
-        "examples": rows,
-    }
     layers = model.adaptable()
     attached = {path: layer.lora for path, layer in layers.items() if layer.lora is not None}
     modules = [
@@ -99,7 +90,7 @@ def save_adapter(
         "task_type": "CAUSAL_LM",
         "target_modules": names if _ending_in(names, layers) == list(attached) else sorted(attached),
         "use_rslora": any(lora.use_rslora for lora in attached.values()),
-        "lora_dropout": config.dropout,
+        "lora_dropout": dropout,
         "fan_in_fan_out": any(map(model.stores_transposed, attached)),
     }
     save_peft(folder, Adapter.of(modules, peft_config, {name: str(value) for name, value in facts.items()}))
@@ -141,10 +132,8 @@ def _parse_blocks(choice: str | Sequence[int] | None, count: int) -> set[int]:
     if choice is None:
         return set(range(count))
     blocks: set[int] = set()
-    for part in map(
-        str,
-        choice if isinstance(choice, Iterable) and not isinstance(choice, str) else str(choice).split(","),
-    ):
+    listed = isinstance(choice, Iterable) and not isinstance(choice, str)
+    for part in map(str, choice if listed else str(choice).split(",")):
         match = re.fullmatch(r"(\d{1,9})(?:(-)(\d{1,9})?)?", part.replace(" ", ""))
         if match is None or int(match[3] or match[1]) < int(match[1]):
             raise InvalidArgumentError(

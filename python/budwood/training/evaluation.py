@@ -3,30 +3,28 @@
 import dataclasses
 import math
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import closing
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
-from budwood import _core
+from budwood.chat.loss_masks import Renderer
+from budwood.chat.messages import Example
 from budwood.errors import InvalidArgumentError, StateError
 from budwood.generation import LLM
-from budwood.io.hub import find_model
 from budwood.io.paths import StrPath
-from budwood.models import CausalLM, load_model
+from budwood.io.tables import Split
+from budwood.models import load_model
 from budwood.models.adapters import build_adapter, load_for_model
 from budwood.mpi import Ranks, join_ranks
-from budwood.progress import Progress
-from budwood.tensors import no_grad
+from budwood.progress import ProgressDisplay, show_progress
 from budwood.tensors.threads import thread_limit
-from budwood.training.config import DataConfig
-from budwood.training.data.batching import Steps, prefetch
+from budwood.training.config import DataConfig, FinetuneConfig
 from budwood.training.data.corpus import Corpus
-from budwood.training.data.inputs import open_renderer
-from budwood.training.data.sources import Data, Split, open_source
-from budwood.training.loop.trainer import Totals
+from budwood.training.data.sources import Data
+from budwood.training.loop.totals import measure
+from budwood.training.objectives.sft import SupervisedTuning
 
-_ROWS_PER_RANK = 16  # between reports of progress
+_ROWS_PER_CALL = 32  # between reports of progress
 _SPARE_TOKENS = 16  # a model may spell the right reply in more tokens than the tokenizer does
 
 
@@ -91,27 +89,30 @@ def evaluate(
     config = DataConfig.from_keywords(None, settings)
     if split is not None and split not in get_args(Split):
         raise InvalidArgumentError(f"split must be train, valid or test; got {split!r}")
-    with join_ranks() as ranks, thread_limit(ranks.threads(threads)):
-        report = Progress(progress and ranks.is_first)
-        folder = find_model(model)
+    with (
+        join_ranks() as ranks,
+        thread_limit(ranks.threads(threads)),
+        show_progress(progress and ranks.is_first) as report,
+    ):
         splits: tuple[Split, ...] = (split,) if split else ("test", "valid")
-        corpus = Corpus(open_source(data, config, *splits), open_renderer(folder, config))
+        objective = SupervisedTuning(model, FinetuneConfig(**vars(config)))
+        folder = objective.folder
+        corpus = objective.open(data, *splits)
         if exact_match and not corpus.source.shapes:
             raise InvalidArgumentError("exact match needs rows with a reply to compare; these are plain text")
         if corpus.survey.cut or corpus.survey.skipped:
             report.say(f"{corpus.source.name}: {corpus.survey}")
         changes = None if adapter is None else load_for_model(adapter, folder)
         llm = LLM(folder, weights=weights, threads=ranks.threads(threads)) if exact_match else None
-        loaded = llm.model if llm else load_model(folder, weights)
-        totals = measure_loss(
-            loaded, corpus, ranks, report, adapter=None if changes is None else build_adapter(loaded, changes)
-        )
+        objective.model = llm.model if llm else load_model(folder, weights)
+        objective.adapter = None if changes is None else build_adapter(objective.model, changes)
+        totals = measure(objective, corpus, ranks, report)
         if not math.isfinite(totals.loss):
             raise StateError("the loss is not finite: the weights of the model or the adapter are damaged")
         rows = len(corpus) - totals.skipped
         result = Evaluation(
-            totals.loss / totals.targets,
-            totals.targets,
+            totals.loss / totals.count,
+            totals.count,
             None,
             rows,
             len(corpus.source) - rows,
@@ -121,66 +122,38 @@ def evaluate(
             return result
         if changes is not None:
             llm.load_adapter("adapter", changes.path)
-        return dataclasses.replace(result, exact_match=_exact_match(llm, corpus, ranks, report))
+        return dataclasses.replace(
+            result, exact_match=_exact_match(llm, corpus, objective.renderer, ranks, report)
+        )
 
 
-def measure_loss(
-    model: CausalLM,
-    corpus: Corpus,
-    ranks: Ranks,
-    progress: Progress,
-    *,
-    adapter: _core.Adapter | None = None,
-    max_rows: int | None = None,
-    signal: Callable[[], int] = lambda: 0,
-) -> Totals:
-    """The summed loss over all ranks. A rank leaves off once `signal` gives a number."""
-    steps = Steps(corpus, ranks, batch_size=_ROWS_PER_RANK * ranks.size, max_rows=max_rows, adapter=adapter)
-    loss, tokens, targets, skipped = 0.0, 0, 0, 0
-    model.eval()
-    with (
-        no_grad(),
-        closing(prefetch(steps, range(steps.per_epoch), workers=1)) as shares,
-        progress.task("row", steps.rows) as task,
-    ):
-        for done, step in enumerate(shares, 1):
-            loss += sum(model.loss(part.batch, part.targets).item() for part in step.passes if not signal())
-            tokens, targets, skipped = tokens + step.tokens, targets + step.targets, skipped + step.skipped
-            if signal():
-                break
-            task.update(min(done * steps.rows_per_step, steps.rows), step.tokens * ranks.size)
-    return Totals.over(ranks, Totals(loss, tokens, targets, skipped, signal()))
-
-
-def _exact_match(llm: LLM, corpus: Corpus, ranks: Ranks, progress: Progress) -> float:
+def _exact_match(
+    llm: LLM, corpus: Corpus[Example], renderer: Renderer, ranks: Ranks, progress: ProgressDisplay
+) -> float:
     mine = range(ranks.rank, len(corpus), ranks.size)
     matched = asked = 0
-    with progress.task("reply", len(mine)) as task:
-        for start in range(0, len(mine), 2 * _ROWS_PER_RANK):
-            indices = mine[start : start + 2 * _ROWS_PER_RANK]
-            questions = list(_questions(corpus, indices))
-            longest = max((len(llm.tokenizer.encode(reply)) for _, reply in questions), default=0)
-            results = llm.generate(
-                [prompt for prompt, _ in questions],
-                adapter=next(iter(llm.adapters), None),
-                max_tokens=longest + _SPARE_TOKENS,
-                temperature=0,
-            )
-            matched += sum(
-                out.text.strip() == reply for out, (_, reply) in zip(results, questions, strict=True)
-            )
-            asked += len(questions)
-            task.update(start + len(indices), sum(len(out.token_ids) for out in results))
+    for start in range(0, len(mine), _ROWS_PER_CALL):
+        indices = mine[start : start + _ROWS_PER_CALL]
+        questions = list(_questions(corpus, renderer, indices))
+        longest = max((len(llm.tokenizer.encode(reply)) for _, reply in questions), default=0)
+        results = llm.generate(
+            [prompt for prompt, _ in questions],
+            adapter=next(iter(llm.adapters), None),
+            max_tokens=longest + _SPARE_TOKENS,
+            temperature=0,
+        )
+        matched += sum(out.text.strip() == reply for out, (_, reply) in zip(results, questions, strict=True))
+        asked += len(questions)
+        progress("reply", start + len(indices), len(mine), tokens=sum(len(out.token_ids) for out in results))
     matches, counts = zip(*ranks.all_gather((matched, asked)), strict=True)
     return float(sum(matches) / max(sum(counts), 1))
 
 
-def _questions(corpus: Corpus, indices: range) -> Iterator[tuple[list[int], str]]:
+def _questions(
+    corpus: Corpus[Example], renderer: Renderer, indices: range
+) -> Iterator[tuple[list[int], str]]:
     """The prompt and the right reply of each row whose last reply begins within the length limit."""
     for index in indices:
-        example = corpus.source[corpus.source_index(index)]
-        if (
-            example.replies
-            and 0 < len(prompt := corpus.renderer.prompt(example)) < corpus.renderer.max_length
-        ):
+        example = corpus[index].example
+        if example.replies and 0 < len(prompt := renderer.prompt(example)) < renderer.max_length:
             yield prompt, example.messages[-1]["content"].strip()

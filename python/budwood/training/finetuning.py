@@ -1,7 +1,5 @@
 """`finetune`: from a model, data and settings to a folder with the result."""
 
-import dataclasses
-import functools
 import os
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -9,32 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from budwood.errors import StateError
-from budwood.io.hub import find_adapter, find_model
+from budwood.io.hub import find_adapter
 from budwood.io.paths import StrPath, as_path
-from budwood.models import load_model
 from budwood.models.adapters import load_for_model
 from budwood.mpi import Ranks, join_ranks
-from budwood.progress import Progress
+from budwood.progress import ProgressDisplay, show_progress
 from budwood.tensors.threads import thread_limit
-from budwood.training.adapters import add_adapter, continue_adapter, save_adapter
 from budwood.training.artifacts.checkpoint import Checkpoint
+from budwood.training.artifacts.folder import RunFolder
 from budwood.training.artifacts.metrics import Record
-from budwood.training.artifacts.output import RunFolder
 from budwood.training.artifacts.plot import plot_losses, will_plot
 from budwood.training.config import FinetuneConfig
-from budwood.training.data.batching import Steps
-from budwood.training.data.corpus import Corpus
-from budwood.training.data.inputs import model_fingerprint, open_corpora, paths_among
 from budwood.training.data.sources import Data
 from budwood.training.loop.run import Run
-from budwood.training.loop.schedule import planned_steps
-from budwood.training.loop.signals import StopRequests, raise_for
-
-# The settings that decide the result and need no normalising; see `_identity` for the rest.
-_DECISIVE = (
-    *("full", "weights", "dropout", "chat_template", "batch_size", "accumulate"),
-    *("schedule", "warmup", "weight_decay", "clip", "shuffle", "seed", "eval_rows"),
-)
+from budwood.training.loop.signals import raise_for
+from budwood.training.objectives import OBJECTIVES
 
 
 @dataclass(frozen=True)
@@ -96,9 +83,9 @@ def finetune(
         progress: Report on stderr.
     """
     config = FinetuneConfig.from_keywords(config, settings)
-    folder = RunFolder(as_path(out), whole_model=config.full)
+    folder = RunFolder(as_path(out), config)
     with join_ranks() as ranks, thread_limit(ranks.threads(config.threads)), ExitStack() as held:
-        report = Progress(progress and ranks.is_first)
+        report = held.enter_context(show_progress(progress and ranks.is_first))
         plotting = ranks.is_first and will_plot(config.plot)
         run = _prepare(model, data, valid, config, folder, ranks, report, held)
         with run.stop:
@@ -106,16 +93,8 @@ def finetune(
             ranks.barrier()  # no rank may leave while the first still writes
         state = run.state
         finished = state.step == run.total and not signal
-        result = FinetuneResult(
-            folder.path,
-            state.step,
-            finished,
-            state.valid_loss,
-            state.best_loss,
-            state.best_step,
-            run.records,
-            ranks.is_first,
-        )
+        losses = state.valid_loss, state.best_loss, state.best_step
+        result = FinetuneResult(folder.path, state.step, finished, *losses, run.records, ranks.is_first)
         if run.skipped:
             report.say(f"{run.skipped:,} more rows were skipped, having no reply within the length limit")
         del run  # so that the plotting library does not add to the model's memory
@@ -134,60 +113,36 @@ def _prepare(
     config: FinetuneConfig,
     folder: RunFolder,
     ranks: Ranks,
-    progress: Progress,
+    progress: ProgressDisplay,
     held: ExitStack,
 ) -> Run:
     """Check all that can be checked, cheapest first. Nothing is written or removed until all has passed."""
-    source = find_model(name)
+    objective = OBJECTIVES["sft"](name, config)
+    source = objective.folder
     start = None if config.adapter is None else find_adapter(config.adapter)
-    check_folder = functools.partial(
-        folder.check,
-        [source, *paths_among(start), *filter(Path.is_file, paths_among(data, valid))],
-        resume=config.resume,
-        overwrite=config.overwrite,
-    )
+    inputs = [source, *_paths_among(start), *filter(Path.is_file, _paths_among(data, valid))]
     if ranks.is_first:
-        check_folder()
+        folder.check(inputs)
     changes = None if start is None else load_for_model(start, source)
-    train, validation = open_corpora(source, data, valid, config)
+    train, validation = objective.open_corpora(data, valid)
     for label, corpus in (("train", train), ("valid", validation)):
         if corpus:
             progress.say(f"{label}: {corpus.survey}")
-    steps = Steps(
-        train,
-        ranks,
-        batch_size=config.batch_size,
-        accumulate=config.accumulate,
-        seed=config.seed if config.shuffle else None,
-        share_prefixes=not config.dropout,  # with dropout, each row's prefix has its own mask
-    )
-
-    model = load_model(source, config.weights, trainable=config.full)
-    model.checkpointing = config.checkpointing
-    identity = _identity(config, train, validation, planned_steps(config, steps.per_epoch))
-    identity["model"] = model_fingerprint(source, train.renderer.tokenizer)
-    if not config.full:
-        identity |= continue_adapter(model, config, changes) if changes else add_adapter(model, config)
-    if any(theirs != identity for theirs in ranks.all_gather(identity)):
+    objective.load(config.weights)
+    objective.make_trainable(changes)
+    run = Run(objective, train, validation, folder, ranks, progress)
+    if any(theirs != run.identity for theirs in ranks.all_gather(run.identity)):
         raise StateError("the ranks have different data, models or settings; give each the same")
-
-    def export(target: Path, step: int, epochs: float) -> None:
-        if config.full:
-            model.save_pretrained(target)
-        else:
-            save_adapter(model, target, step, epochs, base=os.fspath(name), config=config, rows=len(train))
-
-    run = Run(model, steps, validation, config, identity, export, folder, ranks, progress, StopRequests())
     checkpoint = None
     if ranks.is_first:
         held.enter_context(folder.locked())
-        check_folder()  # another run may have come and gone meanwhile
+        folder.check(inputs)  # another run may have come and gone meanwhile
         if config.overwrite:
             folder.clear()
         elif config.resume and folder.checkpoint.exists():
             checkpoint = Checkpoint(folder.checkpoint)
             if not config.allow_changes:
-                checkpoint.require_same(identity)
+                checkpoint.require_same(run.identity)
         elif config.resume:
             progress.say(f"{folder.path} has no checkpoint yet; starting from the beginning")
     run.restore(checkpoint)
@@ -196,14 +151,5 @@ def _prepare(
     return run
 
 
-def _identity(config: FinetuneConfig, train: Corpus, valid: Corpus | None, total: int) -> dict[str, Any]:
-    settings = dataclasses.asdict(config)
-    # At a constant rate, a longer run passes through the shorter one.
-    open_ended = config.schedule == "constant" and not 0 < config.warmup < 1
-    return {name: settings[name] for name in _DECISIVE} | {
-        "lr": config.peak_lr,
-        "max_length": train.renderer.max_length,
-        "steps": None if open_ended else total,
-        "data": train.source.fingerprint,
-        "valid": valid.source.fingerprint if valid else None,
-    }
+def _paths_among(*inputs: object) -> list[Path]:
+    return [as_path(item) for item in inputs if isinstance(item, str | os.PathLike)]

@@ -4,8 +4,7 @@ import json
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from budwood.errors import WriteError
-from budwood.io.atomic import write_text
+from budwood.io.atomic import reporting_writes, write_text
 
 Record: TypeAlias = dict[str, Any]
 
@@ -31,14 +30,10 @@ class MetricsLog:
             self._write(self.records[-1], start)
 
     def _write(self, record: Record, offset: int) -> None:
-        try:
-            with self._path.open("r+b") as file:
-                file.seek(offset)
-                file.write(_line(record).encode())
-                file.truncate()
-        except OSError as error:
-            cause = (error.strerror or str(error)).lower()
-            raise WriteError(f"cannot write {self._path}: {cause}; the disk may be full") from error
+        with reporting_writes(self._path), self._path.open("r+b") as file:
+            file.seek(offset)
+            file.write(_line(record).encode())
+            file.truncate()
 
 
 def _line(record: Record) -> str:

@@ -1,1 +1,1 @@
-"""From rows to the token batches of each step."""
+"""From a file's rows to batches: columns, examples, tokens, the rows of each step, and each rank's shard."""

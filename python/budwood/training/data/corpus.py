@@ -2,20 +2,43 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Generic, NamedTuple
 
 import numpy as np
 
-from budwood.chat.loss_masks import Renderer, TokenRow
-from budwood.errors import BudwoodError, FormatError, InvalidArgumentError
-from budwood.models.tokenizer import Tokenizer
-from budwood.training.config import DataConfig
+from budwood.chat.loss_masks import TokenRow
+from budwood.errors import BudwoodError, FormatError
+from budwood.training.data.columns import E
 from budwood.training.data.sources import Source
 
-DEFAULT_MAX_LENGTH = 2048
 # Tokenising takes far longer than checking, so of more than this only a sample is counted in advance.
 SURVEY_ROWS = 20_000
 SURVEY_CHARACTERS = 8 << 20
+
+
+class Encoding(NamedTuple):
+    """An example's token sequences. One that has none is skipped."""
+
+    sequences: Sequence[TokenRow]
+    cut: bool = False  # the length limit took some or all of it
+
+
+@dataclass(frozen=True)
+class EncodedRow(Generic[E]):
+    """A row of a corpus: its example, and the tokens that an objective made of it."""
+
+    source: Source[E]
+    index: int  # in the source, where skipped rows count
+    example: E
+    sequences: Sequence[TokenRow]
+    cut: bool
+
+    @property
+    def place(self) -> str:
+        """Where it stands, for a message."""
+        return self.source.place(self.index)
 
 
 @dataclass(frozen=True)
@@ -49,68 +72,51 @@ class Survey:
         )
 
 
-class Corpus:
+class Corpus(Generic[E]):
     """Tokenised rows by index. A row that the survey did not reach may still turn out to be empty."""
 
-    def __init__(self, source: Source, renderer: Renderer) -> None:
+    def __init__(self, source: Source[E], encode: Callable[[E], Encoding], max_length: int) -> None:
         self.source = source
-        self.renderer = renderer
+        self._encode = encode
         for index in source.shapes:
-            self._render(index)
+            self._row(index)
         self._kept = np.ones(len(source), bool)
-        self.survey = self._survey()
+        self.survey = self._survey(max_length)
         self._indices = np.flatnonzero(self._kept) if self.survey.skipped else range(len(source))
         if not len(self._indices):
-            cure = "raise --max-length" if self.survey.too_long else "check that the right columns are used"
-            raise FormatError(f"no row of {source.name} is left to use ({self.survey}); {cure}")
+            hint = "raise --max-length" if self.survey.too_long else "check that the right columns are used"
+            raise FormatError(f"no row of {source.name} is left to use ({self.survey}); {hint}")
 
     def __len__(self) -> int:
         return len(self._indices)
 
-    def __getitem__(self, index: int) -> TokenRow:
-        return self._render(self.source_index(index))
+    def __getitem__(self, index: int) -> EncodedRow[E]:
+        return self._row(int(self._indices[index]))
 
-    def source_index(self, index: int) -> int:
-        """A row's index in the source, where skipped rows count."""
-        return int(self._indices[index])
-
-    def _render(self, index: int) -> TokenRow:
+    def _row(self, index: int) -> EncodedRow[E]:
         example = self.source[index]
         try:
-            return self.renderer(example)
+            return EncodedRow(self.source, index, example, *self._encode(example))
         except BudwoodError as error:
             raise type(error)(f"{self.source.place(index)}: {error}") from None
 
-    def _survey(self) -> Survey:
+    def _survey(self, max_length: int) -> Survey:
         rows = len(self.source)
         stride = min(rows, math.ceil(max(rows / SURVEY_ROWS, self.source.characters / SURVEY_CHARACTERS)))
-        counts: Counter[str] = Counter()
+        counts = Counter(dict.fromkeys(("surveyed", "cut", "too_long", "empty", "tokens", "targets"), 0))
         longest = 0
         for first in range(stride):
             for index in range(first, rows, stride):
-                row = self._render(index)
-                self._kept[index] = bool(row.targets)
-                fate = (
-                    ("cut" if row.cut else "whole") if row.targets else ("too_long" if row.cut else "empty")
-                )
-                counts.update(
-                    {fate: 1, "surveyed": 1, "tokens": len(row.tokens), "targets": len(row.targets)}
-                )
-                longest = max(longest, len(row.tokens))
-            if counts["targets"]:  # otherwise go on, to be sure that no row is left
+                row = self._row(index)
+                self._kept[index] = bool(row.sequences)
+                counts["surveyed"] += 1
+                if row.sequences:
+                    counts["cut"] += row.cut
+                else:
+                    counts["too_long" if row.cut else "empty"] += 1
+                for sequence in row.sequences:
+                    counts.update(tokens=len(sequence.tokens), targets=len(sequence.targets))
+                    longest = max(longest, len(sequence.tokens))
+            if counts["tokens"]:  # otherwise go on, to be sure that no row is left
                 break
-        totals = (counts[name] for name in ("surveyed", "cut", "too_long", "empty", "tokens", "targets"))
-        surveyed, cut, too_long, empty, tokens, targets = totals
-        return Survey(
-            rows, surveyed, cut, too_long, empty, tokens, targets, longest, self.renderer.max_length
-        )
-
-
-def make_renderer(tokenizer: Tokenizer, context_length: int, config: DataConfig) -> Renderer:
-    """The renderer for a model with that tokenizer and context."""
-    if config.max_length is not None and config.max_length > context_length:
-        raise InvalidArgumentError(
-            f"--max-length is {config.max_length:,}, but the model reads at most {context_length:,} tokens"
-        )
-    max_length = config.max_length or min(DEFAULT_MAX_LENGTH, context_length)
-    return Renderer(tokenizer, max_length, config.chat_template)
+        return Survey(rows=rows, longest=longest, max_length=max_length, **counts)

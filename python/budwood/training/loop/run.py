@@ -2,53 +2,56 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
 from budwood.errors import StateError, WriteError
-from budwood.models import CausalLM
 from budwood.mpi import Ranks
-from budwood.progress import Progress
+from budwood.progress import ProgressDisplay
 from budwood.training.artifacts.checkpoint import Checkpoint, RunState, write_checkpoint
+from budwood.training.artifacts.folder import RunFolder
+from budwood.training.artifacts.identity import run_identity
 from budwood.training.artifacts.metrics import MetricsLog, Record
-from budwood.training.artifacts.output import RunFolder
-from budwood.training.config import FinetuneConfig
-from budwood.training.data.batching import Steps, prefetch
 from budwood.training.data.corpus import Corpus
-from budwood.training.evaluation import measure_loss
+from budwood.training.data.steps import Steps
 from budwood.training.loop.schedule import learning_rate, planned_steps
 from budwood.training.loop.signals import StopRequests
+from budwood.training.loop.totals import measure
 from budwood.training.loop.trainer import Trainer
+from budwood.training.objectives import Objective
 
 
-@dataclass
 class Run:
     """A run on one rank. Every rank keeps the same state and makes the same choices; the first writes.
 
     Attributes:
         identity: What decides the result, which a resumed run must share.
-        export: Writes the adapter or the model, as it is after those steps and epochs, into an empty folder.
         total: The step at which the run ends.
     """
 
-    model: CausalLM
-    steps: Steps
-    valid: Corpus | None
-    config: FinetuneConfig
-    identity: Mapping[str, Any]
-    export: Callable[[Path, int, float], None]
-    folder: RunFolder
-    ranks: Ranks
-    progress: Progress
-    stop: StopRequests
-    state: RunState = field(default_factory=RunState)
-
-    def __post_init__(self) -> None:
-        self.trainer = Trainer(self.model, self.config, self.ranks, self.stop)
-        self.total = planned_steps(self.config, self.steps.per_epoch)
+    def __init__(
+        self,
+        objective: Objective[Any],
+        train: Corpus[Any],
+        valid: Corpus[Any] | None,
+        folder: RunFolder,
+        ranks: Ranks,
+        progress: ProgressDisplay,
+    ) -> None:
+        self.objective = objective
+        self.config = config = objective.config
+        self.valid = valid
+        self.folder = folder
+        self.ranks = ranks
+        self.progress = progress
+        self.stop = StopRequests()
+        self.state = RunState()
+        seed = config.seed if config.shuffle else None
+        self.steps = Steps(train, ranks, config.batch_size, config.accumulate, seed, objective.share_prefixes)
+        self.trainer = Trainer(objective, ranks, self.stop)
+        self.total = planned_steps(config, len(train))
+        self.identity = run_identity(objective, train, valid, self.total)
         self.skipped = 0  # rows found empty only when their turn came
         self._saved_step: int | None = None
         self._metrics: MetricsLog | None = None
@@ -75,9 +78,7 @@ class Run:
         if "data" in changed:
             self.state.epoch = self.state.row = 0
         if changed & {"valid", "eval_rows", "max_length"}:
-            self.state.validated_step = self.state.valid_loss = self.state.best_step = (
-                self.state.best_loss
-            ) = None
+            self.state = RunState(self.state.step, self.state.updates, self.state.epoch, self.state.row)
         if self.config.steps is None:
             self.total += self.state.step - self._next_index()
         if self.total < self.state.step:
@@ -105,16 +106,14 @@ class Run:
         if signal := self._validate_if_due():
             return signal
         indices = range(first, first + last - state.step)
-        with (
-            closing(prefetch(self.steps, indices, self.config.workers)) as shares,
-            self.progress.task("step", self.total, state.step) as task,
-        ):
+        self.progress("step", state.step, self.total)
+        with closing(self.steps.prefetch(indices, self.config.workers)) as shards:
             for index in indices:
                 started = time.perf_counter()
-                totals = self.trainer.accumulate(next(shares), state.step + 1)
+                totals = self.trainer.accumulate(next(shards), state.step + 1)
                 if totals.signal:
                     return totals.signal
-                norm = self.trainer.normalize(totals.targets) if totals.targets else 0.0
+                norm = self.trainer.normalize(totals.count) if totals.count else 0.0
                 if not math.isfinite(totals.loss + norm):
                     self._diverge("gradient" if math.isfinite(totals.loss) else "loss", state.step + 1)
                 seconds = time.perf_counter() - started
@@ -125,7 +124,7 @@ class Run:
 
                 started = time.perf_counter()
                 lr = learning_rate(self.config, state.step, self.total)
-                if totals.targets:
+                if totals.count:
                     self.trainer.update(lr)
                     state.updates += 1
                 state.step += 1
@@ -133,24 +132,16 @@ class Run:
                 self.skipped += totals.skipped
                 seconds += time.perf_counter() - started
 
-                loss = totals.loss / totals.targets if totals.targets else None
+                loss = totals.loss / totals.count if totals.count else None
                 if self._metrics:
-                    record: Record = {
-                        "step": state.step,
-                        "loss": loss,
-                        "tokens": totals.tokens,
-                        "seconds": seconds,
-                    }
+                    record = {"step": state.step, "loss": loss, "tokens": totals.tokens, "seconds": seconds}
                     self._metrics.append(record | {"lr": lr, "grad_norm": norm, "epoch": self._epochs_done()})
-                task.update(state.step, totals.tokens, loss)
+                self.progress("step", state.step, self.total, tokens=totals.tokens, loss=loss)
                 if signal := self._validate_if_due():
                     return signal
         # No later step will vouch for the last update.
-        if (
-            indices
-            and state.validated_step != last
-            and not self.trainer.gives_finite_loss(self.steps[indices[-1]])
-        ):
+        unchecked = indices and state.validated_step != last
+        if unchecked and not self.trainer.gives_finite_loss(self.steps[indices[-1]]):
             self._diverge("loss after the update", last)
         return 0
 
@@ -165,17 +156,10 @@ class Run:
         due = _due(state.step, config.eval_every) or state.step == self.total
         if self.valid is None or not due or state.validated_step == state.step:
             return 0
-        totals = measure_loss(
-            self.model,
-            self.valid,
-            self.ranks,
-            Progress(False),
-            max_rows=config.eval_rows,
-            signal=lambda: self.stop.received,
-        )
-        if totals.signal or not totals.targets:
+        totals = measure(self.objective, self.valid, self.ranks, max_rows=config.eval_rows, stop=self.stop)
+        if totals.signal or not totals.count:
             return totals.signal  # a resumed run validates again
-        loss = totals.loss / totals.targets
+        loss = totals.loss / totals.count
         if not math.isfinite(loss):
             self._diverge("validation loss", state.step)
         if self._metrics:
@@ -189,7 +173,16 @@ class Run:
         return 0
 
     def _write_weights(self, folder: Path) -> None:
-        self.export(folder, self.state.step, self._epochs_done())
+        facts = {
+            "optimizer": "AdamW",
+            "learning_rate": self.config.peak_lr,
+            "schedule": self.config.schedule,
+            "steps": self.state.step,
+            "epochs": self._epochs_done(),
+            "batch_size": self.config.rows_per_step,
+            "examples": self.steps.rows,
+        }
+        self.objective.save(folder, facts)
 
     def _save(self) -> None:
         if not self.trainer.is_finite():
@@ -204,10 +197,10 @@ class Run:
             raise StateError(
                 f"the {quantity} is not finite before any update: the model's weights are damaged"
             )
-        cure = "--overwrite" if self._saved_step is None else "--resume --allow-changes"
+        hint = "--overwrite" if self._saved_step is None else "--resume --allow-changes"
         raise StateError(
             f"the {quantity} at step {step} is not finite, so training stopped. {self._what_is_left()}; "
-            f"try again with a lower --lr and {cure}"
+            f"try again with a lower --lr and {hint}"
         )
 
     def _what_is_left(self) -> str:

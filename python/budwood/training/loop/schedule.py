@@ -9,10 +9,11 @@ _DEFAULT_STEPS = 100
 _DEFAULT_MAX_EPOCHS = 10
 
 
-def planned_steps(config: FinetuneConfig, per_epoch: int) -> int:
-    """The steps of a whole run."""
+def planned_steps(config: FinetuneConfig, rows: int) -> int:
+    """The steps of a whole run over so many rows."""
     if config.steps is not None:
         return config.steps
+    per_epoch = math.ceil(rows / config.rows_per_step)
     epochs = config.epochs or min(math.ceil(_DEFAULT_STEPS / per_epoch), _DEFAULT_MAX_EPOCHS)
     return max(1, math.ceil(round(epochs * per_epoch, 6)))  # 1.1 * 10 is a little above 11
 

@@ -1,45 +1,30 @@
-"""One step of training: gradients summed over passes and ranks, then one update."""
+"""One step of training: gradients summed over micro-batches and ranks, then one update."""
 
+import itertools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from budwood import _core, nn, optim
-from budwood.models import CausalLM
 from budwood.mpi import Ranks
 from budwood.tensors import from_numpy, no_grad
-from budwood.tensors.random import keyed
 from budwood.training.artifacts.checkpoint import Arrays
-from budwood.training.config import FinetuneConfig
-from budwood.training.data.batching import Step
+from budwood.training.data.steps import Shard
 from budwood.training.loop.signals import StopRequests
+from budwood.training.loop.totals import Totals
+from budwood.training.objectives import Objective
 
 _BUCKET_VALUES = 1 << 22  # gradients travel together, in messages of about 16 MB
-
-
-class Totals(NamedTuple):
-    """A step's sums over all ranks."""
-
-    loss: float
-    tokens: int
-    targets: int
-    skipped: int
-    signal: int  # if any rank was asked to stop, the step was abandoned
-
-    @classmethod
-    def over(cls, ranks: Ranks, mine: "Totals") -> "Totals":
-        """Add up each rank's own."""
-        loss, tokens, targets, skipped, signals = zip(*ranks.all_gather(mine), strict=True)
-        return cls(sum(loss), sum(tokens), sum(targets), sum(skipped), max(signals))
 
 
 class Trainer:
     """AdamW on those of a model's parameters that need gradients. Only `update` changes any state."""
 
-    def __init__(self, model: CausalLM, config: FinetuneConfig, ranks: Ranks, stop: StopRequests) -> None:
-        self._model = model
+    def __init__(self, objective: Objective[Any], ranks: Ranks, stop: StopRequests) -> None:
+        model, config = objective.model, objective.config
+        self._objective = objective
         self._config = config
         self._ranks = ranks
         self._stop = stop
@@ -58,30 +43,22 @@ class Trainer:
         """How many values are trained."""
         return sum(value.numel() for value in self._parameters)
 
-    def accumulate(self, step: Step, number: int) -> Totals:
-        """Run this rank's passes, leaving the gradient of their summed loss."""
-        self._model.train()
+    def accumulate(self, shard: Shard[Any], step: int) -> Totals:
+        """Run this rank's micro-batches, leaving the gradient of their summed loss."""
+        self._objective.model.train()
         self._optimizer.zero_grad()
-        total = 0.0
-        for batch, targets, row_keys in step.passes:
-            if self._stop.received:
-                break
-            with keyed(self._config.seed, number, row_keys=row_keys):
-                loss = self._model.loss(batch, targets)
-            loss.backward()
-            total += loss.item()
-        return Totals.over(
-            self._ranks, Totals(total, step.tokens, step.targets, step.skipped, self._stop.received)
-        )
+        totals = Totals()
+        totals.add(self._objective, shard, step, self._stop)
+        return totals.over(self._ranks)
 
-    def normalize(self, targets: int) -> float:
+    def normalize(self, count: int) -> float:
         """Turn the ranks' sums into the mean loss's clipped gradient; returns its unclipped norm."""
         if self._ranks.size > 1:
             self._sum_gradients()
-        norm = _core.grad_norm(self._parameters) / targets
+        norm = _core.grad_norm(self._parameters) / count
         clipping = min(1.0, self._config.clip / (norm + 1e-6)) if self._config.clip else 1.0
         if math.isfinite(norm):
-            _core.scale_grads(self._parameters, clipping / targets)
+            _core.scale_grads(self._parameters, clipping / count)
         return norm
 
     def update(self, lr: float) -> None:
@@ -91,11 +68,11 @@ class Trainer:
         self._optimizer.step()
         self._optimizer.zero_grad()
 
-    def gives_finite_loss(self, step: Step) -> bool:
-        """Try the weights on each rank's first pass of a step."""
-        self._model.eval()
+    def gives_finite_loss(self, shard: Shard[Any]) -> bool:
+        """Try the weights on each rank's first micro-batch of a step."""
+        self._objective.model.eval()
         with no_grad():
-            loss = sum(self._model.loss(part.batch, part.targets).item() for part in step.passes[:1])
+            loss = sum(first.total.item() for first in itertools.islice(self._objective.losses(shard, 0), 1))
         return math.isfinite(sum(self._ranks.all_gather(loss)))
 
     def is_finite(self) -> bool:
@@ -107,14 +84,12 @@ class Trainer:
         arrays = {}
         for name, value in self._named.items():
             state = self._optimizer.state[value]
-            if not state:
-                moments = {
-                    key: from_numpy(np.zeros(value.shape, np.float32)) for key in ("exp_avg", "exp_avg_sq")
-                }
-                state.update(moments, step=updates)
+            state.setdefault("step", updates)
             arrays[f"parameter.{name}"] = value.detach().numpy()
-            arrays[f"exp_avg.{name}"] = state["exp_avg"].numpy()
-            arrays[f"exp_avg_sq.{name}"] = state["exp_avg_sq"].numpy()
+            for moment in ("exp_avg", "exp_avg_sq"):
+                if moment not in state:
+                    state[moment] = from_numpy(np.zeros(value.shape, np.float32))
+                arrays[f"{moment}.{name}"] = state[moment].numpy()
         return arrays
 
     def _sum_gradients(self) -> None:

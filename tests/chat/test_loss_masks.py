@@ -5,12 +5,10 @@ import itertools
 import pytest
 
 from budwood.chat.loss_masks import Renderer
-from budwood.errors import BudwoodError, FormatError, InvalidArgumentError, UnsupportedError
+from budwood.errors import UnsupportedError
 from budwood.models import Tokenizer
-from budwood.training import preview_data
-from budwood.training.data import corpus
-from budwood.training.data.layouts import Columns, ExampleParser
-from support.tiny_models import CHAT_TEMPLATE, END_ID, START_ID, make_model, make_tokenizer
+from budwood.training.data.layouts import ExampleParser
+from support.tiny_models import CHAT_TEMPLATE, END_ID, START_ID, make_tokenizer
 
 END = "<|im_end|>"
 # Keeps reasoning in the last reply only, where it writes an empty block if there is none.
@@ -42,7 +40,7 @@ def render(tmp_path):
     def render(row, template=CHAT_TEMPLATE, kind="bytes", max_length=500):
         (tmp_path / "config.json").write_text("{}")
         tokenizer = Tokenizer(make_tokenizer(tmp_path, kind, template))
-        rendered = Renderer(tokenizer, max_length)(ExampleParser(Columns())(row))
+        rendered = Renderer(tokenizer, max_length)(ExampleParser()(row))
         runs = itertools.groupby(enumerate(rendered.targets), key=lambda item: item[1] - item[0])
         spelled = (b"".join(tokenizer.token_bytes(rendered.tokens[at]) for _, at in run) for _, run in runs)
         return rendered, [text.decode() for text in spelled]
@@ -85,11 +83,12 @@ def test_a_template_with_no_end_token_gets_one(render):
 
 def test_tool_calls_carry_loss_and_their_results_do_not(render):
     template = CHAT_TEMPLATE.replace(
-        "message['content']", "message['content'] + message.get('tool_calls', []) | join"
+        "message['content']",
+        "message['content'] + message.get('tool_calls', []) | join(attribute='function.name')",
     )
     messages = [
         {"role": "user", "content": "Time?"},
-        {"role": "assistant", "content": None, "tool_calls": ["clock()"]},
+        {"role": "assistant", "content": None, "tool_calls": [{"name": "clock()"}]},
         {"role": "tool", "content": "12"},
         {"role": "assistant", "content": "Noon"},
     ]
@@ -126,40 +125,3 @@ def test_without_a_template_the_prompt_keeps_the_tokens_that_generation_would_se
 def test_a_cut_row_gets_no_end_token(render):
     row, with_loss = render({"prompt": "x", "completion": "0123456789"}, None, max_length=5)
     assert (row.cut, with_loss) == (True, ["0123"])
-
-
-LONG, SHORT = {"prompt": "x" * 100, "completion": "y"}, {"prompt": "x", "completion": "y"}
-
-
-def test_rows_are_counted_and_one_is_shown(model):
-    rows = [LONG, SHORT, SHORT | {"completion": "\x1b[31m" + "y" * 50}, SHORT | {"completion": " "}]
-    preview = preview_data(model, rows, max_length=32, epochs=3, batch_size=1)
-    survey = preview.train
-    assert (survey.rows, survey.cut, survey.too_long, survey.empty, preview.steps) == (4, 1, 1, 1, 6)
-    assert preview.pieces == [
-        (f"<|im_start|>user\nx{END}\n<|im_start|>assistant\n", False),
-        (f"y{END}", True),
-    ]
-    assert f"⟦y{END}⟧" in str(preview)
-    assert "1 cut to 32 tokens, 2 skipped" in str(preview)
-    assert "\x1b" not in str(preview_data(model, rows[2:]))
-
-
-def test_no_row_left_is_an_error_even_beyond_the_sample(model, monkeypatch):
-    monkeypatch.setattr(corpus, "SURVEY_ROWS", 3)
-    with pytest.raises(FormatError, match=r"no row .* 20 skipped .* raise --max-length"):
-        preview_data(model, [LONG] * 20, max_length=32)
-    assert preview_data(model, [LONG] * 19 + [SHORT], max_length=32).place.endswith("index 19")
-
-
-def test_a_limit_beyond_the_context_is_refused(model):
-    with pytest.raises(InvalidArgumentError, match="at most 1,024"):
-        preview_data(model, [SHORT], max_length=2000)
-
-
-def test_a_row_that_the_template_refuses_is_found_beyond_the_sample(tmp_path, monkeypatch):
-    monkeypatch.setattr(corpus, "SURVEY_ROWS", 1)
-    strict = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}"
-    model = make_model(tmp_path, chat_template=strict + CHAT_TEMPLATE)
-    with pytest.raises(BudwoodError, match=r"index 9: .*No system role"):
-        preview_data(model, [SHORT] * 9 + [SHORT | {"system": "S"}])

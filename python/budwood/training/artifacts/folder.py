@@ -2,13 +2,13 @@
 
 import fcntl
 import os
-import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-from budwood.errors import OverwriteError, StateError, WriteError
-from budwood.io.atomic import atomic_folder, remove_temporaries
+from budwood.errors import OverwriteError, StateError
+from budwood.io.atomic import atomic_folder, remove_path, remove_temporaries, reporting_writes
+from budwood.training.config import FinetuneConfig
 
 # A loader takes a folder for an adapter or a model once one of these is there, so they arrive last.
 _CONFIGS = ("adapter_config.json", "config.json")
@@ -19,16 +19,17 @@ _MODEL_WEIGHTS = ("model.safetensors*", "model-*.safetensors", "pytorch_model*")
 class RunFolder:
     """The result at the top, beside metrics.jsonl, checkpoint.safetensors, loss.png and best/."""
 
-    def __init__(self, path: Path, *, whole_model: bool = False) -> None:
+    def __init__(self, path: Path, config: FinetuneConfig) -> None:
         self.path = path
-        self._whole_model = whole_model
+        self._config = config
         self.checkpoint = path / "checkpoint.safetensors"
         self.metrics = path / "metrics.jsonl"
         self.plot = path / "loss.png"
         self.best = path / "best"
 
-    def check(self, inputs: Iterable[Path], *, resume: bool, overwrite: bool) -> None:
+    def check(self, inputs: Iterable[Path]) -> None:
         """Refuse to write over an input, or over earlier work unless that was asked for."""
+        resume, overwrite = self._config.resume, self._config.overwrite
         if self.path.exists() and not self.path.is_dir():
             raise OverwriteError(f"{self.path} is a file; --out must name a folder")
         at_risk = [path.resolve() for path in self._earlier_work()]
@@ -60,11 +61,9 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Make the folder, and keep other runs out of it. The lock dies with the process."""
-        try:
+        with reporting_writes(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             descriptor = os.open(self.path, os.O_RDONLY)
-        except OSError as error:
-            raise WriteError(f"cannot make the folder {self.path}: {str(error.strerror).lower()}") from error
         try:
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -80,14 +79,14 @@ class RunFolder:
     def clear(self) -> None:
         """Remove earlier work, and nothing else."""
         for path in self._earlier_work():
-            _remove(path)
+            remove_path(path)
 
     def publish_best(self, write: Callable[[Path], None]) -> None:
         """Replace best/ with what `write` puts in an empty folder."""
         with atomic_folder(self.best, overwrite=True) as staging:
             write(staging)
         for replaced in self.path.glob(f".{self.best.name}.*.old"):  # a run was killed in the midst of a swap
-            _remove(replaced)
+            remove_path(replaced)
 
     def publish_result(self, write: Callable[[Path], None]) -> None:
         """Move what `write` puts in a new folder to the top of this one."""
@@ -97,15 +96,15 @@ class RunFolder:
             write(staging)
             for path in sorted(staging.iterdir(), key=lambda path: path.name in _CONFIGS):
                 if path.is_dir():
-                    _remove(self.path / path.name)
+                    remove_path(self.path / path.name)
                 path.replace(self.path / path.name)
         finally:
-            _remove(staging)
+            remove_path(staging)
 
     def _results(self) -> list[Path]:
         weights = self._matching(*_MODEL_WEIGHTS)
         # With no weights beside it, config.json is the user's own, and an adapter has no need to touch it.
-        config = self._matching("config.json") if weights or self._whole_model else []
+        config = self._matching("config.json") if weights or self._config.full else []
         return [*self._matching(*_ADAPTER_FILES), *config, *weights]
 
     def _matching(self, *patterns: str) -> list[Path]:
@@ -117,11 +116,3 @@ class RunFolder:
         return self._results() + [
             path for path in own if path.is_dir() or (path.exists() and path.stat().st_size)
         ]
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        with suppress(FileNotFoundError):
-            path.unlink()

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from budwood.errors import DTypeError, FormatError, InvalidArgumentError, NotFoundError, StateError
-from budwood.io.tables import files as formats
+from budwood.io.tables import formats
 from budwood.training import DataConfig
 from budwood.training.data.layouts import Example
 from budwood.training.data.sources import open_source
@@ -60,6 +60,8 @@ FILES = {
     "upper.jsonl": jsonl({"Prompt": prompt, "COMPLETION ": reply, "id": 1} for prompt, reply in PAIRS),
     "array.json": json.dumps(rows(), ensure_ascii=False),
     "indented.json": json.dumps(rows(), indent=2),
+    "lax.json": json.dumps([row | {"x": [float("nan"), -(10**30)]} for row in rows()])[:-1] + ",\n]",
+    "joined.json": json.dumps(rows()[:1]) + "\n\ufeff" + json.dumps(rows()[1:]),
     "array.jsonl": json.dumps(rows(), indent=1),
     "objects.json": "\n".join(json.dumps(row, indent=2) for row in rows()),
     "lines.json": jsonl(rows()),
@@ -183,12 +185,12 @@ GOOD = '{"prompt": "a", "completion": "b"}'
         ("a.jsonl", f'{GOOD}\n{{"text": "\\ud83d"}}', "line 2: .* surrogate"),
         ("a.jsonl", f'{GOOD}\n{{"text": {"[" * 100_000}', "line 2: this row nests deeper"),
         ("a.jsonl", '{"messages": [{"role": "user", "content": "a"}]}', "line 1: .* no assistant turn"),
-        ("a.jsonl", '{"messages": [{"role": "robot", "content": "a"}]}', "message 1 .* role 'robot'"),
-        ("a.jsonl", '{"messages": [{"role": "user"}]}', "message 1 .* needs `role` and `content`"),
+        ("a.jsonl", '{"messages": [{"role": "robot", "content": "a"}]}', r"messages\[0\].role .* 'robot'"),
+        ("a.jsonl", '{"messages": [{"role": "user"}]}', r"messages\[0\].content is required"),
         ("a.jsonl", '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "not text"),
         ("a.jsonl", f"{GOOD}\n".encode() + b'{"text": "caf\xe9"}', "byte 0xe9 on line 2"),
-        ("a.json", f"[\r\n{GOOD},\r\n{GOOD}\r\n{GOOD}]", "line 4: .* comma is missing"),
-        ("a.json", f"[\n{GOOD},\n", "line 3: the file ends"),
+        ("a.json", f"[\r\n{GOOD},\r\n{GOOD}\r\n{GOOD}]", "line 4: this is not valid JSON: .* expect ','"),
+        ("a.json", f"[\n{GOOD},\n", "line 3: .* premature EOF"),
         ("a.json", f'[\n{GOOD},\n{{\n"prompt": oops}}]', "line 4: this is not valid JSON"),
         ("a.json", f'[\n{GOOD},\n{{"other": 1}}]', "line 3: no known columns"),
         ("a.csv", 'prompt,completion\n"a\nb",c\nd,e,f\n', "line 4: this row has 3 cells"),
@@ -198,6 +200,7 @@ GOOD = '{"prompt": "a", "completion": "b"}'
         ("a.csv", "prompt,completion\n", "has no rows"),
         ("a.csv", "", "has no rows"),
         ("a.json", "[]", "has no rows"),
+        ("a.json", f'[{GOOD},\n"a"]', "line 2: a row must be an object"),
         ("a.jsonl", b"PAR1\x15\x04", "Parquet"),
         ("a.csv", b"PK\x03\x04", "spreadsheet"),
         ("a.txt", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),

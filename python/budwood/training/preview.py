@@ -4,14 +4,15 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
-from budwood.io.hub import find_model
+from budwood.chat.loss_masks import TokenRow
 from budwood.io.paths import StrPath
+from budwood.models import Tokenizer
 from budwood.terminal import printable
 from budwood.training.config import FinetuneConfig
-from budwood.training.data.corpus import Corpus, Survey
-from budwood.training.data.inputs import open_corpora
+from budwood.training.data.corpus import Survey
 from budwood.training.data.sources import Data
 from budwood.training.loop.schedule import planned_steps
+from budwood.training.objectives import OBJECTIVES
 
 
 @dataclass(frozen=True)
@@ -50,19 +51,19 @@ def preview_data(
 ) -> DataPreview:
     """Check data as `finetune` would with the same arguments, and show the first row. Nothing is written."""
     config = FinetuneConfig.from_keywords(config, settings)
-    train, validation = open_corpora(find_model(model), data, valid, config)
-    index = next(index for index in range(len(train)) if train[index].targets)
+    objective = OBJECTIVES["sft"](model, config)
+    train, validation = objective.open_corpora(data, valid)
+    row = next(row for row in map(train.__getitem__, range(len(train))) if row.sequences)
     return DataPreview(
-        train.source.place(train.source_index(index)),
-        _pieces(train, index),
+        row.place,
+        _pieces(row.sequences[0], objective.tokenizer),
         train.survey,
         validation.survey if validation else None,
-        planned_steps(config, -(-len(train) // config.rows_per_step)),
+        planned_steps(config, len(train)),
     )
 
 
-def _pieces(corpus: Corpus, index: int) -> list[tuple[str, bool]]:
-    row, tokenizer = corpus[index], corpus.renderer.tokenizer
+def _pieces(row: TokenRow, tokenizer: Tokenizer) -> list[tuple[str, bool]]:
     targets = set(row.targets)
     runs = itertools.groupby(enumerate(row.tokens), key=lambda item: item[0] in targets)
     return [

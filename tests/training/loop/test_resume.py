@@ -12,9 +12,9 @@ import pytest
 from budwood import io
 from budwood.errors import FormatError, OverwriteError, StateError, UnsupportedError, WriteError
 from budwood.models import CausalLM
-from budwood.training import finetune
+from budwood.training import FinetuneConfig, finetune
 from budwood.training.artifacts.checkpoint import Checkpoint
-from budwood.training.artifacts.output import RunFolder
+from budwood.training.artifacts.folder import RunFolder
 from support.tiny_models import make_adapter, make_model
 from support.training_runs import (
     QUIET,
@@ -246,5 +246,5 @@ def test_earlier_work_is_replaced_only_when_asked(model, data, halfway, unbroken
 
 
 def test_two_runs_cannot_share_a_folder(model, data, halfway):
-    with RunFolder(halfway).locked(), pytest.raises(StateError, match="another run"):
+    with RunFolder(halfway, FinetuneConfig()).locked(), pytest.raises(StateError, match="another run"):
         finetune(model, data, halfway, resume=True, **SETTINGS)

@@ -1,0 +1,72 @@
+"""An objective's losses, summed over micro-batches and ranks."""
+
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from budwood.mpi import Ranks
+from budwood.progress import ProgressDisplay
+from budwood.tensors import no_grad
+from budwood.training.data.corpus import Corpus
+from budwood.training.data.steps import Shard, Steps
+from budwood.training.loop.signals import StopRequests
+from budwood.training.objectives import Objective
+
+_ROWS_PER_RANK = 16  # between reports of progress
+
+
+@dataclass
+class Totals:
+    """The sums of a step, or of an evaluation."""
+
+    loss: float = 0.0
+    count: int = 0
+    tokens: int = 0
+    skipped: int = 0
+    signal: int = 0  # if any rank was asked to stop, the work was abandoned
+
+    def add(self, objective: Objective[Any], shard: Shard[Any], step: int, stop: StopRequests | None) -> None:
+        """Run a shard, and backpropagate what has a gradient. It leaves off when asked to stop."""
+        self.skipped += shard.skipped
+        for loss in objective.losses(shard, step):
+            if loss.total.requires_grad:
+                loss.total.backward()
+            self.loss += loss.total.item()
+            self.count += loss.count
+            self.tokens += loss.tokens
+            if stop and stop.received:
+                break
+        self.signal = stop.received if stop else 0
+
+    def over(self, ranks: Ranks) -> "Totals":
+        """Every rank's together."""
+        each = ranks.all_gather(self)
+        sums = {
+            name: sum(getattr(one, name) for one in each) for name in ("loss", "count", "tokens", "skipped")
+        }
+        return Totals(**sums, signal=max(one.signal for one in each))
+
+
+def measure(
+    objective: Objective[Any],
+    corpus: Corpus[Any],
+    ranks: Ranks,
+    progress: ProgressDisplay | None = None,
+    *,
+    max_rows: int | None = None,
+    stop: StopRequests | None = None,
+) -> Totals:
+    """The totals of a corpus, with no gradients and no dropout."""
+    steps = Steps(corpus, ranks, batch_size=_ROWS_PER_RANK * ranks.size, max_rows=max_rows)
+    totals = Totals()
+    objective.model.eval()
+    with no_grad(), closing(steps.prefetch(range(steps.per_epoch), workers=1)) as shards:
+        for done, shard in enumerate(shards, 1):
+            before = totals.tokens
+            totals.add(objective, shard, 0, stop)
+            if totals.signal:
+                break
+            if progress:
+                rows = min(done * steps.rows_per_step, steps.rows)
+                progress("row", rows, steps.rows, tokens=(totals.tokens - before) * ranks.size)
+    return totals.over(ranks)
