@@ -15,7 +15,7 @@ from budwood.errors import BudwoodError, OverwriteError, WriteError
 from budwood.io.paths import StrPath, as_path
 
 _TEMPORARY = re.compile(r"\..*\.[0-9a-f]{12}\.tmp", re.DOTALL)
-_CURES = {
+_HINTS = {
     errno.ENOSPC: "the disk is full; free some space or write elsewhere",
     errno.EDQUOT: "the disk quota is used up; free some space or write elsewhere",
     errno.EFBIG: "it is larger than this file system or `ulimit -f` allows",
@@ -38,7 +38,7 @@ def atomic_file(path: StrPath) -> Iterator[BinaryIO]:
     if mode is not None and not os.access(path, os.W_OK):  # a rename would not ask
         raise WriteError(f"cannot write {path}: it is read-only; name another file")
     if mode is not None and not stat.S_ISREG(mode):
-        with reporting_writes(path, only=_CURES), path.open("wb") as device:
+        with reporting_writes(path, only=_HINTS), path.open("wb") as device:
             yield device
         return
 
@@ -48,7 +48,7 @@ def atomic_file(path: StrPath) -> Iterator[BinaryIO]:
         with reporting_writes(path):
             target.parent.mkdir(parents=True, exist_ok=True)
             file = temporary.open("xb")
-        with reporting_writes(path, only=_CURES), file:
+        with reporting_writes(path, only=_HINTS), file:
             if mode is not None:
                 with suppress(OSError):  # FAT and some network mounts have no permissions
                     temporary.chmod(stat.S_IMODE(mode))
@@ -82,7 +82,7 @@ def atomic_folder(path: StrPath, *, overwrite: bool = False) -> Iterator[Path]:
     try:
         with reporting_writes(path):
             staging.mkdir(parents=True)
-        with reporting_writes(path, only=_CURES):
+        with reporting_writes(path, only=_HINTS):
             yield staging
         with reporting_writes(path):
             for item in (*staging.rglob("*"), staging):
@@ -155,7 +155,7 @@ def reporting_writes(path: Path, only: Container[int] | None = None) -> Iterator
         if isinstance(error, FileExistsError | NotADirectoryError):
             cause = "a part of that path is a file, not a folder"
         else:
-            cause = _CURES.get(error.errno or 0) or (error.strerror or str(error)).lower()
+            cause = _HINTS.get(error.errno or 0) or (error.strerror or str(error)).lower()
         failure = WriteError(f"cannot write {path}: {cause}")
         failure.errno = error.errno
         raise failure from error

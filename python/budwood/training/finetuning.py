@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from budwood.errors import StateError
-from budwood.io.hub import find_adapter
 from budwood.io.paths import StrPath, as_path
 from budwood.models.adapters import load_for_model
 from budwood.mpi import Ranks, join_ranks
@@ -119,17 +118,16 @@ def _prepare(
     """Check all that can be checked, cheapest first. Nothing is written or removed until all has passed."""
     objective = OBJECTIVES["sft"](name, config)
     source = objective.folder
-    start = None if config.adapter is None else find_adapter(config.adapter)
-    inputs = [source, *_paths_among(start), *filter(Path.is_file, _paths_among(data, valid))]
+    start = None if config.adapter is None else load_for_model(config.adapter, source)
+    inputs = [source, *_paths_among(start and (start.folder or start.path)), *filter(Path.is_file, _paths_among(data, valid))]
     if ranks.is_first:
         folder.check(inputs)
-    changes = None if start is None else load_for_model(start, source)
     train, validation = objective.open_corpora(data, valid)
     for label, corpus in (("train", train), ("valid", validation)):
         if corpus:
             progress.say(f"{label}: {corpus.survey}")
     objective.load(config.weights)
-    objective.make_trainable(changes)
+    objective.make_trainable(start)
     run = Run(objective, train, validation, folder, ranks, progress)
     if any(theirs != run.identity for theirs in ranks.all_gather(run.identity)):
         raise StateError("the ranks have different data, models or settings; give each the same")

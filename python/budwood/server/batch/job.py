@@ -74,7 +74,7 @@ def run_batch(
         )
         scheduler = llm.scheduler()
         # A mistake in the job's own settings is one error now, not an error in every row.
-        scheduler.make_request([0], config, adapter=adapter, stream=False)
+        scheduler.inputs.make_request([0], config, adapter, stream=False)
         served = ServedModel(llm, str(model), scheduler, config)
 
         digest, coordinator = "", None

@@ -11,7 +11,7 @@ from budwood.errors import InvalidArgumentError
 from budwood.io.hub import find_model
 from budwood.io.paths import StrPath
 from budwood.io.tables import Split, find_split
-from budwood.lora.formats.peft import LowRank
+from budwood.lora.adapter import Adapter
 from budwood.models import CausalLM, Tokenizer, load_model
 from budwood.models.architectures import build
 from budwood.models.config import read_config
@@ -79,7 +79,7 @@ class Objective(ABC, Generic[E]):
         """Read the weights."""
         self.model = load_model(self.folder, weights, trainable=self.config.full)
 
-    def make_trainable(self, start: Mapping[str, LowRank] | None) -> None:
+    def make_trainable(self, start: Adapter | None) -> None:
         """Unless every weight is trained, attach a new adapter or a copy of `start`."""
         self.model.checkpointing = self.config.checkpointing
         if start:
