@@ -11,18 +11,23 @@ BIN := $(CURDIR)/.venv/bin
 DEV := $(CURDIR)/.venv-dev/bin
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc tests/native benchmarks/native -name '*.cpp' -o -name '*.h')
+EXTRAS := serve,plot,gguf,parquet
 IN_PARALLEL = --numprocesses $(JOBS) --dist loadfile
 export PATH := $(BIN):$(PATH)
 export CMAKE_ARGS := $(CMAKE_FLAGS)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
-.PHONY: demo test compare lint test-native test-arm test-wheel asan tsan fuzz bench microbench wheel clean
+.PHONY: demo test test-lowest compare lint test-native test-arm test-wheel asan tsan fuzz bench microbench wheel clean
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 test: .venv/test-installed
 	$(BIN)/pytest -q -m "not compare" $(if $(PART),tests/$(PART),$(IN_PARALLEL)) $(ARGS)
+
+# The same tests, on the oldest version of each dependency that pyproject.toml allows.
+test-lowest: .venv-lowest/installed
+	.venv-lowest/bin/pytest -q -m "not compare and not hub" $(IN_PARALLEL) tests/$(PART) $(ARGS)
 
 # Against PyTorch, transformers, PEFT, LyCORIS, llama.cpp and lm-eval, and under MPI.
 compare: .venv-dev/installed
@@ -102,7 +107,7 @@ test-wheel: wheel
 	.ci/check_install dist/*.whl
 
 clean:
-	rm -rf .venv .venv-dev build dist out python/budwood/*.so
+	rm -rf .venv .venv-dev .venv-lowest build dist out python/budwood/*.so
 
 .venv/tools: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -132,7 +137,14 @@ install = $1/pip install -q --no-deps --force-reinstall build/core/*.whl && \
 	touch $@
 
 .venv/test-installed: .venv/installed
-	$(call install,$(BIN),'[serve$(COMMA)plot$(COMMA)gguf]' --group test)
+	$(call install,$(BIN),'[$(EXTRAS)]' --group test)
+	touch $@
+
+.venv-lowest/installed: pyproject.toml | build/core/built
+	$(PYTHON) -m venv .venv-lowest
+	.venv-lowest/bin/pip install -qU pip
+	$(PYTHON) .ci/lowest_versions.py > .venv-lowest/constraints.txt
+	$(call install,.venv-lowest/bin,'[$(EXTRAS)]' --group test --constraint .venv-lowest/constraints.txt)
 	touch $@
 
 # llama.cpp is compiled as it installs. Over half of that is a library that its Python package never loads.
@@ -145,5 +157,5 @@ install = $1/pip install -q --no-deps --force-reinstall build/core/*.whl && \
 	touch $@
 
 .venv-dev/installed: .venv-dev/peers | build/core/built
-	$(call install,$(DEV),'[serve$(COMMA)plot$(COMMA)gguf$(COMMA)mpi]')
+	$(call install,$(DEV),'[$(EXTRAS)$(COMMA)mpi]')
 	touch $@

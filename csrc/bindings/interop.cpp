@@ -110,12 +110,12 @@ struct DLManagedVersioned {
   uint32_t minor = 0;
   void* context;
   void (*deleter)(DLManagedVersioned*);
-  uint64_t flags;  // bit 0: read-only
+  uint64_t flags;  // bit 0: read-only; bit 1: a copy
   DLTensor tensor;
 };
 
 template <class Managed>
-py::object export_dlpack(const Tensor& x) {
+py::object export_dlpack(const Tensor& x, [[maybe_unused]] bool copied) {
   auto* held = new Tensor(x.detached());
   auto* managed = new Managed{};
   managed->tensor = {held->data<void>(),
@@ -128,6 +128,7 @@ py::object export_dlpack(const Tensor& x) {
                      held->shape().begin(),
                      held->strides().begin(),
                      0};
+  if constexpr (std::is_same_v<Managed, DLManagedVersioned>) managed->flags = copied ? 2 : 0;
   managed->context = held;
   managed->deleter = [](Managed* self) {
     delete static_cast<Tensor*>(self->context);
@@ -214,10 +215,10 @@ void bind_interop(py::module_& m) {
   m.def("from_dlpack", from_dlpack);
   m.def(
       "to_dlpack",
-      [](const Tensor& x, bool versioned) {
-        return versioned ? export_dlpack<DLManagedVersioned>(x) : export_dlpack<DLManaged>(x);
+      [](const Tensor& x, bool versioned, bool copied) {
+        return versioned ? export_dlpack<DLManagedVersioned>(x, copied) : export_dlpack<DLManaged>(x, copied);
       },
-      "x"_a, "versioned"_a);
+      "x"_a, "versioned"_a, "copied"_a);
 }
 
 }  // namespace budwood::bindings

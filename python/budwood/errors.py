@@ -1,7 +1,11 @@
 """Budwood's exceptions. Each derives from `BudwoodError` and from the built-in that fits it."""
 
 import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
+
+from budwood.terminal import printable
 
 __all__ = [
     "AutogradError",
@@ -25,6 +29,9 @@ __all__ = [
 
 class BudwoodError(Exception):
     """The base of every error that Budwood raises on purpose."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())  # one line, whatever the names in it hold
 
 
 class InvalidArgumentError(BudwoodError, ValueError):
@@ -95,4 +102,15 @@ def import_extra(module: str, extra: str) -> ModuleType:
         raise MissingExtraError(
             f"this needs the `{extra}` extra ({error}); in Budwood's source folder, run: "
             f'pip install ".[{extra}]"'
+        ) from error
+
+
+@contextmanager
+def explain_memory(work: str, hint: str) -> Iterator[None]:
+    """If memory runs out in the block, say during what `work`, and what would help."""
+    try:
+        yield
+    except MemoryError as error:
+        raise OutOfMemoryError(
+            f"out of memory while {work} ({str(error) or 'size unknown'}); {hint}"
         ) from error

@@ -1,4 +1,4 @@
-"""A large package names each export once, as `from module import name as name`, which type checkers follow."""
+"""A large package names each export once, as `import name as name`, which type checkers follow."""
 
 from collections.abc import Mapping
 from types import ModuleType

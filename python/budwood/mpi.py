@@ -6,6 +6,7 @@ import sys
 import time
 import traceback
 from collections.abc import Iterator
+from importlib.util import find_spec
 from typing import Any, NoReturn, TypeVar
 
 from numpy.typing import NDArray
@@ -18,6 +19,7 @@ T = TypeVar("T")
 
 # MPICH, Intel MPI and Slurm's PMI; Open MPI; MVAPICH.
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
+_RANK_VARIABLES = ("PMIX_RANK", "PMI_RANK", "PMI_ID")  # some launchers set no size
 _MAX_MESSAGE_ITEMS = 1 << 26  # counts are C ints, and libraries may buffer a whole message
 
 
@@ -86,25 +88,29 @@ def join_ranks() -> Iterator[Ranks]:
 
     The others would wait for this rank for ever, so the error is printed here and the job is aborted.
     """
-    launched = _launched_size()
-    if launched == 1:
+    size, rank = _launcher_value(_SIZE_VARIABLES), _launcher_value(_RANK_VARIABLES)
+    # Slurm gives a lone task a rank too. If there are others, they fail for want of mpi4py, and say so.
+    if size == 1 or (size is None and (rank is None or (rank == 0 and not find_spec("mpi4py")))):
         yield Ranks()
         return
     mpi = _import_mpi()
-    if mpi.COMM_WORLD.size != launched:
+    if size not in (None, mpi.COMM_WORLD.size) or (rank or 0) >= mpi.COMM_WORLD.size:
         raise StateError(
-            f"{launched} ranks were started, but MPI sees {mpi.COMM_WORLD.size}; "
+            f"{size or 'several'} ranks were started, but MPI sees {mpi.COMM_WORLD.size}; "
             "use the mpiexec that belongs to the MPI library which mpi4py loads"
         )
+    if mpi.COMM_WORLD.size == 1:
+        yield Ranks()
+        return
     try:
         yield Ranks(mpi)
     except BaseException as error:
         _abort(mpi.COMM_WORLD, error)
 
 
-def _launched_size() -> int:
-    sizes = (os.environ.get(name, "") for name in _SIZE_VARIABLES)
-    return next((int(size) for size in sizes if size.isdecimal()), 1)
+def _launcher_value(variables: tuple[str, ...]) -> int | None:
+    values = (os.environ.get(name, "") for name in variables)
+    return next((int(value) for value in values if value.isdecimal()), None)
 
 
 def _import_mpi() -> Any:

@@ -20,7 +20,7 @@ from budwood.io import ModelMetadata, open_tensors, save
 from budwood.io.checkpoint import open_checkpoint
 from budwood.io.reader import read_layout
 from budwood.io.safetensors.metadata import HEADER_KEY, parse_header_value
-from budwood.io.text import MAX_JSON_DEPTH, parse_json, read_lines, read_text
+from budwood.io.text import MAX_JSON_DEPTH, parse_json, read_text
 from budwood.models.adapters import load_for_model
 from budwood.training.config import DataConfig
 from budwood.training.data.sources import open_source
@@ -151,7 +151,7 @@ def text_and_json(data, folder):
         return 1 + max(map(depth, value), default=0) if isinstance(value, list) else 0
 
     text = read_text(put(folder / "text", data))
-    assert len(list(read_lines(folder / "text"))) == text.count("\n") + (text[-1:] not in "\n")
+    assert "\r" not in text
     try:
         nesting = depth(json.loads(text, object_pairs_hook=lambda pairs: [value for _, value in pairs]))
     except (ValueError, RecursionError):

@@ -43,6 +43,7 @@ class MockHub(ThreadingHTTPServer):
         self.downloads = []
         self.gated = False
         self.status = None  # answers every request, if set
+        self.refusal = ({"X-Error-Message": "Invalid credentials in Authorization header"}, b"")
         self.broken = None  # the file whose transfer breaks off
 
     def publish(self, name, files, branch="main"):
@@ -56,7 +57,7 @@ class Handler(BaseHTTPRequestHandler):
         hub, parts = self.server, [unquote(part) for part in urlsplit(self.path).path.split("/")[1:]]
         hub.requests.append(self.path)
         if hub.status:
-            return self.reply(hub.status, {"X-Error-Message": "Invalid credentials in Authorization header"})
+            return self.reply(hub.status, *hub.refusal)
         match parts:
             case ["api", "models", owner, name, "revision", revision]:
                 file = None
@@ -101,7 +102,13 @@ def hub(tmp_path, monkeypatch):
     server = MockHub()
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     address = f"http://127.0.0.1:{server.server_port}"
-    for name in ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"):
+    for name in (
+        "HF_HUB_OFFLINE",
+        "TRANSFORMERS_OFFLINE",
+        "HF_TOKEN",
+        "HUGGING_FACE_HUB_TOKEN",
+        "HF_ASSETS_CACHE",
+    ):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("HF_ENDPOINT", address)
@@ -183,9 +190,39 @@ def test_another_programs_partial_cache_is_completed(hub, monkeypatch):
     for name in ("config.json", "model.safetensors"):
         huggingface_hub.hf_hub_download("owner/model", name, cache_dir=cache_folder())
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    assert set(files_in(find_model("owner/model"))) == {"config.json", "model.safetensors"}
+    with pytest.warns(UserWarning, match="without any tokenizer"):
+        assert set(files_in(find_model("owner/model"))) == {"config.json", "model.safetensors"}
     monkeypatch.delenv("HF_HUB_OFFLINE")
     assert files_in(find_model("owner/model")) == NEEDED
+
+
+def cache_without_template(name):
+    for file in ("config.json", "tokenizer.json", "model.safetensors"):
+        huggingface_hub.hf_hub_download(name, file, cache_dir=cache_folder())
+
+
+def test_a_missing_template_is_fetched_from_the_cached_commit(hub, monkeypatch):
+    cache_without_template("owner/model")
+    hub.publish("owner/model", NEEDED | {"chat_template.jinja": b"later", "model.safetensors": b"later"})
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with pytest.warns(UserWarning, match="without any chat template.*HF_HUB_OFFLINE"):
+        find_model("owner/model")
+    monkeypatch.delenv("HF_HUB_OFFLINE")
+    assert files_in(find_model("owner/model")) == NEEDED
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_model_with_no_template_is_asked_about_once(hub, monkeypatch):
+    hub.publish("owner/base", {name: data for name, data in NEEDED.items() if "template" not in name})
+    cache_without_template("owner/base")
+    hub.requests.clear()
+    folder = find_model("owner/base")
+    assert hub.requests != []
+    hub.requests.clear()
+    assert find_model("owner/base") == folder
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert find_model("owner/base") == folder
+    assert hub.requests == []
 
 
 def test_a_cached_listing_reveals_a_missing_small_file(hub):
@@ -216,6 +253,21 @@ def test_gated(hub, monkeypatch):
 def test_the_hubs_refusals(hub, status, hint):
     hub.status = status
     with pytest.raises(DownloadError, match=f"HTTP {status}.*{hint}"):
+        find_model("owner/model")
+
+
+@pytest.mark.parametrize("status", [403, 429])
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        ({"X-Error-Message": "Not in your region"}, b""),
+        ({"Content-Type": "application/json"}, b'{"error": "Not in your region"}'),
+        ({"Content-Type": "text/plain"}, b"Not in\nyour region"),
+    ],
+)
+def test_a_refusal_keeps_its_reason(hub, status, refusal):
+    hub.status, hub.refusal = status, refusal
+    with pytest.raises(DownloadError, match=rf"HTTP {status} \(Not in your region\)"):
         find_model("owner/model")
 
 
@@ -257,7 +309,11 @@ def test_a_folder_wins_over_a_name(hub, tmp_path):
 
 
 def test_adapters_and_configs(hub):
-    adapter = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"low rank"}
+    adapter = {
+        "adapter_config.json": b"{}",
+        "adapter_model.safetensors": b"low rank",
+        "tokenizer.json": b"{}",
+    }
     hub.publish("owner/adapter", adapter | UNNEEDED)
     assert files_in(find_adapter("owner/adapter")) == adapter
     with pytest.raises(NotFoundError, match="is an adapter, not a model"):

@@ -8,8 +8,7 @@ from collections import OrderedDict
 from io import BytesIO
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from budwood.errors import FormatError, UnsupportedError
 from budwood.io import open_tensors

@@ -3,11 +3,11 @@
 import json
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from budwood.errors import FormatError
 from budwood.io import text
+from budwood.io.tables import Table
 
 LINES = ['{"a": "café 社区 😊",', "", ' "b": "one\u2028line"}']
 
@@ -23,7 +23,7 @@ def path(tmp_path):
 def test_every_spelling_reads_alike(path, encoding, mark, line_end):
     path.write_bytes((mark + line_end.join(LINES)).encode(encoding))
     assert text.read_text(path) == "\n".join(LINES)
-    assert list(text.read_lines(path)) == list(enumerate(LINES, 1))
+    assert [row.value()["text"] for row in Table(path, "text")] == [line for line in LINES if line.strip()]
     assert text.read_json_object(path) == {"a": "café 社区 😊", "b": "one\u2028line"}
 
 
@@ -54,24 +54,26 @@ def test_a_stray_zero_byte_does_not_make_a_file_wide(path):
 
 def test_concatenated_files_lose_their_marks(path):
     path.write_text("\ufeffa\n\ufeffb\n", encoding="utf-8")
-    assert list(text.read_lines(path)) == [(1, "a"), (2, "b")]
+    assert [(row.line, row.value()["text"]) for row in Table(path)] == [(1, "a"), (2, "b")]
 
 
 @pytest.mark.parametrize("before", [0, 2, 400_000])
 def test_a_legacy_encoding_is_refused_with_its_line(path, before):
     path.write_bytes(b"fine\r\n" * before + "café\r\nmore".encode("cp1252"))
-    for read in (text.read_text, lambda path: list(text.read_lines(path))):
+    for read in (text.read_text, lambda path: list(Table(path).values())):
         with pytest.raises(FormatError, match=f"0xe9 on line {before + 1} .*save the file as UTF-8"):
             read(path)
 
 
-def test_length_limits(path):
+def test_length_limits(path, monkeypatch):
     path.write_text("1234\n12345")
     assert text.read_text(path, max_characters=10) == "1234\n12345"
     with pytest.raises(FormatError, match="too long"):
         text.read_text(path, max_characters=9)
-    with pytest.raises(FormatError, match="line 2 is longer than 4"):
-        list(text.read_lines(path, max_characters=4))
+    monkeypatch.setattr("budwood.io.tables.formats.MAX_ROW_CHARACTERS", 6)
+    path.write_text("1234\n123456")
+    with pytest.raises(FormatError, match="line 2: this row is longer"):
+        Table(path)
 
 
 @pytest.mark.parametrize(

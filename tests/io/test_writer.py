@@ -6,8 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from hypothesis.extra import numpy as arrays
 
 from budwood.errors import DTypeError, InvalidArgumentError, ShapeError, StateError, UnsupportedError

@@ -8,8 +8,7 @@ import pytest
 
 import budwood as bw
 from budwood import _core, nn
-from budwood.nn import Batch
-from budwood.nn import functional as F
+from budwood.nn import Batch, functional as F
 from support.gradients import assert_close, assert_twins, leaf
 
 FORMATS = ["f32", "bf16", "f16", "int8", "int4"]

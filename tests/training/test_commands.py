@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 from budwood.cli import finetune as finetune_command
 from budwood.cli.app import app
+from budwood.cli.groups import with_groups
 from budwood.training import FinetuneConfig, evaluate, finetune
 from support.training_runs import QUIET, adapter_bytes, start
 
@@ -21,7 +22,7 @@ def invoke(*arguments):
 
 
 def test_every_setting_is_a_flag_with_the_same_default():
-    flags = inspect.signature(finetune_command.command).parameters
+    flags = inspect.signature(with_groups(finetune_command.command)).parameters
     defaults = dataclasses.asdict(FinetuneConfig())
     assert {name: flags[name].default for name in defaults} == defaults
 

@@ -1,131 +1,130 @@
-"""Examples as tokens, and which of those carry loss."""
+"""Examples as tokens, and which of those carry loss.
 
-import itertools
+Each reply follows exactly the prompt that generation builds for its turn. Replies share a sequence for as
+long as each prompt continues the last reply; where a template rewrites earlier turns, a new one begins.
+"""
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-from budwood.chat.messages import Example, Message
-from budwood.chat.templates import Span
+from budwood.chat.messages import REASONING_KEYS, Example, Message
+from budwood.chat.omissions import find_omissions, unused_mark
+from budwood.chat.thoughts import EMPTY_THOUGHT, open_thought
 from budwood.chat.tokenizer import ChatTokenizer
-from budwood.errors import UnsupportedError
 
 
 @dataclass(frozen=True)
 class TokenRow:
-    """A row's tokens. It ends with its last target, so it is empty if it has none."""
+    """A sequence of tokens, which ends with its last target."""
 
     tokens: list[int]
     targets: list[int]  # ascending positions of the tokens that carry loss; never 0
-    cut: bool = False  # the length limit took some or all of its targets
+
+
+class Encoding(NamedTuple):
+    """An example's sequences. One that has none is skipped."""
+
+    sequences: Sequence[TokenRow]
+    cut: bool = False  # the length limit took some or all of it
+    omitted: frozenset[str] = frozenset()  # the kinds of its parts that the template does not print
 
 
 class Renderer:
     """Writes examples as one model reads them. Several threads may use it at once."""
 
-    def __init__(self, tokenizer: ChatTokenizer, max_length: int, chat_template: bool = True) -> None:
+    def __init__(self, tokenizer: ChatTokenizer, max_length: int) -> None:
         self.tokenizer = tokenizer
         self.max_length = max_length
-        self.uses_template = chat_template and bool(tokenizer.templates.sources)
 
-    def __call__(self, example: Example) -> TokenRow:
+    def __call__(self, example: Example) -> Encoding:
         """Tokenise and label an example, and cut it to the length limit."""
-        if not (example.replies or example.text.strip()):
-            return TokenRow([], [])
-        if not example.messages:
-            tokens = self._ended(self.tokenizer.encode(example.text))
-            targets: Sequence[int] = range(len(tokens))
-        elif self.uses_template:
-            tokens, targets = self._conversation(example)
-        else:
-            tokens, targets = self._continuation(example)
-        kept = [position for position in targets if 0 < position < self.max_length]
-        cut = bool(targets) and targets[-1] >= self.max_length
-        return TokenRow(tokens[: kept[-1] + 1] if kept else [], kept, cut)
+        if example.replies:
+            return self._conversation(example)
+        if not example.text.strip():
+            return Encoding([])
+        tokens = self._ended(self.tokenizer.encode(example.text, limit=self.max_length))
+        return self._within_limit([TokenRow(tokens, list(range(len(tokens))))])
 
-    def prompt(self, example: Example) -> list[int]:
-        """The tokens from which a model would generate the example's last reply."""
-        if self.uses_template:
-            return self.tokenizer.encode(self._render(example.messages[:-1], example.tools, True), False)
-        return self.tokenizer.encode(self._plain_prompt(example))
+    def prompt(self, example: Example, turns: int | None = -1) -> list[int]:
+        """The tokens from which a model would answer so many turns; by default, write the last reply."""
+        text = self.render(example, example.messages[:turns], True)
+        return self.tokenizer.encode_prompt(text, limit=self.max_length)
 
-    def _ended(self, tokens: list[int]) -> list[int]:
-        end = self.tokenizer.eos_token_id
-        return tokens if end is None or tokens[-1:] == [end] else [*tokens, end]
+    def render(self, example: Example, messages: Sequence[Message], prompt: bool = False) -> str:
+        """Messages with an example's tools and variables."""
+        variables = example.chat_template_kwargs or {}
+        return self.tokenizer.templates.render(messages, prompt, tools=example.tools, **variables)[0]
 
-    def _plain_prompt(self, example: Example) -> str:
-        if [message["role"] for message in example.messages[:-1]] not in (["user"], ["system", "user"]):
-            raise UnsupportedError(
-                "a conversation of several turns needs a chat template; use a model that has one, "
-                "or write the rows as `prompt` and `completion`, or as `text`"
-            )
-        return "\n\n".join(message["content"] for message in example.messages[:-1])
+    def _conversation(self, example: Example) -> Encoding:
+        sequences: list[TokenRow] = []
+        texts = []
+        for index in example.replies:
+            prompt = self.render(example, example.messages[:index], True) if index else ""
+            reply = self._reply(example, index, prompt)
+            tokens = self.tokenizer.encode_prompt(prompt, limit=self.max_length)
+            start = len(tokens)
+            tokens += self._ended(self.tokenizer.encode_after(prompt, reply, limit=self.max_length))
+            continues = sequences and tokens[:start][: len(sequences[-1].tokens)] == sequences[-1].tokens
+            earlier = sequences.pop().targets if continues else []
+            sequences.append(TokenRow(tokens, [*earlier, *range(start, len(tokens))]))
+            texts.append(prompt + reply)
+            if len(tokens) > self.max_length:
+                return self._within_limit(sequences)
+        omitted = find_omissions(example, texts, lambda other: self.render(other, other.messages[:-1], True))
+        return self._within_limit(sequences)._replace(omitted=omitted)
 
-    def _continuation(self, example: Example) -> tuple[list[int], Sequence[int]]:
-        text, reply = self._plain_prompt(example), example.messages[-1]["content"]
-        prompt, tokens = self.tokenizer.encode(text), self.tokenizer.encode(text + reply)
-        if tokens[: len(prompt)] != prompt:
-            # A token straddles the join, which generation from this prompt could never produce.
-            tokens = prompt + self.tokenizer.encode(reply, special=False)
-        tokens = self._ended(tokens)
-        return tokens, range(len(prompt), len(tokens))
+    def _reply(self, example: Example, index: int, prompt: str) -> str:
+        """What the model should write after the prompt: the reply as the template prints a last turn.
 
-    def _conversation(self, example: Example) -> tuple[list[int], Sequence[int]]:
-        text = self._render(example.messages, example.tools)
-        tokens, offsets = self.tokenizer.encode_with_offsets(text, special=False)
-        targets: set[int] = set()
-        for reply in example.replies:
-            start, end = self._reply_span(example, reply, text)
-            inside = [i for i, (first, last) in enumerate(offsets) if last > start and first < end]
-            if start < end and inside:
-                targets.update(range(inside[0], self._through_end_token(tokens, inside[-1]) + 1))
-        if targets and self._turn_ending is None:
-            # The template has no end token, and without one the model would never learn to stop.
-            last = max(targets)
-            tokens = self._ended(tokens[: last + 1])
-            targets.update(range(last, len(tokens)))
-        return tokens, sorted(targets)
-
-    def _render(self, messages: Sequence[Message], tools: list[Any] | None, prompt: bool = False) -> str:
-        return self.tokenizer.templates.render(messages, prompt, tools=tools)[0]
-
-    def _reply_span(self, example: Example, reply: int, text: str) -> Span:
-        """Where a reply stands in `text`: what changes when a marker takes its place.
-
-        Comparing whole conversations needs no help from the template, and holds for templates that trim
-        a reply, or write it differently once later turns follow.
+        Its place is what changes when a mark stands in for it, which needs no help from the template.
         """
-        marker = next(mark for mark in map(chr, itertools.count(0xE000)) if mark not in text)
-        messages = list(example.messages)
-        messages[reply] = {"role": "assistant", "content": marker}
-        probe = self._render(messages, example.tools)
-        start = common_prefix_length(text, probe)
-        if start < probe.find(marker):
-            # The reply replaced some of the template's own text, as reasoning does an empty block for it.
-            prompt = self._render(messages[:reply], example.tools, prompt=True)
-            start = min(start, len(prompt)) if text.startswith(prompt) else start
-        return start, len(text) - common_prefix_length(text[start:][::-1], probe[start:][::-1])
+        *history, message = example.messages[: index + 1]
+        text = self.render(example, [*history, message])
+        mark = unused_mark(text)
+        head, _, tail = self.render(example, [*history, {"role": "assistant", "content": mark}]).partition(
+            mark
+        )
+        if text.startswith(prompt):
+            start = len(prompt)
+        elif text.startswith(head) or "reasoning_content" not in message:
+            start = common_prefix_length(text, head)
+        else:  # this prompt leaves no room for a thought
+            bare = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+            return self._reply(example._replace(messages=(*history, bare)), index, prompt)
+        end = len(text) - common_prefix_length(text[start:][::-1], tail[::-1])
+        reply = text[start : self._turn_end(text, end)]
+        if (empty := EMPTY_THOUGHT.match(reply)) and not EMPTY_THOUGHT.match(message["content"]):
+            return reply[empty.end() :]  # the template's own, which the prompt does not have
+        closing = open_thought(prompt)
+        return f"\n{closing}\n\n{reply}" if closing and closing not in reply else reply
 
-    def _through_end_token(self, tokens: list[int], last: int) -> int:
-        """The position of the token that ends the turn whose text stops at `last`."""
-        if self._turn_ending is None:
-            return last
-        closer, distance = self._turn_ending
-        # One more than the distance, since the text's last token may or may not merge with what follows.
-        for position in range(last + 1, min(last + distance + 2, len(tokens))):
-            if tokens[position] == closer or tokens[position] in self.tokenizer.end_token_ids:
-                return position
-        return last
+    def _turn_end(self, text: str, end: int) -> int:
+        """Where the token that closes a turn ends, if one follows the turn's own text."""
+        places = ((text.find(stop, max(0, end - len(stop) + 1)), len(stop)) for stop in self._stop_texts)
+        return min((place + length for place, length in places if place >= 0), default=end)
 
     @cached_property
-    def _turn_ending(self) -> tuple[int, int] | None:
-        """The token with which the template closes a reply, and how many tokens after its text that comes."""
-        exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\ue000"}]
-        tail = self._render(exchange, None).partition("\ue000")[2]
-        closers = self.tokenizer.end_token_ids | self.tokenizer.special_token_ids
-        tokens = self.tokenizer.encode(tail, special=False)
-        return next(((token, distance) for distance, token in enumerate(tokens, 1) if token in closers), None)
+    def _stop_texts(self) -> list[str]:
+        spelled = map(self.tokenizer.token_bytes, self.tokenizer.stop_token_ids)
+        return [data.decode(errors="replace") for data in spelled if data]
+
+    def _ended(self, tokens: list[int]) -> list[int]:
+        """Without an end token, the model would never learn to stop."""
+        end = self.tokenizer.eos_token_id
+        return (
+            tokens
+            if end is None or (tokens and tokens[-1] in self.tokenizer.stop_token_ids)
+            else [*tokens, end]
+        )
+
+    def _within_limit(self, sequences: list[TokenRow]) -> Encoding:
+        kept = []
+        for row in sequences:
+            if targets := [position for position in row.targets if 0 < position < self.max_length]:
+                kept.append(TokenRow(row.tokens[: targets[-1] + 1], targets))
+        return Encoding(kept, any(len(row.tokens) > self.max_length for row in sequences))
 
 
 def common_prefix_length(a: Sequence[Any], b: Sequence[Any]) -> int:

@@ -19,7 +19,7 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 # With these, a request could run Jinja of its own, or go around the checks on its other fields.
 _RESERVED_VARIABLES = ("chat_template", "messages", "self", "tools")
 
@@ -97,11 +97,11 @@ def _message(given: Any, path: str, any_role: bool, lenient: bool) -> Message:
         fields["tool_calls"] = [
             _tool_call(call, f"{path}.tool_calls[{index}]", lenient) for index, call in enumerate(calls)
         ]
-    reasoning = next((fields[key] for key in _REASONING_KEYS if key in fields), None)
+    reasoning = next((fields[key] for key in REASONING_KEYS if key in fields), None)
     if reasoning is not None:
         if not isinstance(reasoning, str):
             raise wrong_value(f"{path}.reasoning_content", "text", reasoning)
-        fields |= dict.fromkeys(_REASONING_KEYS, reasoning)  # each has templates that read it
+        fields |= dict.fromkeys(REASONING_KEYS, reasoning)  # each has templates that read it
     content = fields.pop("content", fields.pop("refusal", "" if calls or reasoning else None))
     return {"role": role, "content": _text(content, f"{path}.content", role), **fields}
 

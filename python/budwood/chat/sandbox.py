@@ -5,7 +5,6 @@ import json
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
@@ -15,22 +14,20 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
 
+from budwood.chat.bounds import MAX_CHARACTERS, LimitError, bounded, check_call, check_operator
 from budwood.errors import FormatError, InvalidArgumentError
 from budwood.terminal import printable
 
 MAX_SECONDS = 10  # of this thread's CPU time, so a busy machine refuses nothing more
-MAX_CHARACTERS = 64 << 20
+MAX_SOURCE_CHARACTERS = 1 << 18  # the longest published templates have 20,000
 
 _OUTPUT = "rendered output"  # not an identifier, so no template can name it
 
 
 class _RefusalError(Exception):
     """A template called `raise_exception`."""
-
-
-class _LimitError(Exception):
-    """A template went beyond `MAX_SECONDS` or `MAX_CHARACTERS`."""
 
 
 @dataclass
@@ -76,28 +73,74 @@ def _tojson(
 
 def _check_time(context: Context) -> None:
     if time.thread_time() - context[_OUTPUT].started > MAX_SECONDS:
-        raise _LimitError(f"ran for more than {MAX_SECONDS} seconds")
+        raise LimitError(f"ran for more than {MAX_SECONDS} seconds")
 
 
-def _with_time_checks(tree: nodes.Template) -> nodes.Template:
-    """Begin every body that can run repeatedly with a look at the clock."""
-    for node in list(tree.find_all((nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block))):
-        check = nodes.Filter(nodes.ContextReference(), "_check_time", [], [], None, None)
-        node.body.insert(0, nodes.ExprStmt(check).set_lineno(node.lineno))  # type: ignore[attr-defined]
-    return tree
+class _WithChecks(NodeTransformer):
+    """Begins every body that can repeat with a look at the clock, and measures what expressions build."""
+
+    def generic_visit(self, node: nodes.Node, *_: Any, **__: Any) -> nodes.Node:
+        node = super().generic_visit(node)
+        if isinstance(node, nodes.For | nodes.Macro | nodes.CallBlock | nodes.Block):
+            check = _filtered(nodes.ContextReference(), "_check_time")
+            node.body.insert(0, nodes.ExprStmt(check).set_lineno(node.lineno))
+        elif isinstance(node, nodes.Concat):
+            return _filtered(_filtered(nodes.List(node.nodes), "_bounded"), "join").set_lineno(node.lineno)
+        elif isinstance(node, nodes.List | nodes.Dict | nodes.Tuple) and getattr(node, "ctx", "") != "store":
+            return _filtered(node, "_bounded").set_lineno(node.lineno)
+        return node
+
+
+def _filtered(node: nodes.Node, name: str) -> nodes.Filter:
+    return nodes.Filter(node, name, [], [], None, None)
+
+
+def _checked_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    first = int(hasattr(function, "jinja_pass_arg"))  # some take the context before their subject
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        check_call(name, arguments[first], (*arguments[first + 1 :], *keywords.values()))
+        result = function(*arguments, **keywords)
+        return bounded(result) if isinstance(result, str) else result
+
+    return call
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"+", "*", "**", "%"})
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        check_operator(operator, left, right)
+        return super().call_binop(context, operator, left, right)
+
+    def call(self, context: Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        method = getattr(function, "__wrapped__", function)  # the sandbox wraps `str.format`
+        name, subject = getattr(method, "__name__", ""), getattr(method, "__self__", None)
+        given = [value for key, value in keywords.items() if not key.startswith("_")]
+        if name == "join" and arguments:  # the method's subject is the filter's argument
+            arguments = (list(arguments[0]),)
+            check_call(name, arguments[0], [subject])
+        else:
+            check_call(name, subject, (*arguments, *given))
+        return super().call(context, function, *arguments, **keywords)
 
 
 @functools.lru_cache(maxsize=32)
 def _compile(source: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+    if len(source) > MAX_SOURCE_CHARACTERS:
+        raise FormatError(f"the chat template is longer than {MAX_SOURCE_CHARACTERS:,} characters")
+    environment = _Environment(
+        trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=[_GenerationTag, loopcontrols]
     )
-    environment.filters["tojson"] = _tojson
+    filters = environment.filters | {"tojson": _tojson}
+    environment.filters = {name: _checked_filter(name, function) for name, function in filters.items()}
+    environment.filters["_bounded"] = bounded
+    del environment.globals["lipsum"]
     environment.filters["_check_time"] = _check_time
     environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     try:
-        return environment.from_string(_with_time_checks(environment.parse(source)))
+        return environment.from_string(_WithChecks().visit(environment.parse(source)))
     except jinja2.TemplateSyntaxError as error:
         problem = printable(str(error.message))
         raise FormatError(f"the chat template is not valid Jinja: line {error.lineno}: {problem}") from error
@@ -113,8 +156,8 @@ def render(source: str, variables: Mapping[str, Any]) -> tuple[str, list[tuple[i
             pieces.append(piece)
             output.length += len(piece)
             if output.length > MAX_CHARACTERS:
-                raise _LimitError(f"wrote more than {MAX_CHARACTERS:,} characters")
-    except _LimitError as error:
+                raise LimitError(f"wrote more than {MAX_CHARACTERS:,} characters")
+    except LimitError as error:
         raise InvalidArgumentError(
             f"the chat template {error}; shorten the conversation, or mend the template"
         ) from None

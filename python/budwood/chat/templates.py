@@ -1,10 +1,12 @@
 """A model's chat templates, with the options of transformers' `apply_chat_template`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
-from budwood.chat.messages import Messages, normalize_messages
+from budwood.chat.messages import Message, Messages, normalize_messages
+from budwood.chat.prompt_format import PromptFormat
 from budwood.errors import InvalidArgumentError, UnsupportedError
 
 Span = tuple[int, int]
@@ -14,10 +16,19 @@ _CONTINUE = "\ue000continue\ue000 "  # the space shows whether the template trim
 
 @dataclass(frozen=True)
 class ChatTemplates:
-    """Jinja sources by name, and the special tokens by role ("bos_token", ...), which they may print."""
+    """All that decides the text of a conversation.
+
+    Attributes:
+        sources: Jinja, by name.
+        named_tokens: The special tokens by role ("bos_token", ...), which a template may print.
+        format: What is added to every conversation.
+        now: The time that a template prints, if that is not to be the present.
+    """
 
     sources: Mapping[str, str]
     named_tokens: Mapping[str, str]
+    format: PromptFormat = field(default_factory=PromptFormat)
+    now: datetime | None = None
 
     def source(self, choice: str | None = None, has_tools: bool = False) -> str:
         """The Jinja that `choice` names or is; by default the model's usual one, or its one for tools."""
@@ -50,16 +61,35 @@ class ChatTemplates:
         """The conversation as the template writes it, and the spans inside `{% generation %}` tags."""
         from budwood.chat.sandbox import render  # jinja2 is slow to import
 
+        turns = self.format.apply(normalize_messages(messages, any_role=True, lenient=True))
+        if not self.format.chat_template and chat_template is None:
+            return _plain(turns), []
         source = self.source(chat_template, variables.get("tools") is not None)
-        turns = normalize_messages(messages, any_role=True, lenient=True)
         if continue_final_message:
             turns[-1]["content"] += _CONTINUE
             add_generation_prompt = False
-        defaults = {"tools": None, "documents": None, **self.named_tokens}
+        defaults: dict[str, Any] = {
+            "tools": None,
+            "documents": None,
+            "strftime_now": (self.now or datetime.now()).strftime,
+            **self.named_tokens,
+            **self.format.chat_template_kwargs,
+        }
         text, spans = render(
             source, defaults | variables | {"messages": turns, "add_generation_prompt": add_generation_prompt}
         )
         return _before_marker(text) if continue_final_message else text, spans
+
+
+def _plain(turns: list[Message]) -> str:
+    """With no template, a reply follows its prompt directly."""
+    reply = turns.pop()["content"] if turns[-1]["role"] == "assistant" else ""
+    if [turn["role"] for turn in turns] not in (["user"], ["system", "user"]):
+        raise UnsupportedError(
+            "a conversation of several turns needs a chat template; use a model that has one, "
+            "or write the rows as `prompt` and `completion`, or as `text`"
+        )
+    return "\n\n".join(turn["content"] for turn in turns) + reply
 
 
 def _before_marker(text: str) -> str:

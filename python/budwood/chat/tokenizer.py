@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from budwood.chat.templates import ChatTemplates, Span
+from budwood.chat.templates import ChatTemplates
 
 
 class ChatTokenizer(Protocol):
@@ -10,17 +10,19 @@ class ChatTokenizer(Protocol):
 
     templates: ChatTemplates
     eos_token_id: int | None
-    end_token_ids: frozenset[int]
 
     @property
-    def special_token_ids(self) -> frozenset[int]:
-        """The tokens that are no part of a text."""
+    def stop_token_ids(self) -> frozenset[int]:
+        """The tokens at which generation ends."""
 
-    def encode(self, text: str, special: bool = True) -> list[int]:
-        """The ids of `text`. `special` adds the tokenizer's own tokens."""
+    def encode(self, text: str, special: bool = True, *, limit: int | None = None) -> list[int]:
+        """The ids of `text`, or more than `limit` of them."""
 
-    def encode_with_offsets(self, text: str, special: bool = True) -> tuple[list[int], list[Span]]:
-        """The ids, and each one's span of characters."""
+    def encode_prompt(self, rendered: str, *, limit: int | None = None) -> list[int]:
+        """The ids of a rendered conversation."""
+
+    def encode_after(self, before: str, text: str, *, limit: int | None = None) -> list[int]:
+        """The ids with which a model would write `text` after the ids of `before`."""
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds in the middle of a text."""

@@ -1,41 +1,49 @@
 """What `generate` and `chat` share: their options, and printing an answer as it comes."""
 
 import io
+import shutil
 import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from budwood.cli.options import Engine
-from budwood.terminal import printable
+from budwood.cli.options import Engine, Prompting
+from budwood.terminal import WordWrapper, printable
 
 if TYPE_CHECKING:
     from budwood.generation import LLM, Completion, Update
 
 Adapter = Annotated[str | None, typer.Option(help="A PEFT adapter's folder.")]
-System = Annotated[str | None, typer.Option(help="A system message.")]
 Seed = Annotated[int | None, typer.Option(help="Fixes the sampled tokens.")]
 
 
-def load(model: str, adapter: str | None, engine: Engine) -> "LLM":
+def load(
+    model: str, adapter: str | None, engine: Engine, prompting: Prompting, kv_memory: int | None
+) -> "LLM":
     """Load the model, and the adapter under its own path as its name."""
-    from budwood.generation import LLM
+    from budwood.generation import LLM, SchedulerLimits
 
-    return LLM(model, adapters=None if adapter is None else {adapter: adapter}, **vars(engine))
+    adapters, limits = (
+        {adapter: adapter} if adapter else None,
+        SchedulerLimits(kv_bytes=kv_memory and kv_memory << 20),
+    )
+    return LLM(model, adapters=adapters, limits=limits, **vars(engine), **prompting.settings())
 
 
-def print_answer(updates: Iterable["Update"], shown: list[str]) -> "Completion":
+def print_answer(updates: Iterable["Update"], shown: list[str], wrap: bool = False) -> "Completion":
     """Print each piece at once, and add it to `shown`, which survives Ctrl-C. A pipe gets exact UTF-8."""
     terminal = sys.stdout.isatty()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding=None if terminal else "utf-8", errors="backslashreplace")
+    wrapper = WordWrapper(shutil.get_terminal_size().columns) if wrap and terminal else None
     try:
         for update in updates:
             shown.append(update.text)
-            print(printable(update.text, multiline=True) if terminal else update.text, end="", flush=True)
+            text = printable(update.text, multiline=True) if terminal else update.text
+            print(wrapper.push(text) if wrapper else text, end="", flush=True)
     finally:
-        print(flush=True)
+        print(wrapper.finish() if wrapper else "", flush=True)
     assert update.completion
     return update.completion
 

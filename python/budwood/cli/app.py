@@ -1,10 +1,15 @@
 """The command table, and the one place where errors become messages."""
 
+import inspect
+import io
 import os
 import sys
+import warnings
+from typing import Annotated
 
 import typer
 
+from budwood import __version__
 from budwood.cli import batch, bench, chat, eval, finetune, generate, info, lora, serve
 from budwood.cli.groups import with_groups
 from budwood.errors import BudwoodError
@@ -22,10 +27,37 @@ app = typer.Typer(
 for module in (generate, chat, finetune, eval, serve, batch, bench, info):
     app.command(module.__name__.rpartition(".")[2])(with_groups(module.command))
 app.add_typer(lora.command, name="lora")
+for group in (app, lora.command):  # or a list of commands would cut each sentence at the terminal's width
+    for command in group.registered_commands:
+        command.short_help = " ".join((inspect.getdoc(command.callback) or "").partition("\n\n")[0].split())
+app.registered_groups[0].short_help = lora.command.info.help
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"budwood {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    pass
+
+
+def _print_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"warning: {printable(str(message))}", file=sys.stderr)
 
 
 def main() -> None:
     """Run the command line. A user's mistake ends in a message and status 1, not a traceback."""
+    warnings.showwarning = _print_warning
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="budwood")
     except BrokenPipeError:
@@ -33,4 +65,6 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
     except (BudwoodError, OSError) as error:
-        sys.exit(f"error: {printable(str(error), multiline=True)}")
+        sys.exit(f"error: {printable(str(error))}")
+    except MemoryError as error:
+        sys.exit(f"error: out of memory ({error or 'size unknown'}); free some, or use smaller inputs")

@@ -12,7 +12,7 @@ from budwood.errors import InvalidArgumentError
 
 def command(
     model: options.Model,
-    input: Annotated[Path, Option(help="JSON Lines: each row has `prompt` or `messages`, and any settings.")],
+    input: Annotated[str, Option(help="A table whose rows have `prompt` or `messages`, and any settings.")],
     output: Annotated[Path, Option(help="Gets a line for each row. An unfinished file is continued.")],
     adapter: Annotated[
         list[str] | None,
@@ -24,7 +24,11 @@ def command(
     keep: Annotated[list[str] | None, Option(help="A field to copy to the output; may be repeated.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Discard what the output holds.")] = False,
     seed: Annotated[int, Option(help="Gives a seed to each row that has none.")] = 0,
+    strict: Annotated[bool, Option("--strict", help="End with status 1 if any row has an error.")] = False,
+    format: options.Format = "auto",
+    prompt_column: Annotated[str | None, Option(help="The column of messages to the model.")] = None,
     *,
+    prompting: options.Prompting,
     sampling: options.Sampling,
     form: options.Output,
     capacity: serving_options.Capacity,
@@ -43,9 +47,9 @@ def command(
     unnamed = [name for name, text in zip(adapters, adapter or (), strict=True) if "=" not in text]
     if len(unnamed) > 1:
         raise InvalidArgumentError("only one adapter can be the default; give the others as NAME=PATH")
-    protect_inputs(output, [form.json_schema] if form.json_schema else [])
+    protect_inputs(output, form.files)
     try:
-        run_batch(
+        summary = run_batch(
             model,
             input,
             output,
@@ -56,8 +60,13 @@ def command(
             overwrite=overwrite,
             limits=capacity.limits(),
             progress=True,
+            format=format,
+            prompt_column=prompt_column,
+            **prompting.settings(),
             **vars(engine),
         )
     except KeyboardInterrupt:
         print("stopped; run the same command again, without --overwrite, to go on", file=sys.stderr)
         raise Exit(130) from None
+    if strict and summary.errors:
+        raise Exit(1)

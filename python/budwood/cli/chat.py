@@ -12,39 +12,44 @@ from budwood.terminal import printable
 if TYPE_CHECKING:
     from budwood.generation import LLM, GenerateConfig
 
-_HELP = "Ctrl-C stops an answer. End a line with \\ to go on. /reset starts over; /exit or Ctrl-D leaves."
+_HELP = (
+    "Ctrl-C stops an answer. End a line with \\ to go on. /system TEXT sets the system prompt.\n"
+    "/reset starts over; /exit or Ctrl-D leaves."
+)
 _ANSWER_ROOM = 256  # tokens that the history leaves free, unless --max-tokens says otherwise
 
 
 def command(
     model: options.Model,
     adapter: answering.Adapter = None,
-    system: answering.System = None,
     seed: answering.Seed = None,
     *,
+    prompting: options.Prompting,
     sampling: options.Sampling,
+    output: options.Output,
     engine: options.Engine,
+    kv_memory: options.KvMemory = None,
 ) -> None:
     """Talk with a model. Ctrl-C stops the current answer; Ctrl-D leaves.
 
     Example: budwood chat --model HuggingFaceTB/SmolLM2-135M-Instruct
     """
-    llm = answering.load(model, adapter, engine)
-    if not llm.tokenizer.has_chat_template:
+    llm = answering.load(model, adapter, engine, prompting, kv_memory)
+    if not llm.tokenizer_for(adapter).has_chat_template:
         raise UnsupportedError(
             f"{model} has no chat template; use an instruction-tuned model, or `budwood generate`"
         )
-    config = sampling.config(seed=seed)
+    config = sampling.config(seed=seed, **output.settings())
     llm.stream([0], config).close()  # a bad setting is refused now, not at every turn
-    _converse(_Conversation(llm, config, adapter, system))
+    _converse(_Conversation(llm, config, adapter))
 
 
 class _Conversation:
-    def __init__(self, llm: "LLM", config: "GenerateConfig", adapter: str | None, system: str | None) -> None:
+    def __init__(self, llm: "LLM", config: "GenerateConfig", adapter: str | None) -> None:
         self._llm = llm
         self._config = config
         self._adapter = adapter
-        self._system = [] if system is None else [{"role": "system", "content": system}]
+        self.system = llm.tokenizer_for(adapter).templates.format.system
         self.turns: list[dict[str, str]] = []
 
     def answer(self, question: str) -> None:
@@ -52,7 +57,11 @@ class _Conversation:
         turns = [*self.turns, {"role": "user", "content": question}]
         context = self._llm.model.context_length
         room = min(self._config.max_tokens or _ANSWER_ROOM, context // 2)
-        while len(prompt := self._llm.encode_chat(self._system + turns)) + room > context and len(turns) > 1:
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        while (
+            len(prompt := self._llm.encode_chat(system + turns, None, self._adapter)) + room > context
+            and len(turns) > 1
+        ):
             del turns[:2]
         updates = self._llm.stream(prompt, self._config, adapter=self._adapter)
         if forgotten := (len(self.turns) + 1 - len(turns)) // 2:
@@ -60,7 +69,7 @@ class _Conversation:
         shown: list[str] = []
         try:
             with contextlib.closing(updates):
-                _note(f"[{answering.speed_report(answering.print_answer(updates, shown))}]")
+                _note(f"[{answering.speed_report(answering.print_answer(updates, shown, wrap=True))}]")
         finally:
             if shown:
                 self.turns = [*turns, {"role": "assistant", "content": "".join(shown)}]
@@ -80,6 +89,13 @@ def _converse(conversation: _Conversation) -> None:
             if message == "/reset":
                 conversation.turns.clear()
                 _note("[starting over]")
+            elif message.split()[:1] == ["/system"]:
+                conversation.system = message.removeprefix("/system").strip() or conversation.system
+                _note(
+                    f"[system prompt: {conversation.system}]"
+                    if conversation.system
+                    else "[no system prompt is set]"
+                )
             elif message == "/help":
                 _note(_HELP)
             elif message:

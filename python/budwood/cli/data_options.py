@@ -5,14 +5,14 @@ from typing import Annotated, Literal
 
 from typer import Option
 
+from budwood.cli.options import Format
+
 
 @dataclass(frozen=True)
 class Rows:
     """How a file's rows become sequences."""
 
-    format: Annotated[
-        Literal["auto", "jsonl", "json", "csv", "tsv", "text"], Option(help="The data file's format.")
-    ] = "auto"
+    format: Format = "auto"
     sample_by: Annotated[Literal["line", "paragraph"], Option(help="What makes one row of plain text.")] = (
         "line"
     )

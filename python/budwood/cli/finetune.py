@@ -15,14 +15,21 @@ from budwood.terminal import printable
 def command(
     context: typer.Context,
     model: options.Model,
-    data: Annotated[Path, Option(help="A file of rows, or a folder with train and valid files.")],
+    data: Annotated[
+        str, Option(help="A file of rows, or a folder or hub data set with train and valid files.")
+    ],
     out: Annotated[Path | None, Option(help="The folder for the result, metrics and checkpoint.")] = None,
-    valid: Annotated[Path | None, Option(help="A file of validation rows.")] = None,
+    valid: Annotated[str | None, Option(help="A file of validation rows.")] = None,
+    valid_fraction: Annotated[
+        float | None, Option(help="The share of the rows to hold out for validation.")
+    ] = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Check the data, show a row and its loss tokens, and stop.")
     ] = False,
     *,
     rows: Rows,
+    prompting: options.Prompting,
+    objective: Annotated[Literal["sft"], Option(help="What training optimises.")] = "sft",
     rank: Annotated[int | None, Option(help="LoRA's rank.  [default: 8]")] = None,
     alpha: Annotated[float | None, Option(help="LoRA's alpha.  [default: twice the rank]")] = None,
     dropout: Annotated[float, Option(help="Dropout on LoRA's input.")] = 0.0,
@@ -44,6 +51,7 @@ def command(
         float | None, Option(help="Passes over the data.  [default: 1; up to 10, to reach 100 steps]")
     ] = None,
     steps: Annotated[int | None, Option(help="Updates to make, in place of --epochs.")] = None,
+    max_minutes: Annotated[float | None, Option(help="Choose as many steps as fit this time.")] = None,
     schedule: Annotated[
         Literal["linear", "cosine", "constant"], Option(help="How the rate falls after warm-up.")
     ] = "linear",
@@ -75,8 +83,8 @@ def command(
     """Train a LoRA adapter, or a whole model, on your own data.
 
     Rows hold `text`, `prompt` and `completion`, `messages`, ShareGPT's `conversations` or Alpaca's
-    `instruction` and `output`, in JSONL, JSON, CSV, TSV or plain text. Under mpiexec, the ranks share each
-    batch.
+    `instruction` and `output`, in JSONL, JSON, CSV, TSV, Parquet or plain text. Under mpiexec, the ranks
+    share each batch.
 
     \b
     Example: budwood finetune --model HuggingFaceTB/SmolLM2-135M-Instruct --data rows.jsonl --out adapter
@@ -86,6 +94,7 @@ def command(
     own = ("model", "data", "out", "valid", "dry_run")
     settings: dict[str, Any] = {name: value for name, value in context.params.items() if name not in own}
     settings["target_modules"] = ",".join(target_modules) if target_modules else None
+    settings |= prompting.settings()
     if dry_run:
         print(training.preview_data(model, data, valid=valid, **settings))
         return

@@ -212,7 +212,10 @@ def bake(
     strength: Annotated[float, typer.Option(help="How much of the change to add.")] = 1.0,
     prefix: Prefix = None,
     dtype: Annotated[
-        Literal["f32", "f16", "bf16"] | None, typer.Option(help="The type to store.  [default: the base's]")
+        Literal["f32", "f16", "bf16", "smallest"] | None,
+        typer.Option(
+            help="The type to store; smallest finds one that keeps the change.  [default: the base's]"
+        ),
     ] = None,
     overwrite: Overwrite = False,
     as_json: Json = False,

@@ -1,17 +1,31 @@
 """Options that several commands share. A group's fields are named as the Python keywords that they set."""
 
+import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
+from budwood.errors import InvalidArgumentError
+
 if TYPE_CHECKING:
     from budwood.generation import GenerateConfig
 
-Model = Annotated[str, Option("--model", "-m", help="A Hugging Face model's name, or its folder.")]
+Model = Annotated[
+    str,
+    Option("--model", "-m", help="A Hugging Face model's name, a model's folder, or an adapter's folder."),
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Kv = Annotated[Literal["f16", "f32"], Option(help="The KV cache's precision.")]
+KvMemory = Annotated[
+    int | None,
+    Option(min=1, metavar="MIB", help="Memory for the KV cache, taken as it is used.  [default: 1024]"),
+]
+Format = Annotated[
+    Literal["auto", "jsonl", "json", "csv", "tsv", "text"], Option(help="The data file's format.")
+]
 
 
 @dataclass(frozen=True)
@@ -36,6 +50,42 @@ class Engine(Compute):
         str | None,
         Option(help="Speculate with `lookup`, or with a smaller model. The answer stays the same."),
     ] = None
+
+
+@dataclass(frozen=True)
+class Prompting:
+    """What is added to each conversation. An adapter remembers what it was tuned with."""
+
+    system: Annotated[str | None, Option(help="The system prompt, where a conversation has none.")] = None
+    prompt_template: Annotated[
+        str | None, Option(help='The user\'s message, with columns in braces, such as "Route this: {text}".')
+    ] = None
+    chat_template_kwargs: Annotated[
+        list[str] | None,
+        Option(
+            "--chat-template-kwargs",
+            "--template-var",
+            metavar="NAME=VALUE",
+            help="A variable of the chat template, such as enable_thinking=false, or a JSON object of them.",
+        ),
+    ] = None
+
+    def settings(self) -> dict[str, Any]:
+        """The keywords of `LLM`, `run_batch` and `DataConfig`."""
+        from budwood.io.text import parse_json
+
+        variables: dict[str, Any] = {}
+        for text in self.chat_template_kwargs or ():
+            name, equals, value = text.partition("=")
+            if text.lstrip().startswith("{"):
+                variables |= parse_json(text, "--chat-template-kwargs")
+            elif not equals:
+                raise InvalidArgumentError(f"--chat-template-kwargs takes NAME=VALUE, not {text!r}")
+            else:
+                variables[name] = value
+                with suppress(ValueError):
+                    variables[name] = json.loads(value.lower() if value in ("True", "False") else value)
+        return vars(self) | {"chat_template_kwargs": variables or None}
 
 
 @dataclass(frozen=True)
@@ -68,9 +118,34 @@ class Output:
 
     stop: Annotated[list[str] | None, Option(help="End before this string; may be repeated.")] = None
     json_schema: Annotated[Path | None, Option(help="Answer in JSON that fits this schema file.")] = None
+    choices: Annotated[
+        list[str] | None, Option("--choice", "--choices", help="An answer that is allowed; may be repeated.")
+    ] = None
+    choices_file: Annotated[Path | None, Option(help="A file with an allowed answer on each line.")] = None
+    regex: Annotated[str | None, Option(help="Answer with a text that this regular expression matches.")] = (
+        None
+    )
+    grammar: Annotated[Path | None, Option(help="Answer by the Lark or GBNF grammar in this file.")] = None
+
+    @property
+    def files(self) -> list[Path]:
+        """Those that the options name."""
+        return [path for path in (self.json_schema, self.choices_file, self.grammar) if path]
 
     def settings(self) -> dict[str, Any]:
         """The keywords of `GenerateConfig`, with the files read."""
-        from budwood.io.text import read_json_object
+        from budwood.io.text import read_json_object, read_text
 
-        return vars(self) | {"json_schema": self.json_schema and read_json_object(self.json_schema)}
+        choices = self.choices or None
+        if self.choices_file:
+            choices = [
+                *(choices or ()),
+                *filter(None, map(str.strip, read_text(self.choices_file).splitlines())),
+            ]
+        return {
+            "stop": self.stop or None,
+            "json_schema": self.json_schema and read_json_object(self.json_schema),
+            "choices": choices,
+            "regex": self.regex,
+            "grammar": self.grammar and read_text(self.grammar),
+        }

@@ -29,7 +29,13 @@ def command(
         int, Option(min=1, help="Most tokens in one step; fewer keep streams smooth beside long prompts.")
     ] = 512,
     prefix_cache: Annotated[bool, Option(help="Reuse the work on prompts that begin alike.")] = True,
+    log_requests: Annotated[
+        bool, Option("--log-requests", help="Print a line for each request, without its text.")
+    ] = False,
     *,
+    prompting: options.Prompting,
+    sampling: options.Sampling,
+    output: options.Output,
     capacity: serving_options.Capacity,
     engine: options.Engine,
 ) -> None:
@@ -38,12 +44,20 @@ def command(
     Example: budwood serve --model HuggingFaceTB/SmolLM2-135M-Instruct --adapter sql=adapters/sql
     """
     from budwood.generation import LLM
-    from budwood.server.http.listener import bind, check_setup, serve_on
+    from budwood.server.http.listener import bind, serve_on
+    from budwood.server.http.settings import HttpSettings
 
-    check_setup(api_key)
+    settings, defaults = HttpSettings(api_key, log_requests), sampling.config(**output.settings())
     adapters = serving_options.named_adapters(adapter)
     limits = capacity.limits(max_queued=max_queued, max_step_tokens=max_step_tokens)
     with bind(host, port) as listener:
-        llm = LLM(model, adapters=adapters, prefix_cache=prefix_cache, limits=limits, **vars(engine))
+        llm = LLM(
+            model,
+            adapters=adapters,
+            prefix_cache=prefix_cache,
+            limits=limits,
+            **vars(engine),
+            **prompting.settings(),
+        )
         gc.freeze()  # or each full collection would walk the libraries' objects while every stream waits
-        serve_on(listener, llm, name or model, api_key)
+        serve_on(listener, llm, name or model, settings, defaults)

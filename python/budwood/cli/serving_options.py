@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from budwood.cli.options import KvMemory
 from budwood.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
@@ -21,10 +22,7 @@ class Capacity:
         int | None,
         Option(min=2, help="Most tokens of a prompt and its answer.  [default: the model's context]"),
     ] = None
-    kv_memory: Annotated[
-        int | None,
-        Option(min=1, metavar="MIB", help="Memory for the KV cache, taken as it is used.  [default: 1024]"),
-    ] = None
+    kv_memory: KvMemory = None
 
     def limits(self, **others: int) -> "SchedulerLimits":
         """These options, with further limits."""

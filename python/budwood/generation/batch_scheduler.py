@@ -9,7 +9,8 @@ from typing import Literal
 
 from budwood.checks import instance_or_default, refusal, whole_number
 from budwood.errors import QueueFullError, StateError
-from budwood.generation.config import GenerateConfig, Prompt, model_defaults, with_defaults
+from budwood.generation.config import GenerateConfig, Prompt, with_defaults
+from budwood.generation.defaults import ModelDefaults, model_defaults
 from budwood.generation.engine.executor import Executor
 from budwood.generation.engine.input_processor import InputProcessor, LengthLimit
 from budwood.generation.engine.interrupts import DeferredInterrupt
@@ -62,7 +63,7 @@ class BatchScheduler:
         threads: int | None = None,
         tokenizer: Tokenizer | None = None,
         defaults: GenerateConfig | None = None,
-        adapters: Mapping[str, BoundAdapter] | None = None,
+        adapters: Mapping[str | None, BoundAdapter] | None = None,
     ) -> None:
         self.limits = limits = instance_or_default("limits", limits, SchedulerLimits)
         speculation = instance_or_default("speculation", speculation, SpeculativeConfig)
@@ -84,9 +85,13 @@ class BatchScheduler:
             proposer = ModelDrafter(speculation, self._runners[1], model, limits.max_step_tokens)
 
         limit = _length_limit(model, limits, runner.page_counts()[0])
-        defaults = with_defaults(defaults or model_defaults(model, tokenizer), None)
+        own = (
+            ModelDefaults(with_defaults(defaults, None))
+            if defaults
+            else model_defaults(model, bool(tokenizer))
+        )
         adapters = {} if adapters is None else adapters
-        self.inputs = InputProcessor(model.vocab_size, limit, tokenizer, defaults, adapters)
+        self.inputs = InputProcessor(model.vocab_size, limit, tokenizer, own, adapters)
         self._scheduler = Scheduler(runner, proposer, limits)
         self._executor = Executor(self._scheduler)
 

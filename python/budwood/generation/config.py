@@ -2,7 +2,6 @@
 
 import dataclasses
 import difflib
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -10,11 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from budwood.checks import real_number, whole_number
 from budwood.errors import DTypeError, InvalidArgumentError
-from budwood.models.causal_lm import CausalLM
-from budwood.models.config import generation_defaults, read_end_tokens
-from budwood.models.tokenizer import Tokenizer
 
 Prompt: TypeAlias = str | Sequence[int]
 Logits: TypeAlias = NDArray[np.float32]
@@ -63,8 +58,8 @@ class GenerateConfig:
     """The settings of one request. They are checked, and copied, when the request is submitted.
 
     A field left at None takes its value from `strategy`, then from the model's `generation_config.json`,
-    and otherwise has no effect. Logits pass through the bias, the penalties, the processors, the schema,
-    the temperature, top-k, top-p and min-p, in that order.
+    and otherwise has no effect. Logits pass through the biases, the penalties, the bans, the processors, the
+    constraint, the temperature, top-k, top-p and min-p, in that order.
 
     Attributes:
         max_tokens: Most new tokens; by default the remaining context. 0 only scores the prompt.
@@ -78,7 +73,15 @@ class GenerateConfig:
         frequency_penalty: The same, once for each time that it was generated.
         logit_bias: Added to the logits of these token ids; -inf bans a token.
         logits_processors: Your own functions of the tokens and the logits.
+        min_tokens: Nothing ends the text before so many new tokens.
+        suppress_tokens, begin_suppress_tokens: Token ids that are banned everywhere, or as the first.
+        bad_words_ids: Runs of token ids that are never completed.
+        sequence_bias: Pairs of a run of token ids and what to add to the logit that would complete it.
+        no_repeat_ngram_size: No run of so many tokens occurs twice.
         json_schema: Allow only JSON that fits this schema.
+        choices: Allow only one of these texts.
+        regex: Allow only a text that this regular expression matches as a whole.
+        grammar: Allow only what this grammar, in Lark's notation or in GBNF, derives.
         seed: Fixes the tokens; by default a fresh one from the operating system.
         n: Samples, which share the work on the prompt.
         stop: Strings that end the text and are left out of it.
@@ -111,8 +114,18 @@ class GenerateConfig:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     prompt_logits: bool | None = None
+    choices: Sequence[str] | None = None
+    regex: str | None = None
+    grammar: str | None = None
+    min_tokens: int | None = None
+    suppress_tokens: Sequence[int] | None = None
+    begin_suppress_tokens: Sequence[int] | None = None
+    bad_words_ids: Sequence[Sequence[int]] | None = None
+    sequence_bias: Sequence[tuple[Sequence[int], float]] | None = None
+    no_repeat_ngram_size: int | None = None
 
 
+CONSTRAINTS = ("json_schema", "choices", "regex", "grammar")
 _FIELDS = [field.name for field in dataclasses.fields(GenerateConfig)]
 
 
@@ -130,7 +143,10 @@ def with_settings(config: GenerateConfig | None, settings: Mapping[str, Any]) ->
 
 def with_defaults(config: GenerateConfig | None, defaults: GenerateConfig | None) -> GenerateConfig:
     """A copy of `config` whose unset fields come from its strategy, then from `defaults`."""
-    return GenerateConfig(**_given(defaults) | _given(config))
+    own, inherited = _given(config), _given(defaults)
+    if own.keys() & CONSTRAINTS:
+        inherited = {name: value for name, value in inherited.items() if name not in CONSTRAINTS}
+    return GenerateConfig(**inherited | own)
 
 
 def single_sample(config: GenerateConfig | None, settings: Mapping[str, Any], hint: str) -> GenerateConfig:
@@ -139,28 +155,6 @@ def single_sample(config: GenerateConfig | None, settings: Mapping[str, Any], hi
     if config.n not in (None, 1):
         raise InvalidArgumentError(f"this call returns one result, so n cannot be {config.n!r}; {hint}")
     return config
-
-
-def model_defaults(model: object, tokenizer: Tokenizer | None) -> GenerateConfig:
-    """What a loaded model's files say; nothing for a user's own model."""
-    if not isinstance(model, CausalLM):
-        return GenerateConfig()
-    saved = generation_defaults(model.folder)
-    defaults = GenerateConfig()
-
-    def source(name: str) -> str:
-        return f"{name} in the generation config of {model.folder}"
-
-    if saved.get("do_sample"):
-        defaults.temperature = real_number(source("temperature"), saved.get("temperature", 1), least=0)
-    if "top_k" in saved:  # some authors write -1 for no limit
-        defaults.top_k = max(0, whole_number(source("top_k"), saved["top_k"], least=-1))
-    for name, most in (("top_p", 1), ("min_p", 1), ("repetition_penalty", math.inf)):
-        if name in saved:
-            setattr(defaults, name, real_number(source(name), saved[name], 0, most))
-    if tokenizer is None:  # which would know these end tokens, and its own
-        defaults.eos_token_id = [token for token in read_end_tokens(model.folder) if token < model.vocab_size]
-    return defaults
 
 
 def _given(config: GenerateConfig | None) -> dict[str, Any]:

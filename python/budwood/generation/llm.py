@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import math
 import numbers
 import os
 import sys
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, cast, overload
 
+from budwood.chat.prompt_format import PromptFormat
 from budwood.checks import instance_or_default, refusal, whole_number
 from budwood.errors import DownloadError, InvalidArgumentError, NotFoundError
 from budwood.generation.batch_scheduler import BatchScheduler
@@ -18,6 +20,7 @@ from budwood.generation.engine.runner import AutoregressiveModel, BoundAdapter, 
 from budwood.generation.loop import EngineLoop
 from budwood.generation.results import Completion, SchedulerStats, Update
 from budwood.generation.speculation.drafters import SpeculativeConfig
+from budwood.io.hub import find_model_and_adapter
 from budwood.models import CausalLM, load_model_and_tokenizer, load_tokenizer
 from budwood.models.loading.weights import WeightFormat
 from budwood.models.tokenizer import Messages, Tokenizer
@@ -32,17 +35,20 @@ class LLM:
     The methods that generate take a `GenerateConfig`, or its fields as keywords, or both.
 
     Args:
-        model: A Hugging Face model's name, or its folder.
+        model: A Hugging Face model's name, or its folder. An adapter's runs on the base that it names.
         weights: How to hold the weights; "auto" keeps them as stored.
         adapters: PEFT folders to load, by the names that requests will use.
         draft: To speculate with: "lookup", or a smaller model with the same tokenizer (a name, a folder, an
             `LLM` or an `AutoregressiveModel`).
+        system, prompt_template, chat_template_kwargs: In place of those that the model or an adapter was
+            tuned with. An empty text removes one.
         limits: Bounds on work and memory. A call may hold more prompts than `max_queued`.
         kv, speculation, prefix_cache, threads: As for a `BatchScheduler`.
 
     Attributes:
         model: The `CausalLM`.
         tokenizer: Its `Tokenizer`.
+        default_adapter: The adapter that `model` named, which serves the requests that name none.
     """
 
     def __init__(
@@ -57,16 +63,27 @@ class LLM:
         prefix_cache: bool = True,
         threads: int | None = None,
         limits: SchedulerLimits | None = None,
+        system: str | None = None,
+        prompt_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(adapters, Mapping | None):
             raise refusal("adapters", 'a mapping such as {"name": folder}', adapters)
         self._limits = instance_or_default("limits", limits, SchedulerLimits)
         check_kv(kv)
         self._threads = None if threads is None else whole_number("threads", threads, least=1)
+        self._prompting = system, prompt_template, chat_template_kwargs
+        PromptFormat().updated(*self._prompting)
+        base, self.default_adapter = find_model_and_adapter(model)
+        self._adapters: dict[str | None, BoundAdapter] = {}
         with thread_limit(self._threads):
-            self.model, self.tokenizer = load_model_and_tokenizer(model, weights)
-            draft_model = _load_draft(draft, weights, self.tokenizer)
-        self._adapters: dict[str, BoundAdapter] = {}
+            self.model, self._base_tokenizer = load_model_and_tokenizer(base, weights)
+            draft_model = _load_draft(draft, weights, self._base_tokenizer)
+        if self.default_adapter:
+            self._adapters[None] = self._bind(self.default_adapter)
+        self.tokenizer = (
+            self._adapters[None].tokenizer if self._adapters else self._prompted(self._base_tokenizer)
+        )
         for name, path in (adapters or {}).items():
             self.load_adapter(name, path)
         self._new_scheduler = functools.partial(
@@ -85,14 +102,13 @@ class LLM:
     @property
     def adapters(self) -> tuple[str, ...]:
         """The names of the loaded adapters."""
-        return tuple(self._adapters)
+        return tuple(filter(None, list(self._adapters)))
 
     def load_adapter(self, name: str, path: _Path) -> None:
         """Load a PEFT adapter under a name, in place of any that had it. Requests may be running."""
         if not isinstance(name, str) or not name:
             raise refusal("an adapter's name", "a string that is not empty", name)
-        with thread_limit(self._threads):
-            self._adapters[name] = _bind_adapter(self.model, path)
+        self._adapters[name] = self._bind(path)
 
     def unload_adapter(self, name: str) -> None:
         """Forget an adapter. Requests that were submitted with it keep it until they end."""
@@ -122,18 +138,58 @@ class LLM:
         config = with_settings(config, settings)
         return self._loop.submit(zip(prompts, adapters, strict=True), config, stream=False).result()
 
+    @overload
+    def chat(
+        self, messages: Messages, config: GenerateConfig | None = None, **options: Any
+    ) -> Completion: ...
+    @overload
+    def chat(
+        self, messages: Sequence[Messages], config: GenerateConfig | None = None, **options: Any
+    ) -> list[Completion]: ...
     def chat(
         self,
-        messages: Messages,
+        messages: Any,
         config: GenerateConfig | None = None,
         *,
         adapter: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **settings: Any,
-    ) -> Completion:
-        """The assistant's next turn after messages such as {"role": "user", "content": "Hello"}."""
+    ) -> Completion | list[Completion]:
+        """The assistant's next turn after messages such as {"role": "user", "content": "Hello"}.
+
+        A list of conversations is answered together, and gives a list.
+        """
         config = single_sample(config, settings, "use generate([llm.encode_chat(messages)], n=...)")
-        return self.generate([self.encode_chat(messages, chat_template_kwargs)], config, adapter=adapter)[0]
+        many = isinstance(messages, list | tuple) and any(isinstance(m, list | tuple) for m in messages[:1])
+        prompts = [
+            self.encode_chat(each, chat_template_kwargs, adapter)
+            for each in (messages if many else [messages])
+        ]
+        results = self.generate(prompts, config, adapter=adapter)
+        return results if many else results[0]
+
+    def score(
+        self, prompt: Prompt | Messages, continuations: Iterable[Prompt], *, adapter: str | None = None
+    ) -> list[float]:
+        """Each continuation's summed log-probability after a prompt or messages, which are computed once."""
+        if isinstance(continuations, str):
+            raise refusal("continuations", "a list of strings, or of lists of token ids", continuations)
+        tokenizer, given = self.tokenizer_for(adapter), cast("Any", prompt)
+        before = (
+            tokenizer.render_chat(given) if _is_chat(prompt) else prompt if isinstance(prompt, str) else " "
+        )
+        limit = self.model.context_length
+        ids = [
+            tokenizer.encode_after(before, c, limit=limit) if isinstance(c, str) else c for c in continuations
+        ]
+        if not ids:
+            return []
+        tokens = tokenizer.encode_prompt(before, limit=limit) if _is_chat(prompt) else given
+        config = GenerateConfig(logprobs=0, ignore_eos=True, temperature=0, stop=())
+        request = self._loop.scheduler.inputs.make_request(tokens, config, adapter, False, ids)
+        return [
+            math.fsum(result.logprobs or ()) for result in self._loop.add([request], stream=False).result()
+        ]
 
     def stream(
         self,
@@ -148,11 +204,11 @@ class LLM:
 
         Closing the generator, or dropping it, stops the work.
         """
-        is_chat = isinstance(prompt, list | tuple) and any(isinstance(part, Mapping) for part in prompt[:1])
+        is_chat = _is_chat(prompt)
         if chat_template_kwargs and not is_chat:
             raise InvalidArgumentError("chat_template_kwargs needs a list of messages, not a plain prompt")
         given: Any = prompt
-        tokens = self.encode_chat(given, chat_template_kwargs) if is_chat else given
+        tokens = self.encode_chat(given, chat_template_kwargs, adapter) if is_chat else given
         return self._loop.submit([(tokens, adapter)], with_settings(config, settings), stream=True).updates()
 
     def logits(self, token_ids: Prompt, adapter: str | None = None) -> Logits:
@@ -162,7 +218,10 @@ class LLM:
         return result.prompt_scores.logits
 
     def encode_chat(
-        self, messages: Messages, chat_template_kwargs: Mapping[str, Any] | None = None
+        self,
+        messages: Messages,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        adapter: str | None = None,
     ) -> list[int]:
         """The prompt that `chat` would continue."""
         variables = {} if chat_template_kwargs is None else chat_template_kwargs
@@ -170,7 +229,14 @@ class LLM:
             isinstance(name, str) and name not in ("messages", "self") for name in variables
         ):
             raise refusal("chat_template_kwargs", "a mapping of the template's own variables", variables)
-        return self.tokenizer.encode_chat(messages, **variables)
+        tokenizer = self.tokenizer_for(adapter)
+        return tokenizer.encode_prompt(
+            tokenizer.render_chat(messages, **variables), limit=self.model.context_length
+        )
+
+    def tokenizer_for(self, adapter: str | None) -> Tokenizer:
+        """The tokenizer and the prompt format that requests for an adapter use."""
+        return self.tokenizer if adapter is None else find_adapter(self._adapters, adapter).tokenizer
 
     def scheduler(self, limits: SchedulerLimits | None = None) -> BatchScheduler:
         """A scheduler for you to step, with its own KV cache. It shares the weights and the adapters."""
@@ -183,6 +249,22 @@ class LLM:
     def clear_cache(self) -> None:
         """Forget all cached prefixes and return their memory."""
         self._loop.scheduler.clear_cache()
+
+    def _bind(self, path: _Path) -> BoundAdapter:
+        from budwood.models.adapters import adapter_digest, adapter_tokenizer, bind_adapter, load_for_model
+
+        with thread_limit(self._threads):
+            adapter = load_for_model(path, base=self.model.folder)
+            model, core = bind_adapter(self.model, adapter)
+        tokenizer = self._prompted(adapter_tokenizer(adapter, self._base_tokenizer))
+        return BoundAdapter(core, adapter_digest(adapter), model, tokenizer)
+
+    def _prompted(self, tokenizer: Tokenizer) -> Tokenizer:
+        return tokenizer.with_templates(format=tokenizer.templates.format.updated(*self._prompting))
+
+
+def _is_chat(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and any(isinstance(part, Mapping) for part in prompt[:1])
 
 
 def _prompt_list(prompts: Any) -> list[Any]:
@@ -217,10 +299,3 @@ def _load_draft(
             f'{tokenizer.vocab_size}, not all alike); choose a draft of the same family, or "lookup"'
         )
     return model
-
-
-def _bind_adapter(model: CausalLM, path: _Path) -> BoundAdapter:
-    from budwood.models.adapters import adapter_digest, build_adapter, load_for_model
-
-    adapter = load_for_model(path, base=model.folder)
-    return BoundAdapter(build_adapter(model, adapter), adapter_digest(adapter))

@@ -104,7 +104,10 @@ class EngineLoop:
     ) -> RequestHandle:
         """Check the prompts, each with its adapter's name, and queue all of them or none."""
         make = self.scheduler.inputs.make_request
-        requests = [make(prompt, config, adapter, stream) for prompt, adapter in prompts]
+        return self.add([make(prompt, config, adapter, stream) for prompt, adapter in prompts], stream=stream)
+
+    def add(self, requests: Sequence[Request], *, stream: bool) -> RequestHandle:
+        """Queue all of these requests from the scheduler's `inputs`, or none."""
         handle = RequestHandle(self, requests, stream)
         try:
             with DeferredInterrupt():

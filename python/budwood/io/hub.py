@@ -1,20 +1,27 @@
-"""Finding a model or an adapter: in a folder, then in the Hugging Face cache, then on the hub.
+"""Finding a model, an adapter or a data set: in a folder, then in the Hugging Face cache, then on the hub.
 
 huggingface_hub is slow to import and may connect even when told to use local files only. So the cache is
 read here, by its documented layout, and the library is imported only to download.
 """
 
+import contextlib
 import fnmatch
 import os
 import re
-from collections.abc import Collection
-from pathlib import Path
-from typing import NamedTuple
+import warnings
+from collections.abc import Collection, Iterator
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from budwood.errors import BudwoodError, DownloadError, InvalidArgumentError, NotFoundError, WriteError
+from budwood.io.atomic import write_json
 from budwood.io.checkpoint import INDEX_SUFFIX, WEIGHT_FILES, choose_weights, read_index
 from budwood.io.paths import StrPath, as_path
 from budwood.io.text import read_json_object
+
+if TYPE_CHECKING:
+    from huggingface_hub.errors import HfHubHTTPError
 
 _NAME = re.compile(r"(?!.*(--|\.\.))(\w([\w.-]{0,94}\w)?/)?\w([\w.-]{0,94}\w)?", re.ASCII)
 _REVISION = re.compile(r"(?!.*\.\.)\w[\w.+/-]{0,200}")
@@ -31,23 +38,33 @@ class _Kind(NamedTuple):
     tokenizers: tuple[tuple[str, ...], ...] = ()  # only the first set that a repository has is needed
 
 
-_MODEL = _Kind(
-    "model",
-    "config.json",
-    WEIGHT_FILES,
-    extras=(
-        "generation_config.json",
-        "tokenizer_config.json",
-        "special_tokens_map.json",
-        "added_tokens.json",
-        "chat_template.jinja",
-        "chat_template.json",
-        "additional_chat_templates/*.jinja",
-    ),
-    tokenizers=(("tokenizer.json",), ("vocab.json", "merges.txt"), ("tokenizer.model",)),
+_TOKENIZERS = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("tokenizer.model",))
+_TEMPLATES = ("chat_template.jinja", "chat_template.json")
+_EXTRAS = (
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    *_TEMPLATES,
+    "additional_chat_templates/*.jinja",
+    "budwood_*",
 )
+_MODEL = _Kind("model", "config.json", WEIGHT_FILES, _EXTRAS, _TOKENIZERS)
 _CONFIG = _Kind("model", "config.json", weights=())
-_ADAPTER = _Kind("adapter", "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin"))
+_ADAPTER = _Kind(
+    "adapter",
+    "adapter_config.json",
+    ("adapter_model.safetensors", "adapter_model.bin"),
+    _EXTRAS,
+    _TOKENIZERS[:1],
+)
+
+
+_DATASET = _Kind("data set", "", ())
+
+
+class _IsAdapterError(NotFoundError):
+    """A hub name that was taken for a model's is an adapter's."""
 
 
 def find_model(name_or_folder: StrPath, revision: str | None = None) -> Path:
@@ -67,6 +84,97 @@ def find_config(name_or_folder: StrPath, revision: str | None = None) -> Path:
 def find_adapter(name_or_path: StrPath, revision: str | None = None) -> Path:
     """An adapter's file or folder. A PEFT adapter on the hub is found as `find_model` finds a model."""
     return _find(name_or_path, revision, _ADAPTER)
+
+
+def find_model_and_adapter(name_or_folder: StrPath) -> tuple[StrPath, Path | None]:
+    """A model's name as it is, or for an adapter's, the base that its config names and its own folder."""
+    adapter = _as_adapter(name_or_folder)
+    if adapter is None:
+        return name_or_folder, None
+    config = read_json_object(adapter / _ADAPTER.config)
+    base, revision = config.get("base_model_name_or_path"), config.get("revision")
+    if not isinstance(base, str) or not base:
+        raise NotFoundError(
+            f"{name_or_folder} holds an adapter, not a model, and does not name its base; "
+            "name the base model, and it as the adapter"
+        )
+    # A relative path was written from somewhere above the adapter.
+    for folder in (Path(), *adapter.absolute().parents):
+        if os.path.exists(found := folder / base):  # noqa: PTH110
+            return found, adapter
+    return f"{base}@{revision}" if revision and "@" not in base else base, adapter
+
+
+def _as_adapter(given: StrPath) -> Path | None:
+    path = as_path(given)
+    if os.path.exists(path):  # noqa: PTH110
+        is_model = path.is_file() or choose_weights([item.name for item in path.iterdir()])
+        return path if not is_model and (path / _ADAPTER.config).is_file() else None
+    name, _, revision = os.fspath(given).partition("@")
+    if not (_NAME.fullmatch(name) and _cached_snapshot(_repository(name), revision or "main", _ADAPTER)):
+        try:
+            find_model(given)
+        except _IsAdapterError:
+            return find_adapter(given)
+        return None
+    return None if _cached_snapshot(_repository(name), revision or "main", _MODEL) else find_adapter(given)
+
+
+class HubDataset:
+    """A data set's files on the hub. `part` is the file or folder within it that was named, if any."""
+
+    def __init__(self, name: str, revision: str, part: str) -> None:
+        self.name, self.revision, self.part = name, revision, part
+        self._repository = _repository(name, "datasets")
+
+    @classmethod
+    def named(cls, given: StrPath, suffixes: Collection[str]) -> Self | None:
+        """The data set at owner/name[@revision][/part], unless that looks more like a path on disk."""
+        if not isinstance(given, str):
+            return None
+        text = given.removeprefix("hf://datasets/")
+        owner, name, part = (*text.split("/", 2), "", "")[:3]
+        name, _, revision = name.partition("@")
+        is_local = os.path.exists(owner) or PurePosixPath(name).suffix.lower() in suffixes  # noqa: PTH110
+        if not (name and _NAME.fullmatch(f"{owner}/{name}")) or (text == given and is_local):
+            return None
+        return cls(f"{owner}/{name}", _checked_revision(revision or "main"), part.strip("/"))
+
+    @property
+    def files(self) -> list[str]:
+        """The path of each file."""
+        return self._listing[1]
+
+    @property
+    def files_in_part(self) -> list[str]:
+        """Those within the folder that was named."""
+        return [file for file in self.files if file.startswith(self.part and f"{self.part}/")]
+
+    def fetch(self, file: str) -> Path:
+        """One file, from the cache if it is there."""
+        commit = self._listing[0]
+        if (cached := self._repository / "snapshots" / commit / file).is_file():
+            return cached
+        with _online(self.name, self.revision, _DATASET):
+            import huggingface_hub
+
+            options = {"repo_type": "dataset", "revision": commit, "cache_dir": self._repository.parent}
+            return Path(huggingface_hub.hf_hub_download(self.name, file, **options))  # type: ignore[call-overload]
+
+    @cached_property
+    def _listing(self) -> tuple[str, list[str]]:
+        """The commit and its files. Like a model, a data set stays at the commit that was first seen."""
+        note = _listing_path(Path(f"{self._repository.name}--{self.revision.replace('/', '--')}"))
+        with contextlib.suppress(BudwoodError, OSError, KeyError):
+            known = read_json_object(note)
+            return known["commit"], known["files"]
+        with _online(self.name, self.revision, _DATASET):
+            import huggingface_hub
+
+            info = huggingface_hub.HfApi().dataset_info(self.name, revision=self.revision, timeout=30)
+        commit, files = str(info.sha), sorted(sibling.rfilename for sibling in info.siblings or ())
+        _note(note, {"commit": commit, "files": files})
+        return commit, files
 
 
 def cache_folder() -> Path:
@@ -92,20 +200,26 @@ def _find(given: StrPath, revision: str | None, kind: _Kind) -> Path:
         raise NotFoundError(f"{given} does not exist, and is not the name of a hub {kind.noun}{hint}")
     if suffix and revision not in (None, suffix):
         raise InvalidArgumentError(f"{given} names another revision than {revision!r}")
-    revision = revision or suffix or "main"
+    revision, repository = _checked_revision(revision or suffix or "main"), _repository(name)
+    snapshot = _cached_snapshot(repository, revision, kind)
+    if not snapshot:
+        return _download(name, revision, repository, kind)
+    if lacking := _lacking(snapshot, kind):
+        try:
+            _download(name, snapshot.name, repository, kind)
+        except (DownloadError, NotFoundError, WriteError) as error:
+            warnings.warn(f"{name} is used as it is cached, without {lacking}: {error}", stacklevel=3)
+    return snapshot
+
+
+def _checked_revision(revision: str) -> str:
     if not _REVISION.fullmatch(revision):
         raise InvalidArgumentError(f"{revision!r} is not a branch, tag or commit")
+    return revision
 
-    repository = cache_folder() / f"models--{name.replace('/', '--')}"
-    snapshot = _cached_snapshot(repository, revision, kind)
-    if snapshot and _is_complete(snapshot, kind):
-        return snapshot
-    try:
-        return _download(name, revision, repository, kind)
-    except DownloadError:
-        if snapshot:  # it has the weights, and whoever needs a missing file will say so
-            return snapshot
-        raise
+
+def _repository(name: str, kind: str = "models") -> Path:
+    return cache_folder() / f"{kind}--{name.replace('/', '--')}"
 
 
 def _cached_snapshot(repository: Path, revision: str, kind: _Kind) -> Path | None:
@@ -123,15 +237,30 @@ def _cached_snapshot(repository: Path, revision: str, kind: _Kind) -> Path | Non
     return None
 
 
-def _is_complete(snapshot: Path, kind: _Kind) -> bool:
-    """Whether a snapshot has its small files too. Another program may have fetched the weights alone."""
+def _lacking(snapshot: Path, kind: _Kind) -> str | None:
+    """A small file that the hub may have and the snapshot lacks, if another program made it."""
     present = _files_in(snapshot)
-    try:
-        # Recent versions of the library leave the repository's list of files here.
-        listed = read_json_object(snapshot.parents[1] / "trees" / f"{snapshot.name}.json")["files"]
-        return present.issuperset(_small_files(listed, kind))
-    except (BudwoodError, OSError, KeyError, TypeError):
-        return not kind.tokenizers or any(map(present.issuperset, kind.tokenizers))
+    # Recent versions of the library keep a commit's list of files, but only after fetching a whole snapshot.
+    for listing in (snapshot.parents[1] / "trees" / f"{snapshot.name}.json", _listing_path(snapshot)):
+        with contextlib.suppress(BudwoodError, OSError, KeyError, TypeError):
+            wanted = _small_files(read_json_object(listing)["files"], kind)
+            return next((file for file in wanted if file not in present), None)
+    if not kind.tokenizers:
+        return None
+    if not any(map(present.issuperset, kind.tokenizers)):
+        return "any tokenizer"
+    config = snapshot / "tokenizer_config.json"
+    if present.isdisjoint(_TEMPLATES) and not (
+        config.is_file() and b'"chat_template"' in config.read_bytes()
+    ):
+        return "any chat template"
+    return None
+
+
+def _listing_path(snapshot: Path) -> Path:
+    """Where Budwood notes a commit's files: in huggingface_hub's folder for other programs."""
+    assets = as_path(os.environ.get("HF_ASSETS_CACHE") or cache_folder().parent / "assets")
+    return assets / "budwood" / "listings" / f"{snapshot.name}.json"
 
 
 def _files_in(folder: Path) -> set[str]:
@@ -158,7 +287,9 @@ def _small_files(listed: Collection[str], kind: _Kind) -> list[str]:
     ]
 
 
-def _download(name: str, revision: str, repository: Path, kind: _Kind) -> Path:
+@contextlib.contextmanager
+def _online(name: str, revision: str, kind: _Kind) -> Iterator[None]:
+    """Refuse to connect where that is forbidden, and explain whatever goes wrong in the block."""
     offline = os.environ.get("HF_HUB_OFFLINE") or os.environ.get("TRANSFORMERS_OFFLINE") or ""
     if offline.upper() in ("1", "ON", "YES", "TRUE"):
         variable = "HF_HUB_OFFLINE" if os.environ.get("HF_HUB_OFFLINE") else "TRANSFORMERS_OFFLINE"
@@ -166,15 +297,30 @@ def _download(name: str, revision: str, repository: Path, kind: _Kind) -> Path:
             f"{name} is not a folder, its revision {revision} is not fully cached, and {variable} forbids "
             "downloading; unset that variable"
         )
+    try:
+        yield
+    except BudwoodError:
+        raise
+    except Exception as error:  # the HTTP client's errors differ between versions, and share no other base
+        raise _explain(error, name, revision, kind) from error
 
-    import huggingface_hub
+
+def _note(path: Path, listing: dict[str, object]) -> None:
+    with contextlib.suppress(OSError):  # without the note, the hub is only asked again
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_json(path, listing)
+
+
+def _download(name: str, revision: str, repository: Path, kind: _Kind) -> Path:
 
     def fetch(file: str) -> Path:
         return Path(
             huggingface_hub.hf_hub_download(name, file, revision=revision, cache_dir=repository.parent)
         )
 
-    try:
+    with _online(name, revision, kind):
+        import huggingface_hub
+
         info = huggingface_hub.HfApi().model_info(name, revision=revision, timeout=30)
         listed = {sibling.rfilename for sibling in info.siblings or ()}
         weights = _weight_files(listed, kind)
@@ -188,16 +334,15 @@ def _download(name: str, revision: str, repository: Path, kind: _Kind) -> Path:
         for file in weights:
             for shard in _shards(fetch(file)):
                 fetch(shard)
-    except BudwoodError:
-        raise
-    except Exception as error:  # the HTTP client's errors differ between versions, and share no other base
-        raise _explain(error, name, revision, kind) from error
+    _note(_listing_path(snapshot), {"files": sorted(listed)})
     return snapshot
 
 
 def _unusable(name: str, listed: set[str], kind: _Kind) -> NotFoundError:
     if kind is _MODEL and _ADAPTER.config in listed:
-        return NotFoundError(f"{name} is an adapter, not a model; name its base model, and it as the adapter")
+        return _IsAdapterError(
+            f"{name} is an adapter, not a model; name its base model, and it as the adapter"
+        )
     if kind is _MODEL and any(file.endswith(".gguf") for file in listed):
         return NotFoundError(f"{name} has only GGUF weights; use the model's safetensors release")
     lacking = kind.config if kind.config not in listed else kind.weights[0]
@@ -218,7 +363,8 @@ def _explain(error: Exception, name: str, revision: str, kind: _Kind) -> Budwood
         return NotFoundError(f"{name} has no branch, tag or commit {revision!r}")
     if isinstance(error, errors.HfHubHTTPError):
         status = error.response.status_code
-        bad_token = "Invalid credentials" in error.response.headers.get("X-Error-Message", "")
+        reason = _reason(error)
+        bad_token = "Invalid credentials" in reason
         # The hub answers 401 for an absent repository, so as not to reveal which private ones exist.
         if status in (401, 404) and not bad_token:
             at = "" if revision == "main" else f" at revision {revision!r}"
@@ -229,7 +375,8 @@ def _explain(error: Exception, name: str, revision: str, kind: _Kind) -> Budwood
         hint = "try again later" if status == 429 or status >= 500 else f"check the name, and {log_in}"
         if status == 401:
             hint = f"the token is wrong or has expired; {log_in}"
-        return DownloadError(f"{name} is not a folder, and the hub answered HTTP {status} for it; {hint}")
+        answer = f"HTTP {status} ({reason})" if reason else f"HTTP {status}"
+        return DownloadError(f"{name} is not a folder, and the hub answered {answer} for it; {hint}")
     if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
         return WriteError(
             f"cannot store {name} in {cache_folder()}: {error.strerror}; set HF_HOME to use another folder"
@@ -239,3 +386,9 @@ def _explain(error: Exception, name: str, revision: str, kind: _Kind) -> Budwood
         f"{name} is not a folder, and could not be downloaded from {constants.ENDPOINT} ({cause}); check the "
         "connection and try again, which keeps the files already fetched"
     )
+
+
+def _reason(error: "HfHubHTTPError") -> str:
+    """What the server said of its refusal, in a header or in a body that is no web page."""
+    reason = error.response.headers.get("X-Error-Message") or error.server_message or ""
+    return "" if reason.lstrip().startswith("<") else " ".join(reason.split())[:300]

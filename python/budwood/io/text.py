@@ -53,16 +53,6 @@ def read_text(path: StrPath, *, max_characters: int = MAX_TEXT_CHARACTERS) -> st
     return "".join(chunks)
 
 
-def read_lines(path: StrPath, *, max_characters: int = MAX_JSON_CHARACTERS) -> Iterator[tuple[int, str]]:
-    """Each line's number, from 1, and its text without the line end. The limit is for one line."""
-    with open_text(path) as text:
-        for number, line in enumerate(iter(lambda: text.readline(max_characters + 1), ""), 1):
-            line = line.removesuffix("\n")
-            if len(line) > max_characters:
-                raise FormatError(f"{path}, line {number} is longer than {max_characters:,} characters")
-            yield number, line.removeprefix("\ufeff")  # `cat` leaves each file's mark behind
-
-
 def read_json_object(path: StrPath, *, max_characters: int = MAX_JSON_CHARACTERS) -> dict[str, Any]:
     """The object in a JSON file, such as a config; any other value is refused."""
     value = parse_json(read_text(path, max_characters=max_characters), str(path))
@@ -92,11 +82,6 @@ def parse_json(
         raise
     except ValueError:  # Python's limit on an integer's digits
         raise FormatError(f"{source} holds a number with thousands of digits") from None
-
-
-def describe_json_error(error: json.JSONDecodeError) -> str:
-    """The parser's message, without the place."""
-    return error.msg.removesuffix(" at")
 
 
 def detect_encoding(start: bytes) -> tuple[str, int]:

@@ -1,9 +1,7 @@
-from budwood.lora.adapter import Adapter as Adapter
-from budwood.lora.adapter import Problem as Problem
+from budwood.lora.adapter import Adapter as Adapter, Problem as Problem
 from budwood.lora.algebra.module import Module as Module
 from budwood.lora.formats.reading import load as load
-from budwood.lora.report.analysis import Report as Report
-from budwood.lora.report.analysis import analyze as analyze
+from budwood.lora.report.analysis import Report as Report, analyze as analyze
 from budwood.lora.tools.baking import bake as bake
 from budwood.lora.tools.checking import check as check
 from budwood.lora.tools.comparing import diff as diff

@@ -17,13 +17,14 @@ from budwood.lora.formats.config import contradictions
 from budwood.lora.formats.reading import load
 from budwood.lora.targets.base import open_base
 from budwood.lora.targets.prefixes import find_prefix
-from budwood.lora.text import some
-from budwood.models.causal_lm import CausalLM
+from budwood.models.base import PreTrainedModel
 from budwood.models.loading.weights import listing
+from budwood.models.replacing import OTHER_BASE, M, with_replacements
+from budwood.models.tokenizer import Tokenizer
 from budwood.nn.parameter import dense
 from budwood.tensors import Tensor, no_grad
 
-_OTHER_BASE = "use the base model that the adapter was trained on"
+_TABLE_OPTIONS = ("modules_to_save", "trainable_token_indices")
 _BAKE = "bake it into the model with `budwood lora bake`"
 
 
@@ -31,24 +32,20 @@ def load_for_model(path: Adapter | StrPath, base: StrPath | None = None) -> Adap
     """An adapter in memory, with its modules under transformers' paths.
 
     Whatever a model could not reproduce is refused by name. PEFT saves a copy of an adapted embedding or
-    head; given `base`, the model's folder, a copy that differs from the model is refused too.
+    head; given `base`, the model's folder, a copy that equals the model's is left out.
     """
     adapter = load(path, base=base)
-    adapter.require_usable("run")
+    _without_token_rows(adapter).require_usable("run")
     for reason in _reasons_to_refuse(adapter):
         raise UnsupportedError(f"cannot run {adapter.path}: {reason}")
     if adapter.convention == "peft":
         for problem in contradictions(adapter.config, list(adapter.modules.values())):
             if problem.severity == "error":
                 raise FormatError(f"cannot run {adapter.path}: {problem}")
-    if base is not None and (changed := _changed_copies(adapter, base)):
-        raise UnsupportedError(
-            f"cannot run {adapter.path}: it carries its own weights for {some(changed)} "
-            f"(`save_embedding_layers`), which differ from the model's; {_BAKE}"
-        )
-    modules = []
+    modules, unchanged = [], _unchanged_copies(adapter, base) if base else set()
     for module in adapter.modules.values():
-        arrays = {role: tensor.read() for role, tensor in module.without("base").tensors.items()}
+        module = module.without("base") if module.name in unchanged else module
+        arrays = {role: tensor.read() for role, tensor in module.tensors.items()}
         if not all(np.isfinite(array).all() for array in arrays.values()):
             raise FormatError(f"cannot run {adapter.path}: {module.name} holds NaN or infinite values")
         tensors = {role: LazyTensor.of(array) for role, array in arrays.items()}
@@ -56,7 +53,18 @@ def load_for_model(path: Adapter | StrPath, base: StrPath | None = None) -> Adap
     return adapter.with_modules(modules)
 
 
-def build_adapter(model: CausalLM, adapter: Adapter) -> _core.Adapter:
+def bind_adapter(model: M, adapter: Adapter) -> tuple[M, _core.Adapter]:
+    """The model, or a copy with the weights that the adapter replaces, and the low-rank changes."""
+    adapted, rest = with_replacements(model, adapter)
+    return adapted, build_adapter(adapted, rest) if rest.modules or adapted is model else _core.Adapter([])
+
+
+def adapter_tokenizer(adapter: Adapter, base: Tokenizer) -> Tokenizer:
+    """The tokenizer and the prompt format in an adapter's folder, or else the base's."""
+    return Tokenizer(adapter.folder, base) if adapter.folder else base
+
+
+def build_adapter(model: PreTrainedModel, adapter: Adapter) -> _core.Adapter:
     """Check an adapter, and put it in the kernels' form.
 
     The result fits only this model object, and DoRA only its present weights.
@@ -72,7 +80,7 @@ def build_adapter(model: CausalLM, adapter: Adapter) -> _core.Adapter:
     return _core.Adapter(sites)
 
 
-def check_adapter(model: CausalLM, adapter: Adapter) -> None:
+def check_adapter(model: PreTrainedModel, adapter: Adapter) -> None:
     """Raise unless each module has a layer in the model, fits its shape and is finite."""
     modules, layers = list(adapter.modules.values()), model.adaptable()
     if not modules:
@@ -80,7 +88,7 @@ def check_adapter(model: CausalLM, adapter: Adapter) -> None:
     if unmatched := [path for path in adapter.modules if path not in layers]:
         prefix = find_prefix(modules, layers, lambda module: module.name in layers)
         hint = (
-            f"they would fit {prefix.change()}" if prefix and prefix.matched == len(modules) else _OTHER_BASE
+            f"they would fit {prefix.change()}" if prefix and prefix.matched == len(modules) else OTHER_BASE
         )
         raise InvalidArgumentError(
             f"{len(modules) - len(unmatched)} of {len(modules)} adapter modules matched this model, which "
@@ -93,7 +101,7 @@ def check_adapter(model: CausalLM, adapter: Adapter) -> None:
         if not rank or shapes != [[rank, inputs], [outputs, rank], [outputs]][: len(shapes)]:
             raise ShapeError(
                 f"the adapter's {path} has factors of shapes {', '.join(map(str, shapes))}, but that layer "
-                f"has {inputs} inputs and {outputs} outputs; {_OTHER_BASE}"
+                f"has {inputs} inputs and {outputs} outputs; {OTHER_BASE}"
             )
         if not (np.isfinite(module.scale or 0) and all(np.isfinite(array).all() for array in arrays)):
             raise InvalidArgumentError(f"the adapter's {path} holds NaN or infinity; its training diverged")
@@ -101,12 +109,10 @@ def check_adapter(model: CausalLM, adapter: Adapter) -> None:
 
 def adapter_digest(adapter: Adapter) -> str:
     """A hash of all that an adapter does, whatever its file is called."""
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(repr([adapter.config.get(name) for name in _TABLE_OPTIONS]).encode())
     for path, module in sorted(adapter.modules.items()):
-        arrays = _arrays(module)
-        digest.update(repr((path, module.scale, arrays[0].shape, not module.is_dora)).encode())
-        for array in arrays:
-            digest.update(array.tobytes())
+        for role, tensor in sorted(module.tensors.items()):
+            digest.update(repr((path, module.scale, role, tensor.shape)).encode() + tensor.read().tobytes())
     return digest.hexdigest()
 
 
@@ -128,13 +134,8 @@ def _gain(layer: nn.Linear | nn.Embedding, down: Tensor, up: Tensor, magnitude: 
 
 def _reasons_to_refuse(adapter: Adapter) -> Iterator[str]:
     yield from (str(p) for p in adapter.problems if p.code in ("no-config", "unrecognised-keys"))
-    for module in adapter.modules.values():
-        if "set_weight" in module.tensors:
-            yield f"it replaces the whole of {module.name} (`modules_to_save`); {_BAKE}"
-        elif module.changes_bias:
-            option = "lora_bias" if "up_bias" in module.tensors else "bias"
-            yield f"it changes the bias of {module.name} (`{option}`); {_BAKE}"
-        elif module.algorithm != "lora":
+    for module in _without_token_rows(adapter).modules.values():
+        if module.algorithm not in ("lora", "replacement"):
             hint = "rewrite it with `budwood lora convert --to peft --expand`"
             yield f"{module.name} is of kind {module.kind}, not a linear layer's LoRA; {hint}"
         elif module.is_dora and module.magnitude_axis != module.embedding:
@@ -144,14 +145,21 @@ def _reasons_to_refuse(adapter: Adapter) -> Iterator[str]:
             yield f"the name {module.name} has lost its dots; {hint}"
 
 
-def _changed_copies(adapter: Adapter, base: StrPath) -> list[str]:
+def _without_token_rows(adapter: Adapter) -> Adapter:
+    """Single rows of a table can be judged only beside a model."""
+    modules = (module for module in adapter.modules.values() if module.algorithm != "trainable-tokens")
+    obstacles = tuple(obstacle for obstacle in adapter.obstacles if "trainable_token_indices" not in obstacle)
+    return replace(adapter.with_modules(modules), obstacles=obstacles)
+
+
+def _unchanged_copies(adapter: Adapter, base: StrPath) -> set[str]:
     if not (copies := [module for module in adapter.modules.values() if "base" in module.tensors]):
-        return []
-    changed = []
+        return set()
+    unchanged = set()
     for match in map(open_base(base).match, copies):
         if match.placements:
             saved, weight = match.module.tensors["base"].read(), match.weight()
             # The copy may have been rounded to bf16 on its way through training.
-            if saved.shape != weight.shape or not np.allclose(saved, weight, rtol=2**-7, atol=1e-6):
-                changed.append(match.module.name)
-    return changed
+            if saved.shape == weight.shape and np.allclose(saved, weight, rtol=2**-7, atol=1e-6):
+                unchanged.add(match.module.name)
+    return unchanged

@@ -1,7 +1,8 @@
 """What every model has, whatever its head: a config, and a body that gives hidden states."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from budwood import nn
 from budwood.models.config import Config
@@ -33,6 +34,11 @@ class PreTrainedModel(nn.Module):
         self.num_layers = num_layers
         self.context_length = context_length
         self.checkpointing = False
+
+    def with_config(self, config: Config) -> Self:
+        """A model of this architecture, with placeholders for its weights."""
+        architecture: Callable[..., Self] = type(self)
+        return architecture(config, self.folder)
 
     def hidden(self, batch: nn.Batch, cache: nn.KVCache | None = None) -> Tensor:
         """The body's output for `batch.logit_rows`, as [rows, width]."""

@@ -11,7 +11,10 @@ from budwood.io.text import read_json_object
 _MAX_COUNT = 2**31 - 1
 
 # Older checkpoints keep these in config.json.
-_GENERATION_KEYS = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "eos_token_id")
+_GENERATION_KEYS = (
+    *("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "eos_token_id"),
+    *("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "no_repeat_ngram_size"),
+)
 
 
 class Config(Mapping[str, Any]):

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import get_args
 
-from budwood.errors import InvalidArgumentError, NotFoundError, UnsupportedError
+from budwood.errors import InvalidArgumentError, NotFoundError, UnsupportedError, explain_memory
 from budwood.io.checkpoint import open_checkpoint
 from budwood.io.hub import find_model
 from budwood.models.architectures import build
@@ -60,5 +60,8 @@ def _load(folder: Path, weights: WeightFormat, trainable: bool) -> CausalLM:
             "load the original model with weights int8 or int4"
         )
     model = build(config, folder)
-    load_weights(model, open_checkpoint(folder), weights, trainable)
+    checkpoint = open_checkpoint(folder)
+    size = sum(entry.nbytes for entry in checkpoint.entries.values()) >> 20
+    with explain_memory(f"loading {size:,} MiB of weights", "--weights int8 or int4 takes less"):
+        load_weights(model, checkpoint, weights, trainable)
     return model.eval()

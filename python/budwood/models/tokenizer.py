@@ -1,17 +1,22 @@
 """A model's tokenizer: text to ids and back, its special tokens and its chat templates."""
 
+import copy
+import dataclasses
+import filecmp
 import hashlib
 import json
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from budwood.chat.messages import Messages as Messages
+from budwood.chat.prompt_format import PromptFormat
 from budwood.chat.templates import ChatTemplates, Span
-from budwood.errors import DTypeError, InvalidArgumentError, OutOfRangeError
+from budwood.errors import BudwoodError, DTypeError, InvalidArgumentError, OutOfRangeError
 from budwood.io.hub import find_model
 from budwood.models.config import read_end_tokens
 from budwood.models.tokenizer_files import (
@@ -23,6 +28,10 @@ from budwood.models.tokenizer_files import (
 )
 
 _CANNOT_ENCODE = "the model's tokenizer cannot encode this text"
+_MARK = "\ue000"  # no vocabulary merges it with a neighbour
+_CONTEXT_CHARACTERS = 256  # of a text, that can decide how the next is split
+_UNSETTLED_TOKENS = 32  # at the end of a text's prefix, which may differ from the whole text's
+_MAX_TOKEN_CHARACTERS = 256  # on average; what lies beyond that is not looked at
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -57,22 +66,69 @@ class Tokenizer:
         chat_templates: Jinja sources by name; a lone template is called "default".
     """
 
-    def __init__(self, folder: Path) -> None:
+    chat_templates: dict[str, str]
+    templates: ChatTemplates
+
+    def __init__(self, folder: Path, base: "Tokenizer | None" = None) -> None:
+        """An adapter's folder takes from its `base` whatever it does not have itself."""
         settings = read_settings(folder)
         self.folder = folder
-        self.chat_templates = read_chat_templates(folder, settings)
-        named = read_named_tokens(folder, settings)
-        self.templates = ChatTemplates(self.chat_templates, named)
-        self._backend = read_backend(folder, settings, named.values())
+        self.chat_templates = read_chat_templates(folder, settings) or (base.chat_templates if base else {})
+        named = {**(base.templates.named_tokens if base else {}), **read_named_tokens(folder, settings)}
+        self.templates = ChatTemplates(
+            self.chat_templates, named, PromptFormat.load(folder, base.templates.format if base else None)
+        )
+        shares_backend = base and _has_vocabulary_of(folder, base.folder)
+        self._backend: Any = (
+            base._backend if base and shares_backend else read_backend(folder, settings, named.values())
+        )
         ids = {role: self.token_id(token) for role, token in named.items()}
-        ends = [token for token in (ids.get("eos_token"), *read_end_tokens(folder)) if token is not None]
+        inherited = (base.eos_token_id, *base.end_token_ids) if base else ()
+        ends = [
+            id_ for id_ in (ids.get("eos_token"), *read_end_tokens(folder), *inherited) if id_ is not None
+        ]
         self.bos_token_id: int | None = ids.get("bos_token")
         self.eos_token_id: int | None = ends[0] if ends else None
         self.end_token_ids: frozenset[int] = frozenset(ends)
 
-    def encode(self, text: str, special: bool = True) -> list[int]:
-        """The ids of `text`. `special` adds the tokenizer's own tokens, but never a second start token."""
+    def with_templates(self, **changes: Any) -> Self:
+        """The same tokens, with other values for fields of `templates`."""
+        changed = copy.copy(self)
+        changed.templates = dataclasses.replace(self.templates, **changes)
+        vars(changed).pop("stop_token_ids", None)
+        return changed
+
+    def encode(self, text: str, special: bool = True, *, limit: int | None = None) -> list[int]:
+        """The ids of `text`. `special` adds the tokenizer's own tokens, but never a second start token.
+
+        Of a text that is far beyond `limit` tokens, only the first `limit + 1` are worked out.
+        """
+        if limit is not None and isinstance(text, str):
+            length = 4 * (limit + _UNSETTLED_TOKENS) + 4096
+            while length < len(text):
+                ids = self.encode_batch([text[:length]], special)[0]
+                if len(ids) > limit + _UNSETTLED_TOKENS or length > _MAX_TOKEN_CHARACTERS * limit + (1 << 16):
+                    return ids[: limit + 1]
+                length *= 2
         return self.encode_batch([text], special)[0]
+
+    def encode_prompt(self, rendered: str, *, limit: int | None = None) -> list[int]:
+        """The ids of `render_chat`'s text. A template places the special tokens itself."""
+        return self.encode(rendered, not self.templates.format.chat_template, limit=limit)
+
+    def encode_after(self, before: str, text: str, *, limit: int | None = None) -> list[int]:
+        """The ids with which a model would write `text` after the ids of `before`.
+
+        They are those of the joined text, unless a token would straddle the join.
+        """
+        for lead in (before[-_CONTEXT_CHARACTERS:], "", _MARK):
+            start = self.encode(lead, False)
+            ids = self.encode(lead + text, False, limit=limit and limit + len(start))
+            # SentencePiece puts a space before a text that stands alone.
+            first = self.token_bytes(ids[0]) if ids and before and not lead else b""
+            if ids[: len(start)] == start and text[:64].encode()[: len(first)] == first[:64]:
+                return ids[len(start) :]
+        return self.encode(text, False, limit=limit)
 
     def encode_batch(self, texts: Iterable[str], special: bool = True) -> list[list[int]]:
         """`encode` for many texts, without the GIL."""
@@ -127,7 +183,18 @@ class Tokenizer:
         self, messages: Messages, add_generation_prompt: bool = True, **options: Any
     ) -> list[int]:
         """The ids of `render_chat`'s text. The template alone places special tokens."""
-        return self.encode(self.render_chat(messages, add_generation_prompt, **options), special=False)
+        return self.encode_prompt(self.render_chat(messages, add_generation_prompt, **options))
+
+    @cached_property
+    def stop_token_ids(self) -> frozenset[int]:
+        """The end tokens, and the one with which the chat template closes a reply, if no file names that."""
+        exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
+        if self.chat_templates:
+            with suppress(BudwoodError):  # whoever uses the template will hear of its fault
+                tail = self.encode(self.render_chat(exchange, False).partition(_MARK)[2], False)
+                closers = self.special_token_ids | self.end_token_ids
+                return self.end_token_ids.union([token for token in tail if token in closers][:1])
+        return self.end_token_ids
 
     @cached_property
     def vocab_size(self) -> int:
@@ -175,6 +242,11 @@ class Tokenizer:
         """Equal for two tokenizers exactly when every id stands for the same token in both."""
         vocabulary = json.dumps(self._backend.get_vocab(), sort_keys=True)
         return hashlib.sha256(vocabulary.encode()).hexdigest()
+
+
+def _has_vocabulary_of(folder: Path, base: Path) -> bool:
+    own, theirs = folder / "tokenizer.json", base / "tokenizer.json"
+    return not own.is_file() or (theirs.is_file() and filecmp.cmp(own, theirs, shallow=False))
 
 
 def load_tokenizer(name_or_folder: str | os.PathLike[str]) -> Tokenizer:

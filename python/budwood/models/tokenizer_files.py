@@ -9,22 +9,10 @@ from typing import Any
 import tokenizers
 
 from budwood.errors import FormatError, NotFoundError
+from budwood.io.companions import TEMPLATE_FOLDER
 from budwood.io.text import parse_json, read_json_object, read_text
 from budwood.models.config import Config, read_config
 from budwood.terminal import printable
-
-TEMPLATE_FOLDER = "additional_chat_templates"
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "tokenizer.model",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.jinja",
-    f"{TEMPLATE_FOLDER}/*.jinja",
-)
 
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")

@@ -42,6 +42,11 @@ class KVSpec:
         if min(self.layers, self.kv_heads, self.head_dim) < 1:
             raise InvalidArgumentError(f"every size must be positive in {self}")
 
+    def page_bytes(self, dtype: Literal["f16", "f32"] = "f16") -> int:
+        """The memory of one page. The kernels pad a head to a multiple of 32."""
+        head = 2 * KVCache.page_tokens * -(-self.head_dim // 32) * 32 * (2 if dtype == "f16" else 4)
+        return self.layers * self.kv_heads * head
+
 
 class KVCache(_core.KVCache):
     """Paged keys and values for many sequences. `max_bytes` is a limit: pages take memory when first used."""

@@ -1,6 +1,5 @@
 """The served model, and the one kind of request that every dialect's bodies become."""
 
-import functools
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,13 +7,13 @@ from typing import Any
 
 from budwood.errors import InvalidArgumentError
 from budwood.generation import LLM, BatchScheduler, Completion, GenerateConfig
-from budwood.generation.config import model_defaults, with_defaults
+from budwood.generation.config import with_defaults
 from budwood.generation.loop import EngineLoop, RequestHandle
+from budwood.models import Tokenizer
 from budwood.server import limits
 from budwood.server.errors import ApiError, invalid, shown
 
 _API_DEFAULTS = GenerateConfig(temperature=1.0)  # where OpenAI's differ from `GenerateConfig`'s
-_LONG_TOKEN = 16  # characters; a text with fewer than this for each token of the context is cheap to encode
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,8 +28,7 @@ class Prompt:
 class GenerationRequest:
     """One checked request. Sample s of prompt p is its choice p * n + s."""
 
-    model: "ServedModel"
-    adapter: str | None
+    target: "Target"
     prompts: list[Prompt]
     config: GenerateConfig
     stream: bool = False
@@ -42,13 +40,18 @@ class GenerationRequest:
         copies, echoed = self.n * (1 + (config.logprobs or 0)), sum(lengths) if self.echo else 0
         if config.max_tokens is None:
             config.max_tokens = max(1, (limits.MAX_RESPONSE_TOKENS // copies - echoed) // len(lengths))
-        new = sum(min(config.max_tokens, self.model.max_length - length) for length in lengths)
+        new = sum(min(config.max_tokens, self.target.model.max_length - length) for length in lengths)
         if (size := copies * (echoed + new)) > limits.MAX_RESPONSE_TOKENS:
             message = (
                 f"the response could hold {size:,} tokens, counting the likeliest ones of logprobs, and the "
                 f"limit is {limits.MAX_RESPONSE_TOKENS:,}; ask for fewer tokens, choices or logprobs at once"
             )
             raise ApiError(message, "max_tokens", "limit_exceeded")
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """That of the model or the adapter which answers."""
+        return self.target.tokenizer
 
     @property
     def n(self) -> int:
@@ -62,8 +65,8 @@ class GenerationRequest:
 
     def submit(self) -> RequestHandle:
         """Queue every prompt, or none."""
-        prompts = [(prompt.tokens, self.adapter) for prompt in self.prompts]
-        return self.model.loop.submit(prompts, self.config, stream=self.stream)
+        prompts = [(prompt.tokens, self.target.adapter) for prompt in self.prompts]
+        return self.target.model.loop.submit(prompts, self.config, stream=self.stream)
 
     def usage(self, completions: Mapping[int, Completion]) -> dict[str, int]:
         """The tokens read and written. A prompt counts once, however many samples it has."""
@@ -87,10 +90,8 @@ class ServedModel:
         self.name = name
         self.created = int(time.time())
         self.loop = EngineLoop(scheduler)
-        self.tokenizer = llm.tokenizer
-        self.vocab_size = llm.model.vocab_size
         self.max_length = scheduler.max_sequence_length
-        own = model_defaults(llm.model, llm.tokenizer)
+        own = scheduler.inputs.defaults.config
         self.defaults = with_defaults(defaults, with_defaults(own, _API_DEFAULTS))
         self._llm = llm
 
@@ -99,12 +100,29 @@ class ServedModel:
         """The model's name, then its adapters'."""
         return (self.name, *self._llm.adapters)
 
-    def adapter(self, name: str | None, param: str = "model") -> str | None:
-        """The adapter that a name stands for; None for the model itself. A name is never a path."""
+    def target(self, name: str | None, param: str = "model") -> "Target":
+        """What a name stands for; None is the model itself. A name is never a path."""
         if name is not None and name not in self.names:
             message = f"the {param} {shown(name)} does not exist; choose from {', '.join(self.names)}"
             raise ApiError(message, param, "model_not_found", status=404)
-        return None if name == self.name else name
+        adapter = None if name == self.name else name
+        bound = self.loop.scheduler.inputs.adapters.get(adapter)
+        return Target(self, adapter, self._llm.tokenizer_for(adapter), (bound or self._llm).model.vocab_size)
+
+
+@dataclass(frozen=True)
+class Target:
+    """The model, or one of its adapters, which may have a vocabulary and a prompt format of its own."""
+
+    model: ServedModel
+    adapter: str | None
+    tokenizer: Tokenizer
+    vocab_size: int
+
+    @property
+    def name(self) -> str:
+        """What responses call it."""
+        return self.adapter or self.model.name
 
     def token_ids(self, param: str, ids: list[Any]) -> list[int]:
         """`ids`, which must all be in the vocabulary."""
@@ -114,30 +132,21 @@ class ServedModel:
         return ids
 
     def prompt(self, given: Any, config: GenerateConfig, param: str = "prompt") -> Prompt:
-        """A text or an array of ids that fits the context. A template places its own special tokens."""
-        room = self.max_length - (config.max_tokens != 0)
+        """A text or ids that fit the context. Any other `param` holds a rendered conversation."""
+        most = self.model.max_length
         if isinstance(given, str):
-            if len(given) > _LONG_TOKEN * self.max_length:
-                self._check_length(param, room, len(given) // self._longest_token, "at least ")
-            prompt = Prompt(self.tokenizer.encode(given, special=param == "prompt"), given)
+            encode = self.tokenizer.encode if param == "prompt" else self.tokenizer.encode_prompt
+            prompt = Prompt(encode(given, limit=most), given)
         elif isinstance(given, list):
-            self._check_length(param, room, len(given))
-            prompt = Prompt(self.token_ids(param, given))
+            prompt = Prompt(given if len(given) > most else self.token_ids(param, given))
         else:
             raise invalid(param, "a string or an array of token ids", given)
         if not prompt.tokens:
             raise ApiError("the prompt is empty; it needs at least one token", param, "invalid_value")
-        self._check_length(param, room, len(prompt.tokens))
-        return prompt
-
-    def _check_length(self, param: str, room: int, count: int, qualifier: str = "") -> None:
-        if count > room:
+        if (count := len(prompt.tokens)) > most - (config.max_tokens != 0):
             message = (
-                f"the prompt has {qualifier}{count} tokens, but the maximum context length is "
-                f"{self.max_length}, new tokens included; shorten the prompt"
+                f"the prompt has {count} tokens{' or more' * (count == most + 1)}, but the maximum context "
+                f"length is {most}, new tokens included; shorten the prompt"
             )
             raise ApiError(message, param, "context_length_exceeded")
-
-    @functools.cached_property
-    def _longest_token(self) -> int:
-        return max(len(self.tokenizer.token_bytes(token)) for token in range(self.tokenizer.vocab_size))
+        return prompt

@@ -68,9 +68,16 @@ class Range:
         bounds = f"of at least {self.least}" if self.most is None else f"from {self.least} to {self.most}"
         context = {"expected": f"{'a whole number' if source is int else 'a number'} {bounds}"}
         bounded = handler(source) | {"ge": self.least} | ({} if self.most is None else {"le": self.most})
+        if source is int:
+            bounded = core_schema.no_info_before_validator_function(_whole, bounded)
         return core_schema.custom_error_schema(
             bounded, "range", custom_error_message="{expected}", custom_error_context=context
         )
+
+
+def _whole(value: Any) -> Any:
+    """JSON does not tell 6.0 from 6."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def unsupported(feature: str, *harmless: Any) -> AfterValidator:

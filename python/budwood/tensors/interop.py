@@ -77,6 +77,8 @@ def to_dlpack(
     """A DLPack capsule of the tensor's memory, without its history."""
     if dl_device is not None and tuple(dl_device) != DLPACK_CPU:
         raise BufferError(f"a Budwood tensor lives on the CPU and cannot be exported to device {dl_device}")
+    if stream is not None:
+        raise BufferError(f"a tensor on the CPU has no streams, so stream must be None, not {stream!r}")
     shared = _core.detach(tensor)
     versioned = max_version is not None and max_version[0] >= 1
-    return _core.to_dlpack(_core.clone(shared) if copy else shared, versioned)
+    return _core.to_dlpack(_core.clone(shared) if copy else shared, versioned, bool(copy))

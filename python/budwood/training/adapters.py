@@ -13,6 +13,7 @@ from budwood.lora.algebra.module import Module
 from budwood.lora.formats.peft import save_peft
 from budwood.models import CausalLM
 from budwood.models.adapters import check_adapter
+from budwood.models.replacing import replaces_weights
 from budwood.tensors.random import keyed
 from budwood.training.config import FinetuneConfig, flag
 
@@ -24,7 +25,7 @@ def add_adapter(model: CausalLM, config: FinetuneConfig) -> dict[str, Any]:
     """Attach a new adapter. Returns what identifies it in a checkpoint."""
     rank = config.rank or DEFAULT_RANK
     alpha = config.alpha or 2.0 * rank
-    layers, paths = model.adaptable(), _choose_layers(model, config)
+    layers, paths = model.adaptable(), choose_layers(model, config)
     with keyed(config.seed, 0):  # steps count from 1
         for path in paths:
             layers[path].add_lora(
@@ -37,6 +38,12 @@ def add_adapter(model: CausalLM, config: FinetuneConfig) -> dict[str, Any]:
 
 def continue_adapter(model: CausalLM, config: FinetuneConfig, adapter: Adapter) -> dict[str, Any]:
     """Attach a copy of an earlier adapter. Returns what identifies it in a checkpoint."""
+    if whole := [module.name for module in adapter.modules.values() if replaces_weights(module)]:
+        raise UnsupportedError(
+            f"the adapter replaces or adds to more than low-rank factors ({whole[0]}), so it cannot "
+            "be trained "
+            "further; bake it into the model with `budwood lora bake`, and train a new one on that"
+        )
     check_adapter(model, adapter)
     modules = adapter.modules.values()
     rslora = any(m.alpha is not None and m.alpha != m.alpha_for(rslora=False) for m in modules)
@@ -96,7 +103,8 @@ def save_adapter(
     save_peft(folder, Adapter.of(modules, peft_config, {name: str(value) for name, value in facts.items()}))
 
 
-def _choose_layers(model: CausalLM, config: FinetuneConfig) -> list[str]:
+def choose_layers(model: CausalLM, config: FinetuneConfig) -> list[str]:
+    """The paths of the layers that a new adapter changes."""
     layers = model.adaptable()
     names = _ALL_LINEAR if config.target_modules is None else config.target_modules
     chosen: set[str] = set()
@@ -111,7 +119,7 @@ def _choose_layers(model: CausalLM, config: FinetuneConfig) -> list[str]:
             known = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in layers))
             raise InvalidArgumentError(f"the model has no layer called {name!r}; choose from {known}")
         chosen.update(found)
-    blocks = _parse_blocks(config.layers, model.kv_spec.layers)
+    blocks = _parse_blocks(config.layers, model.num_layers)
     # The embeddings and the head belong to no block, so naming them is enough.
     paths = [path for path in layers if path in chosen and _block_of(path) in {None, *blocks}]
     if not paths:

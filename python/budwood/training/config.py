@@ -19,6 +19,7 @@ class FinetuneConfig(DataConfig):
     """Everything that `finetune` can be told; `budwood finetune --help` describes each setting."""
 
     # What is trained
+    objective: Literal["sft"] = "sft"
     rank: int | None = None  # 8
     alpha: float | None = None  # twice the rank
     dropout: float = 0.0
@@ -35,6 +36,7 @@ class FinetuneConfig(DataConfig):
     accumulate: int = 1
     epochs: float | None = None
     steps: int | None = None
+    max_minutes: float | None = None
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     warmup: float = 0.0  # steps; below 1, a fraction of the run
     weight_decay: float = 0.0
@@ -42,6 +44,7 @@ class FinetuneConfig(DataConfig):
     shuffle: bool = True
     seed: int = 0
     # Validation and checkpoints
+    valid_fraction: float | None = None
     eval_every: int = 100
     eval_rows: int = 500
     keep_best: bool = True
@@ -62,7 +65,9 @@ class FinetuneConfig(DataConfig):
             whole_number, "rank", "batch_size", "accumulate", "steps", "stop_after", "threads", least=1
         )
         self._check(whole_number, "seed", "eval_every", "eval_rows", "save_every", "workers", least=0)
-        self._check(_positive, "alpha", "lr", "epochs")
+        self._check(_positive, "alpha", "lr", "epochs", "max_minutes", "valid_fraction")
+        if self.valid_fraction and self.valid_fraction >= 1:
+            raise refusal("valid_fraction", "below 1", self.valid_fraction)
         self._check(real_number, "warmup", "weight_decay", "clip", "dropout", least=0)
         if self.dropout >= 1:
             raise refusal("dropout", "below 1", self.dropout)

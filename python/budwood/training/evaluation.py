@@ -1,31 +1,34 @@
-"""Measuring a model on rows: the loss on their targets, and how often it writes their last reply."""
+"""Measuring a model on rows: its objective's loss and metrics, and how its answers compare with theirs."""
 
 import dataclasses
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
-from budwood.chat.loss_masks import Renderer
-from budwood.chat.messages import Example
 from budwood.errors import InvalidArgumentError, StateError
-from budwood.generation import LLM
-from budwood.io.paths import StrPath
+from budwood.generation import GenerateConfig
+from budwood.generation.config import CONSTRAINTS
+from budwood.io.atomic import protect_inputs
+from budwood.io.paths import StrPath, as_path
 from budwood.io.tables import Split
-from budwood.models import load_model
-from budwood.models.adapters import build_adapter, load_for_model
+from budwood.io.tables.writing import write_rows
 from budwood.mpi import Ranks, join_ranks
 from budwood.progress import ProgressDisplay, show_progress
 from budwood.tensors.threads import thread_limit
-from budwood.training.config import DataConfig, FinetuneConfig
-from budwood.training.data.corpus import Corpus
+from budwood.terminal import printable
+from budwood.training.config import FinetuneConfig
+from budwood.training.data.corpus import Corpus, warn_of
 from budwood.training.data.sources import Data
+from budwood.training.labels import Confusion, confusions, find_labels, macro_f1
 from budwood.training.loop.totals import measure
-from budwood.training.objectives.sft import SupervisedTuning
+from budwood.training.objectives import OBJECTIVES
+from budwood.training.objectives.base import Objective, Prediction
 
-_ROWS_PER_CALL = 32  # between reports of progress
-_SPARE_TOKENS = 16  # a model may spell the right reply in more tokens than the tokenizer does
+_ROWS_PER_CALL = 64  # between reports of progress
+_GENERATION_SETTINGS = (*CONSTRAINTS, "max_tokens", "stop")
+_SHARES = ("exact_match", "accuracy", "reward_accuracy", "tool_call_accuracy")
 
 
 @dataclass(frozen=True)
@@ -33,11 +36,14 @@ class Evaluation:
     """What `evaluate` measured.
 
     Attributes:
-        loss: The mean cross-entropy, in nats, of the tokens that would carry loss in training.
-        tokens: How many those are.
+        loss: The objective's loss; by default, the mean cross-entropy in nats of the replies' tokens.
+        tokens: How many tokens, or for other objectives rows, it is the mean of.
         exact_match: The share of rows whose last reply was generated exactly; None unless asked for.
         rows: The rows that were used; `skipped` more had no such token.
         is_first_rank: False on the other ranks of an MPI job, which get the same result.
+        metrics: The objective's own figures, and `accuracy` and `macro_f1` where the answers are labels.
+        confusions: The commonest mistakes among labels.
+        base: The same figures without the adapter, if they were asked for.
     """
 
     loss: float
@@ -46,6 +52,9 @@ class Evaluation:
     rows: int
     skipped: int
     is_first_rank: bool = field(default=True, repr=False, compare=False)
+    metrics: Mapping[str, float] = field(default_factory=dict, hash=False)
+    confusions: Sequence[Confusion] = ()
+    base: "Evaluation | None" = None
 
     @property
     def perplexity(self) -> float:
@@ -55,14 +64,42 @@ class Evaluation:
     def to_dict(self) -> dict[str, Any]:
         """The object that `budwood eval --json` prints."""
         names = ("loss", "perplexity", "tokens", "exact_match", "rows", "skipped")
-        return {name: getattr(self, name) for name in names}
+        fields = {name: getattr(self, name) for name in names} | dict(self.metrics)
+        if "macro_f1" in self.metrics:
+            fields["confusions"] = [confusion._asdict() for confusion in self.confusions]
+        return fields | ({"base": self.base.to_dict()} if self.base else {})
 
     def __str__(self) -> str:
-        lines = [f"loss         {self.loss:.4f}", f"perplexity   {self.perplexity:.3f}"]
-        lines.append(f"tokens       {self.tokens:,} in {self.rows:,} rows ({self.skipped:,} skipped)")
-        if self.exact_match is not None:
-            lines.append(f"exact match  {self.exact_match:.1%}")
+        own, base = self._figures(), self.base._figures() if self.base else {}
+        width = max(13, *(len(name) + 2 for name in own))
+        lines = [f"{'':{width}}{'adapter':12}base"] * bool(base)
+        lines += [f"{name:{width}}{text:12}{base.get(name, '')}".rstrip() for name, text in own.items()]
+        counts = f"{self.tokens:,} in {self.rows:,} rows ({self.skipped:,} skipped)"
+        lines.insert(len(lines) if base else 2, f"{'tokens':{width}}{counts}")
+        if self.confusions:
+            cells = [
+                (str(c.rows), printable(c.expected), printable(c.predicted[:100])) for c in self.confusions
+            ]
+            cells.insert(0, ("rows", "expected", "predicted"))
+            width = max(len(expected) for _, expected, _ in cells)
+            lines += [
+                "",
+                *(f"{rows:>4}  {expected:{width}}  {predicted}" for rows, expected, predicted in cells),
+            ]
         return "\n".join(lines)
+
+    def _figures(self) -> dict[str, str]:
+        figures = {"loss": f"{self.loss:.4f}", "perplexity": f"{self.perplexity:.3f}"}
+        matched = (
+            {}
+            if self.exact_match is None or "accuracy" in self.metrics
+            else {"exact_match": self.exact_match}
+        )
+        for name, value in (matched | dict(self.metrics)).items():
+            figures[name.replace("_", " ").replace("f1", "F1")] = (
+                f"{value:.1%}" if name in _SHARES else f"{value:.4f}"
+            )
+        return figures
 
 
 def evaluate(
@@ -72,6 +109,8 @@ def evaluate(
     adapter: StrPath | None = None,
     split: Split | None = None,
     exact_match: bool = False,
+    predictions: StrPath | None = None,
+    compare_base: bool = False,
     weights: Literal["auto", "f32", "int8", "int4"] = "auto",
     threads: int | None = None,
     progress: bool = True,
@@ -80,13 +119,19 @@ def evaluate(
     """Measure a model on rows, which are read and masked as `finetune` does. MPI ranks share them.
 
     Args:
-        model: A Hugging Face model's name, or its folder.
+        model: A Hugging Face model's name, its folder, or an adapter's folder.
         data: A file, a list of rows, or a folder with a file for `split` (by default test, or else valid).
         adapter: A PEFT adapter to apply.
         exact_match: Also generate each row's last reply greedily, and compare it but for outer white space.
-        settings: Fields of `DataConfig`.
+        predictions: A file for each row with its answer, as CSV, TSV or JSON Lines. It implies `exact_match`.
+        compare_base: Also measure the model without its adapter, prompted alike.
+        settings: `objective`, the fields of `DataConfig`, and for the answers `max_tokens`, `stop` or one of
+            `GenerateConfig`'s constraints.
     """
-    config = DataConfig.from_keywords(None, settings)
+    generation = {
+        name: value for name in _GENERATION_SETTINGS if (value := settings.pop(name, None)) is not None
+    }
+    config = FinetuneConfig.from_keywords(None, settings | {"adapter": adapter, "weights": weights})
     if split is not None and split not in get_args(Split):
         raise InvalidArgumentError(f"split must be train, valid or test; got {split!r}")
     with (
@@ -94,66 +139,87 @@ def evaluate(
         thread_limit(ranks.threads(threads)),
         show_progress(progress and ranks.is_first) as report,
     ):
-        splits: tuple[Split, ...] = (split,) if split else ("test", "valid")
-        objective = SupervisedTuning(model, FinetuneConfig(**vars(config)))
-        folder = objective.folder
-        corpus = objective.open(data, *splits)
-        if exact_match and not corpus.source.shapes:
+        objective = OBJECTIVES[config.objective](model, config)
+        if compare_base and not objective.start:
+            raise InvalidArgumentError("--compare-base needs an adapter, as --adapter or as --model")
+        corpus = objective.open(data, *((split,) if split else ("test", "valid")))
+        answers = GenerateConfig(**generation) if exact_match or predictions or generation else None
+        if answers and config.objective == "sft" and not corpus.source.shapes:
             raise InvalidArgumentError("exact match needs rows with a reply to compare; these are plain text")
+        if predictions:
+            protect_inputs(predictions, corpus.source.paths)
         if corpus.survey.cut or corpus.survey.skipped:
             report.say(f"{corpus.source.name}: {corpus.survey}")
-        changes = None if adapter is None else load_for_model(adapter, folder)
-        llm = LLM(folder, weights=weights, threads=ranks.threads(threads)) if exact_match else None
-        objective.model = llm.model if llm else load_model(folder, weights)
-        objective.adapter = None if changes is None else build_adapter(objective.model, changes)
-        totals = measure(objective, corpus, ranks, report)
-        if not math.isfinite(totals.loss):
-            raise StateError("the loss is not finite: the weights of the model or the adapter are damaged")
-        rows = len(corpus) - totals.skipped
-        result = Evaluation(
-            totals.loss / totals.count,
-            totals.count,
-            None,
-            rows,
-            len(corpus.source) - rows,
-            ranks.is_first,
-        )
-        if llm is None:
-            return result
-        if changes is not None:
-            llm.load_adapter("adapter", changes.path)
-        return dataclasses.replace(
-            result, exact_match=_exact_match(llm, corpus, objective.renderer, ranks, report)
-        )
+        if ranks.is_first:
+            warn_of(corpus)
+        objective.load(weights)
+        columns, base = {}, None
+        if compare_base:
+            base, columns["base_prediction"] = _evaluate(objective, corpus, answers, ranks, report)
+            vars(objective).pop("engine", None)
+        objective.apply_start()
+        result, columns["prediction"] = _evaluate(objective, corpus, answers, ranks, report)
+        if predictions and ranks.is_first:
+            write_rows(as_path(predictions), _answered_rows(corpus, columns))
+        return dataclasses.replace(result, base=base)
 
 
-def _exact_match(
-    llm: LLM, corpus: Corpus[Example], renderer: Renderer, ranks: Ranks, progress: ProgressDisplay
-) -> float:
-    mine = range(ranks.rank, len(corpus), ranks.size)
-    matched = asked = 0
+def _evaluate(
+    objective: Objective[Any],
+    corpus: Corpus[Any],
+    answers: GenerateConfig | None,
+    ranks: Ranks,
+    progress: ProgressDisplay,
+) -> tuple[Evaluation, list[Prediction]]:
+    totals = measure(objective, corpus, ranks, progress)
+    if not math.isfinite(totals.loss):
+        raise StateError("the loss is not finite: the weights of the model or the adapter are damaged")
+    rows, metrics = len(corpus) - totals.skipped, totals.means()
+    result = Evaluation(
+        totals.loss / totals.count,
+        totals.count,
+        None,
+        rows,
+        len(corpus.source) - rows,
+        ranks.is_first,
+        metrics,
+    )
+    if not answers:
+        return result, []
+    found = _predict(objective, corpus, answers, ranks, progress)
+    pairs = [(each.expected, each.predicted) for each in found]
+    share = sum(expected == predicted for expected, predicted in pairs) / max(len(pairs), 1)
+    expected, known = [label for label, _ in pairs], answers.choices or objective.labels
+    labels = known if known and not set(expected).isdisjoint(known) else find_labels(expected)
+    if labels:
+        metrics |= {"accuracy": share, "macro_f1": macro_f1(pairs, labels)}
+    return dataclasses.replace(
+        result, exact_match=share, confusions=tuple(confusions(pairs)) if labels else ()
+    ), found
+
+
+def _predict(
+    objective: Objective[Any],
+    corpus: Corpus[Any],
+    config: GenerateConfig,
+    ranks: Ranks,
+    progress: ProgressDisplay,
+) -> list[Prediction]:
+    mine, found = range(ranks.rank, len(corpus), ranks.size), []
     for start in range(0, len(mine), _ROWS_PER_CALL):
         indices = mine[start : start + _ROWS_PER_CALL]
-        questions = list(_questions(corpus, renderer, indices))
-        longest = max((len(llm.tokenizer.encode(reply)) for _, reply in questions), default=0)
-        results = llm.generate(
-            [prompt for prompt, _ in questions],
-            adapter=next(iter(llm.adapters), None),
-            max_tokens=longest + _SPARE_TOKENS,
-            temperature=0,
-        )
-        matched += sum(out.text.strip() == reply for out, (_, reply) in zip(results, questions, strict=True))
-        asked += len(questions)
-        progress("reply", start + len(indices), len(mine), tokens=sum(len(out.token_ids) for out in results))
-    matches, counts = zip(*ranks.all_gather((matched, asked)), strict=True)
-    return float(sum(matches) / max(sum(counts), 1))
+        found += objective.predict([corpus[index] for index in indices], config)
+        progress("answer", start + len(indices), len(mine))
+    return sorted((each for part in ranks.all_gather(found) for each in part), key=lambda each: each.row)
 
 
-def _questions(
-    corpus: Corpus[Example], renderer: Renderer, indices: range
-) -> Iterator[tuple[list[int], str]]:
-    """The prompt and the right reply of each row whose last reply begins within the length limit."""
-    for index in indices:
-        example = corpus[index].example
-        if example.replies and 0 < len(prompt := renderer.prompt(example)) < renderer.max_length:
-            yield prompt, example.messages[-1]["content"].strip()
+def _answered_rows(corpus: Corpus[Any], columns: Mapping[str, list[Prediction]]) -> list[dict[str, Any]]:
+    """Every row of the source, in order. One that was not asked has no answer."""
+    rows = [dict(corpus.source.row(index)) for index in range(len(corpus.source))]
+    for name, found in reversed(list(columns.items())):
+        answers = {each.row: each for each in found}
+        for index, row in enumerate(rows):
+            answer = answers.get(index)
+            row[name] = answer and answer.predicted
+            row[name.replace("prediction", "correct")] = answer and answer.predicted == answer.expected
+    return rows

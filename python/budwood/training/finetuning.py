@@ -1,26 +1,31 @@
 """`finetune`: from a model, data and settings to a folder with the result."""
 
 import os
+import time
+import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from datetime import date, datetime
 from pathlib import Path
 from typing import Any
 
 from budwood.errors import StateError
 from budwood.io.paths import StrPath, as_path
-from budwood.models.adapters import load_for_model
 from budwood.mpi import Ranks, join_ranks
 from budwood.progress import ProgressDisplay, show_progress
 from budwood.tensors.threads import thread_limit
-from budwood.training.artifacts.checkpoint import Checkpoint
+from budwood.training.artifacts.checkpoint import Checkpoint, RunState
 from budwood.training.artifacts.folder import RunFolder
 from budwood.training.artifacts.metrics import Record
 from budwood.training.artifacts.plot import plot_losses, will_plot
+from budwood.training.artifacts.version1 import has_other_tokens, old_fingerprint
 from budwood.training.config import FinetuneConfig
+from budwood.training.data.corpus import warn_of
 from budwood.training.data.sources import Data
 from budwood.training.loop.run import Run
 from budwood.training.loop.signals import raise_for
 from budwood.training.objectives import OBJECTIVES
+from budwood.training.objectives.sft import SupervisedTuning
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,7 @@ class FinetuneResult:
     Attributes:
         path: The folder that was written.
         steps: The steps done so far, resumed ones included.
-        finished: False if `stop_after` came first; then there is a checkpoint, but no result yet.
+        finished: False if `stop_after` came first; then the result is that of the last step done.
         valid_loss: The latest validation loss. `best_loss` is the least, reached at `best_step`.
         metrics: The lines of metrics.jsonl, on the first rank.
         is_first_rank: False on the other ranks of an MPI job.
@@ -47,7 +52,10 @@ class FinetuneResult:
 
     def __str__(self) -> str:
         if not self.finished:
-            return f"Stopped after step {self.steps}, with a checkpoint in {self.path}; go on with --resume"
+            return (
+                f"Stopped after step {self.steps}, with its weights and a checkpoint in {self.path}; go "
+                "on with --resume"
+            )
         seconds = sum(record.get("seconds", 0) for record in self.metrics)
         tokens = sum(record.get("tokens", 0) for record in self.metrics)
         lines = [
@@ -71,11 +79,11 @@ def finetune(
 ) -> FinetuneResult:
     """Train a LoRA adapter, or with `full=True` a whole model. Under `mpiexec`, the ranks share each batch.
 
-    Ctrl-C and SIGTERM save a checkpoint, and then raise `KeyboardInterrupt` or `SystemExit`.
+    Ctrl-C and SIGTERM save the weights and a checkpoint, and then raise `KeyboardInterrupt` or `SystemExit`.
 
     Args:
-        model: A Hugging Face model's name, or its folder.
-        data: A file, a list of rows, or a folder with train and valid files.
+        model: A Hugging Face model's name, or its folder. An adapter's is trained further.
+        data: A file, a list of rows, or a folder or hub data set with train and valid files.
         out: The folder for the result, its metrics and its checkpoint.
         valid: Validation rows, in place of any in `data`'s folder.
         config: The settings; keywords, which are the fields of `FinetuneConfig`, are laid over it.
@@ -97,8 +105,8 @@ def finetune(
         if run.skipped:
             report.say(f"{run.skipped:,} more rows were skipped, having no reply within the length limit")
         del run  # so that the plotting library does not add to the model's memory
-        if plotting and result.metrics and not signal:
-            plot_losses(result.metrics, folder.plot)
+        if plotting and result.metrics:
+            plot_losses(result.metrics, folder.plot, state.initial_loss)
     if signal:
         report.say(str(result))
         raise_for(signal)
@@ -116,19 +124,22 @@ def _prepare(
     held: ExitStack,
 ) -> Run:
     """Check all that can be checked, cheapest first. Nothing is written or removed until all has passed."""
-    objective = OBJECTIVES["sft"](name, config)
-    source = objective.folder
-    start = None if config.adapter is None else load_for_model(config.adapter, source)
-    inputs = [source, *_paths_among(start and (start.folder or start.path)), *filter(Path.is_file, _paths_among(data, valid))]
+    began = time.perf_counter()
+    state = ranks.broadcast(_starting_state(folder, config) if ranks.is_first else RunState())
+    objective = OBJECTIVES[config.objective](name, config, datetime.fromisoformat(state.date or ""))
+    start = objective.start and (objective.start.folder or objective.start.path)
+    inputs = [objective.folder, *_paths_among(start), *filter(Path.is_file, _paths_among(data, valid))]
     if ranks.is_first:
         folder.check(inputs)
     train, validation = objective.open_corpora(data, valid)
     for label, corpus in (("train", train), ("valid", validation)):
         if corpus:
             progress.say(f"{label}: {corpus.survey}")
+    if ranks.is_first:
+        warn_of(train, validation)
     objective.load(config.weights)
-    objective.make_trainable(start)
-    run = Run(objective, train, validation, folder, ranks, progress)
+    objective.make_trainable()
+    run = Run(objective, train, validation, folder, ranks, progress, state)
     if any(theirs != run.identity for theirs in ranks.all_gather(run.identity)):
         raise StateError("the ranks have different data, models or settings; give each the same")
     checkpoint = None
@@ -139,14 +150,48 @@ def _prepare(
             folder.clear()
         elif config.resume and folder.checkpoint.exists():
             checkpoint = Checkpoint(folder.checkpoint)
+            if checkpoint.version == 1:
+                _upgrade(checkpoint, run)
             if not config.allow_changes:
                 checkpoint.require_same(run.identity)
         elif config.resume:
             progress.say(f"{folder.path} has no checkpoint yet; starting from the beginning")
     run.restore(checkpoint)
+    if config.max_minutes and not run.state.fitted_steps and not run.state.step:
+        run.fit_to_time(60 * config.max_minutes - (time.perf_counter() - began))
     across = f" on {ranks.size} ranks" if ranks.size > 1 else ""
     progress.say(f"training {run.trainer.parameter_count:,} parameters for {run.total:,} steps{across}")
     return run
+
+
+def _starting_state(folder: RunFolder, config: FinetuneConfig) -> RunState:
+    """What an earlier start of this run has settled: the date, and the steps that fitted its time."""
+    earlier = (
+        Checkpoint(folder.checkpoint).state if config.resume and folder.checkpoint.exists() else RunState()
+    )
+    keeps_length = config.max_minutes or not (config.steps or config.epochs)
+    return RunState(
+        date=earlier.date or date.today().isoformat(),
+        fitted_steps=earlier.fitted_steps if keeps_length else None,
+    )
+
+
+def _upgrade(checkpoint: Checkpoint, run: Run) -> None:
+    """Put a version 1 identity in today's terms, where it stands for the same rows."""
+    objective, train, changed = run.objective, run.steps.corpus, False
+    if not isinstance(objective, SupervisedTuning):
+        return
+    for name, corpus in (("data", train), ("valid", run.valid)):
+        stored = checkpoint.identity.get(name)
+        if corpus and stored != run.identity[name] and stored == old_fingerprint(corpus, run.config):
+            checkpoint.identity[name], changed = run.identity[name], True
+    checkpoint.identity["tokens"] = run.identity["tokens"]
+    if changed or has_other_tokens(train, objective.renderer):
+        warnings.warn(
+            "version 0.1.0 began this run, and some rows now come out differently; it goes on with "
+            "them as they are now",
+            stacklevel=4,
+        )
 
 
 def _paths_among(*inputs: object) -> list[Path]:

@@ -9,7 +9,7 @@ from budwood.io.paths import StrPath
 from budwood.models import Tokenizer
 from budwood.terminal import printable
 from budwood.training.config import FinetuneConfig
-from budwood.training.data.corpus import Survey
+from budwood.training.data.corpus import Survey, warn_of
 from budwood.training.data.sources import Data
 from budwood.training.loop.schedule import planned_steps
 from budwood.training.objectives import OBJECTIVES
@@ -51,8 +51,9 @@ def preview_data(
 ) -> DataPreview:
     """Check data as `finetune` would with the same arguments, and show the first row. Nothing is written."""
     config = FinetuneConfig.from_keywords(config, settings)
-    objective = OBJECTIVES["sft"](model, config)
+    objective = OBJECTIVES[config.objective](model, config)
     train, validation = objective.open_corpora(data, valid)
+    warn_of(train, validation)
     row = next(row for row in map(train.__getitem__, range(len(train))) if row.sequences)
     return DataPreview(
         row.place,

@@ -11,7 +11,7 @@ import pytest
 
 from budwood.errors import BudwoodError, UnsupportedError
 from budwood.generation import LLM
-from budwood.generation.sampling.constraint import SchemaCompiler
+from budwood.generation.sampling.constraint import GrammarCompiler
 from support.serving import BOUNDED_SCHEMA
 from support.tiny_models import END_ID, VOCAB_SIZE, make_model
 
@@ -29,7 +29,7 @@ def nested(schema):
 
 @pytest.fixture
 def compiler(llm):
-    return SchemaCompiler(llm.tokenizer, VOCAB_SIZE + 40, [0, END_ID])
+    return GrammarCompiler(llm.tokenizer, VOCAB_SIZE + 40, [0, END_ID])
 
 
 def allowed(constraint):
@@ -39,19 +39,23 @@ def allowed(constraint):
 
 
 def test_the_mask_follows_the_text_and_copies_are_independent(compiler, llm):
-    start = compiler.compile({"enum": [10, 25]})
+    start = compiler.compile("json_schema", {"enum": [10, 25]})
     constraint = start.copy()
     assert allowed(constraint) == set(llm.tokenizer.encode("12"))
     for token in llm.tokenizer.encode("25"):
         constraint.accept(token)
     assert allowed(constraint) == {0, END_ID}
-    assert allowed(start) == allowed(compiler.compile({"enum": [10, 25]})) == set(llm.tokenizer.encode("12"))
+    assert (
+        allowed(start)
+        == allowed(compiler.compile("json_schema", {"enum": [10, 25]}))
+        == set(llm.tokenizer.encode("12"))
+    )
     with pytest.raises(UnsupportedError):
         start.accept(llm.tokenizer.encode("x")[0])
 
 
 def test_no_special_or_padding_token_enters_a_string(compiler, llm):
-    constraint = compiler.compile({"type": "string"})
+    constraint = compiler.compile("json_schema", {"type": "string"})
     constraint.accept(*llm.tokenizer.encode('"'))
     assert allowed(constraint) <= set(range(3, VOCAB_SIZE))
 
@@ -89,12 +93,12 @@ def test_samples_validate_and_speculation_changes_nothing(tmp_path, kind):
 )
 def test_what_cannot_be_enforced_is_refused(compiler, schema, words):
     with pytest.raises(BudwoodError, match=words) as caught:
-        compiler.compile(schema)
+        compiler.compile("json_schema", schema)
     assert isinstance(caught.value, ValueError) and len(str(caught.value)) < 500
 
 
 def test_the_deepest_references_that_are_allowed_compile(compiler):
-    assert allowed(compiler.compile(chain(10, nested)))
+    assert allowed(compiler.compile("json_schema", chain(10, nested)))
 
 
 def test_the_generate_command_takes_a_schema(folder, tmp_path):

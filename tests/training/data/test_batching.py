@@ -1,8 +1,7 @@
 """Rows as steps, shards and micro-batches."""
 
 import numpy as np
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from budwood.chat.loss_masks import TokenRow
 from budwood.mpi import Ranks

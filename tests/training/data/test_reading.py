@@ -7,8 +7,7 @@ import os
 import tracemalloc
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from budwood.errors import DTypeError, FormatError, InvalidArgumentError, NotFoundError, StateError
 from budwood.io.tables import formats

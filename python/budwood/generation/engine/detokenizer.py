@@ -9,16 +9,20 @@ from budwood.models.tokenizer import Tokenizer
 class Detokenizer:
     """The text that continues a prompt, released as soon as no later token can take it back."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str], min_tokens: int = 0
+    ) -> None:
         self._tokenizer = tokenizer
         self.stop = stop
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""  # may be the start of a stop string
         self._starts_afresh = prompt[-1] in tokenizer.special_token_ids
+        self._protected = min_tokens  # tokens in which no stop string ends the text
         self.stopped = False
 
     def push(self, token: int) -> str:
         """Add a token, and return the text that it releases."""
+        self._protected -= 1
         if token in self._tokenizer.special_token_ids:
             return ""
         data = self._tokenizer.token_bytes(token)
@@ -28,7 +32,7 @@ class Detokenizer:
             if data.startswith(b" ") and not self._tokenizer.decode([token]).encode().startswith(data):
                 data = data[1:]
         text = self._utf8.decode(data)
-        return self._release(self._held + text) if self.stop else text
+        return self._release(self._held + text) if self.stop and self._protected < 0 else text
 
     def finish(self) -> str:
         """The text that was still held back."""

@@ -37,8 +37,12 @@ class Executor:
             return
         self._scheduler.stats.steps += 1
         samples = [item.sample for item in batch]
+        by_model: dict[int, list[ScheduledSample]] = {}
+        for item in batch:
+            by_model.setdefault(id(self._scheduler.runner.model_of(item.context)), []).append(item)
         try:
-            self._forward(batch, samples)
+            for items in by_model.values():
+                self._forward(items, samples)
         finally:
             for sample in samples:
                 self._commit(sample)
@@ -85,11 +89,13 @@ class Executor:
                 if draft and sample.context and not sample.finish_reason and sample.tokens[-1] == draft[0]
             ]
         for item in batch:
-            if item.draft and item.sample.context:
+            if item.draft and item.sample.context and item.sample.forced is None:
                 self._scheduler.record_acceptance(item)
 
     def _sample(self, logits: Tensor, pending: list[tuple[Sample, int, list[int]]]) -> None:
-        tokens = sample_tokens(logits, [sample.sampling_input(row) for sample, row, _ in pending])
+        free = [sample.sampling_input(row) for sample, row, _ in pending if sample.forced is None]
+        drawn = iter(sample_tokens(logits, free))
+        tokens = [next(drawn) if sample.forced is None else sample.upcoming[0] for sample, _, _ in pending]
         scored, queries = [], []
         for (sample, row, _), token in zip(pending, tokens, strict=True):
             try:

@@ -1,22 +1,24 @@
 """Turning what a caller submits into a checked request, so that no mistake surfaces inside a step."""
 
+import functools
 import itertools
 import numbers
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from budwood.checks import flag, refusal, token_ids, whole_number
 from budwood.errors import InvalidArgumentError, OutOfMemoryError
-from budwood.generation.config import GenerateConfig, Prompt, with_defaults
+from budwood.generation.config import CONSTRAINTS, GenerateConfig, Prompt, with_defaults, with_settings
+from budwood.generation.defaults import ModelDefaults
 from budwood.generation.engine.detokenizer import Detokenizer
 from budwood.generation.engine.request import Request, Sample
 from budwood.generation.engine.runner import BoundAdapter
 from budwood.generation.results import PromptScores, RequestId
-from budwood.generation.sampling.constraint import Constraint, SchemaCompiler
+from budwood.generation.sampling.constraint import Constraint, GrammarCompiler
 from budwood.generation.sampling.sampler import SamplingParams
 from budwood.models.tokenizer import Tokenizer
 
@@ -38,37 +40,64 @@ class InputProcessor:
     vocab_size: int
     limit: LengthLimit | None
     tokenizer: Tokenizer | None
-    defaults: GenerateConfig
-    adapters: Mapping[str, BoundAdapter]
+    defaults: ModelDefaults
+    adapters: Mapping[str | None, BoundAdapter]  # the one under None serves requests that name none
     _ids: Iterator[int] = field(default_factory=itertools.count)
-    _compilers: dict[frozenset[int], SchemaCompiler] = field(default_factory=dict)
+    # Each compiler is megabytes, and the tokenizer and the end tokens rarely change.
+    _compiler: Any = field(default_factory=lambda: functools.lru_cache(4)(GrammarCompiler))
 
     def make_request(
-        self, prompt: Prompt, config: GenerateConfig | None, adapter: str | None, stream: bool
+        self,
+        prompt: Prompt,
+        config: GenerateConfig | None,
+        adapter: str | None,
+        stream: bool,
+        continuations: Sequence[Sequence[int]] | None = None,
     ) -> Request:
-        """Check everything, and build the request with its samples."""
-        config = with_defaults(config, self.defaults)
+        """Check everything, and build the request with its samples, or with one for each continuation."""
+        bound = self.adapters.get(None) if adapter is None else find_adapter(self.adapters, adapter)
+        own = replace(self, vocab_size=bound.model.vocab_size, tokenizer=bound.tokenizer) if bound else self
+        return own._request(prompt, with_settings(config, {}), bound, stream, continuations)
+
+    def _request(
+        self,
+        prompt: Prompt,
+        config: GenerateConfig,
+        adapter: BoundAdapter | None,
+        stream: bool,
+        continuations: Sequence[Sequence[int]] | None,
+    ) -> Request:
+        self.defaults.require_honoured(config)
+        config = with_defaults(config, self.defaults.config)
         tokens = self._tokens(prompt)
+        self.defaults.complete(config, len(tokens))
+        stop = self._stop_strings(config.stop)
+        ends = self._model_end_tokens(config) | self._stop_tokens(config, stop)
         prompt_logprobs = self._top_count("prompt_logprobs", config.prompt_logprobs)
         request = Request(
             id=RequestId(next(self._ids)),
             prompt=tokens,
             max_length=self._max_length(len(tokens), config.max_tokens),
-            adapter=find_adapter(self.adapters, adapter) if adapter is not None else None,
-            params=SamplingParams(config, self.vocab_size, len(tokens)),
+            adapter=adapter,
+            params=SamplingParams(config, self.vocab_size, len(tokens), ends),
             seed=int.from_bytes(os.urandom(7)) if config.seed is None else whole_number("seed", config.seed),
-            end_tokens=self._model_end_tokens(config) | self._ids_of("stop_token_ids", config.stop_token_ids),
+            end_tokens=ends,
             logprobs=self._top_count("logprobs", config.logprobs),
             prompt_logprobs=prompt_logprobs,
             stream=stream,
             scores=self._scores(len(tokens), prompt_logprobs, flag("prompt_logits", config.prompt_logits)),
         )
-        count = 1 if config.n is None else whole_number("n", config.n, 1, _MAX_SAMPLES)
-        stop = self._stop_strings(config.stop)
-        constraint = self._constraint(config)
-        for index in range(count):
-            text = Detokenizer(self.tokenizer, tokens, stop) if self.tokenizer else None
-            request.samples.append(Sample(request, index, text, constraint.copy() if constraint else None))
+        if continuations is None:
+            constraint, least = self._constraint(config), request.params.rules.min_tokens
+            for index in range(1 if config.n is None else whole_number("n", config.n, 1, _MAX_SAMPLES)):
+                text = Detokenizer(self.tokenizer, tokens, stop, least) if self.tokenizer else None
+                request.samples.append(
+                    Sample(request, index, text, constraint.copy() if constraint else None)
+                )
+        for index, given in enumerate(continuations or ()):
+            forced = token_ids("a continuation", given, self.vocab_size)
+            self._max_length(len(tokens) + len(forced), 0)
+            request.samples.append(Sample(request, index, None, None, forced))
         request.unforked = request.samples[1:]
         return request
 
@@ -76,7 +105,9 @@ class InputProcessor:
         if isinstance(prompt, bytes):
             raise refusal("a prompt", "a string or a list of token ids", prompt)
         if isinstance(prompt, str):
-            prompt = self._tokenizer_for("a text prompt").encode(prompt)
+            prompt = self._tokenizer_for("a text prompt").encode(
+                prompt, limit=self.limit and self.limit.tokens
+            )
         tokens = token_ids("the prompt", prompt, self.vocab_size)
         if not tokens:
             raise InvalidArgumentError("the prompt is empty; it needs at least one token to continue from")
@@ -90,7 +121,8 @@ class InputProcessor:
         most, source = self.limit
         if length + (max_tokens != 0) > most:
             raise InvalidArgumentError(
-                f"the prompt has {length} tokens, but {source} allows {most}, new tokens included; "
+                f"the prompt has {length} tokens{' or more' * (length == most + 1)}, but {source} "
+                f"allows {most}, new tokens included; "
                 "shorten the prompt"
             )
         return most if max_tokens is None else min(most, length + max_tokens)
@@ -99,8 +131,16 @@ class InputProcessor:
         if flag("ignore_eos", config.ignore_eos):
             return frozenset()
         if config.eos_token_id is None and self.tokenizer:
-            return frozenset(self.tokenizer.end_token_ids)
+            return self.tokenizer.stop_token_ids
         return self._ids_of("eos_token_id", config.eos_token_id)
+
+    def _stop_tokens(self, config: GenerateConfig, stop: Sequence[str]) -> frozenset[int]:
+        """Those asked for, and special tokens that are given as stop strings, since no text shows them."""
+        tokens = self._ids_of("stop_token_ids", config.stop_token_ids)
+        if not (stop and self.tokenizer):
+            return tokens
+        spelled = (self.tokenizer.token_id(text) for text in stop if text.isprintable())
+        return tokens | self.tokenizer.special_token_ids.intersection(spelled)
 
     def _ids_of(self, name: str, ids: Any) -> frozenset[int]:
         if isinstance(ids, numbers.Integral):
@@ -130,18 +170,18 @@ class InputProcessor:
         return strings
 
     def _constraint(self, config: GenerateConfig) -> Constraint | None:
-        if config.json_schema is None:
+        kinds = [kind for kind in CONSTRAINTS if getattr(config, kind) is not None]
+        if len(kinds) > 1:
+            raise InvalidArgumentError(
+                f"an answer can follow one constraint, not both {' and '.join(kinds[:2])}"
+            )
+        if not kinds:
             return None
-        if not isinstance(config.json_schema, Mapping):
-            raise refusal("json_schema", "a JSON schema as a dict", config.json_schema)
-        tokenizer, end_tokens = self._tokenizer_for("json_schema"), self._model_end_tokens(config)
+        tokenizer, end_tokens = self._tokenizer_for(kinds[0]), self._model_end_tokens(config)
         if not end_tokens:
-            raise InvalidArgumentError("json_schema needs an end token to finish with; leave out ignore_eos")
-        compiler = self._compilers.get(end_tokens)
-        if compiler is None:
-            compiler = SchemaCompiler(tokenizer, self.vocab_size, sorted(end_tokens))
-            self._compilers = {end_tokens: compiler}  # each is megabytes, and the end tokens rarely change
-        return compiler.compile(dict(config.json_schema))
+            raise InvalidArgumentError(f"{kinds[0]} needs an end token to finish with; leave out ignore_eos")
+        compiler: GrammarCompiler = self._compiler(tokenizer, self.vocab_size, end_tokens)
+        return compiler.compile(kinds[0], getattr(config, kinds[0]))
 
     def _tokenizer_for(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -149,11 +189,11 @@ class InputProcessor:
         return self.tokenizer
 
 
-def find_adapter(adapters: Mapping[str, BoundAdapter], name: str) -> BoundAdapter:
+def find_adapter(adapters: Mapping[str | None, BoundAdapter], name: str) -> BoundAdapter:
     """The adapter that is loaded under this name."""
     adapter = adapters.get(name) if isinstance(name, str) else None
     if adapter is None:
-        loaded = ", ".join(map(repr, list(adapters))) or "none"
+        loaded = ", ".join(map(repr, filter(None, list(adapters)))) or "none"
         raise InvalidArgumentError(
             f"no adapter is loaded as {name!r} (loaded: {loaded}); load it with load_adapter(name, path)"
         )

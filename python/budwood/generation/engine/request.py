@@ -60,13 +60,20 @@ class Request:
 
 
 class Sample:
-    """One growing sequence of a request."""
+    """One growing sequence of a request. With `forced` tokens, it scores those in place of choosing any."""
 
     def __init__(
-        self, request: Request, index: int, detokenizer: Detokenizer | None, constraint: Constraint | None
+        self,
+        request: Request,
+        index: int,
+        detokenizer: Detokenizer | None,
+        constraint: Constraint | None,
+        forced: list[int] | None = None,
     ) -> None:
         self.request = request
         self.index = index
+        self.forced = forced
+        self._max_length = request.max_length if forced is None else len(request.prompt) + len(forced)
         self.tokens = request.prompt  # shared until the first new token, so a queued sample costs little
         self.sampler = request.params.sampler(request.seed, index)
         self.context: Context | None = None  # None unless it is running
@@ -83,7 +90,12 @@ class Sample:
     @property
     def remaining(self) -> int:
         """The most tokens that may still be added."""
-        return self.request.max_length - len(self.tokens)
+        return self._max_length - len(self.tokens)
+
+    @property
+    def upcoming(self) -> list[int]:
+        """The forced tokens that are still to come."""
+        return (self.forced or [])[len(self.tokens) - len(self.request.prompt) :]
 
     @property
     def first_wanted(self) -> int:

@@ -6,11 +6,13 @@ from typing import Literal, NamedTuple, Protocol
 
 from budwood import _core
 from budwood.checks import refusal, whole_number
-from budwood.errors import DTypeError, InvalidArgumentError, ShapeError
+from budwood.errors import DTypeError, InvalidArgumentError, ShapeError, explain_memory
 from budwood.generation.engine.prefix_cache import PAGE_TOKENS, Link, PrefixCache
+from budwood.models.tokenizer import Tokenizer
 from budwood.nn import Batch, KVCache, KVSpec
 from budwood.tensors import Tensor
 
+_LESS_KV = "lower --kv-memory (in Python, SchedulerLimits.kv_bytes)"
 _DEFAULT_KV_BYTES = 1 << 30
 _DEFAULT_MOST_PAGES = 1 << 15  # a million tokens: a toy model has no use for a gigabyte of tiny pages
 
@@ -34,10 +36,18 @@ class AutoregressiveModel(Protocol):
 
 
 class BoundAdapter(NamedTuple):
-    """An adapter laid out for one model, and the digest of its content, which keys the prefix cache."""
+    """An adapter laid out for one model.
+
+    Attributes:
+        core: Its low-rank changes.
+        fingerprint: The digest of its content, which keys the prefix cache.
+        model: What they apply to: the base, or if it replaces weights, a copy that shares all the others.
+    """
 
     core: _core.Adapter
     fingerprint: str
+    model: AutoregressiveModel
+    tokenizer: Tokenizer
 
 
 @dataclass(slots=True, eq=False)
@@ -81,7 +91,9 @@ class ModelRunner:
         self.cache: KVCache | None = None
         self._prefixes = PrefixCache() if prefix_cache and model.kv_spec else None
         if model.kv_spec:
-            self.cache = KVCache(model.kv_spec, max_bytes=pages * _page_bytes(model, kv), dtype=kv)
+            size = pages * _page_bytes(model, kv)
+            with explain_memory(f"reserving {size >> 20:,} MiB for the KV cache", _LESS_KV):
+                self.cache = KVCache(model.kv_spec, max_bytes=size, dtype=kv)
 
     def open(self, tokens: Sequence[int], adapter: BoundAdapter | None) -> Context:
         """A context that holds as much of the start of `tokens` as the prefix cache has."""
@@ -129,8 +141,13 @@ class ModelRunner:
         idle = self._prefixes.idle_pages() if self._prefixes else 0
         return self.cache.total_pages, max(0, self.cache.total_pages - self.cache.free_pages - idle), idle
 
+    def model_of(self, context: Context) -> AutoregressiveModel:
+        """The model that computes a context."""
+        return context.adapter.model if context.adapter else self.model
+
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
-        """Advance the contexts and return the chunks' logits in order. After a failure they are unchanged."""
+        """Advance contexts of one model, and return their logits in order. A failure changes none."""
+        model = self.model_of(chunks[0].context)
         inputs = [tokens if self.cache else context.tokens + tokens for context, tokens, _ in chunks]
         rows: list[int] = []
         end = 0
@@ -144,7 +161,7 @@ class ModelRunner:
             logit_rows=rows,
             adapters=[context.adapter.core if context.adapter else None for context, _, _ in chunks],
         )
-        logits = _checked_logits(self.model.forward_step(batch, self.cache), len(rows), self.model.vocab_size)
+        logits = _checked_logits(model.forward_step(batch, self.cache), len(rows), model.vocab_size)
         if self.cache:
             batch.commit()
         for context, tokens, _ in chunks:
@@ -187,8 +204,7 @@ def count_pages(
 
 
 def _page_bytes(model: AutoregressiveModel, kv: Literal["f16", "f32"]) -> int:
-    # Only the core knows its padding, and a cache that is never used costs no memory.
-    return KVCache(model.kv_spec, dtype=kv).page_bytes if model.kv_spec else 0
+    return model.kv_spec.page_bytes(kv) if model.kv_spec else 0
 
 
 def _checked_logits(logits: object, rows: int, vocab_size: int) -> Tensor:

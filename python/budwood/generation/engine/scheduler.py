@@ -81,8 +81,7 @@ class Scheduler:
             self._token_budget -= item.end - item.start
             self._row_budget -= item.rows - 1 if item.rows else 0
             batch.append(item)
-        if self._proposer:
-            self._add_drafts(self._proposer, batch)
+        self._add_drafts(batch)
         return batch
 
     def fork_samples(self, parent: ScheduledSample) -> list[Sample]:
@@ -165,10 +164,20 @@ class Scheduler:
             self.stats.cached_tokens += request.cached_tokens
         return True
 
-    def _add_drafts(self, proposer: Proposer, batch: list[ScheduledSample]) -> None:
+    def _add_drafts(self, batch: list[ScheduledSample]) -> None:
         decoding = [item for item in batch if item.reaches_end and item.end > len(item.sample.request.prompt)]
-        drafts = proposer.propose([item.sample for item in decoding], self._token_budget)
-        for item, draft in zip(decoding, drafts, strict=True):
+        drafts = []
+        for item in decoding:  # tokens that are only scored are a draft that is sure to be accepted
+            if item.sample.forced is not None:
+                drafts.append((item, item.sample.upcoming[:-1][: min(self._token_budget, self._row_budget)]))
+                self._token_budget -= len(drafts[-1][1])
+                self._row_budget -= len(drafts[-1][1])
+        if self._proposer:
+            free = [item for item in decoding if item.sample.forced is None]
+            drafts += zip(
+                free, self._proposer.propose([item.sample for item in free], self._token_budget), strict=True
+            )
+        for item, draft in drafts:
             if draft:
                 count = item.end - item.start
                 pages = item.context.pages_needed(count + len(draft)) - item.context.pages_needed(count)

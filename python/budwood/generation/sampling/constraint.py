@@ -1,50 +1,54 @@
-"""Keeping a sample inside a JSON schema: llguidance says which tokens may come next."""
+"""Keeping a sample inside a schema, choices, a regex or a grammar. llguidance masks the tokens."""
 
 import functools
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from budwood.checks import refusal
 from budwood.errors import InvalidArgumentError, UnsupportedError, import_extra
 from budwood.generation.config import Logits
 from budwood.models.tokenizer import Tokenizer
 
-MAX_SCHEMA_CHARACTERS = 256 << 10
+MAX_CHARACTERS = 256 << 10  # of any constraint
 MAX_SCHEMA_PROPERTIES = 5000  # compiling takes time in their square: two seconds for this many
+MAX_OPTIONAL_PROPERTIES = 2000  # in one object; each is an alternative at every step
 MAX_REFERENCE_DEPTH = 1000  # llguidance recurses through each $ref, and twice this overflows its stack
 
-_CACHED_SCHEMAS = 32
+_CACHED_GRAMMARS = 32
+_NOUNS = {"json_schema": "JSON schema", "choices": "list of choices", "regex": "regex", "grammar": "grammar"}
 # One fixed layout, json.dumps's: given free whitespace, a model may write it until it runs out of tokens.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class Constraint:
-    """One sample's place in a schema. Once the JSON is complete, only the end tokens are allowed."""
+    """One sample's place in a grammar. Once its text is complete, only the end tokens are allowed."""
 
-    def __init__(self, matcher: Any) -> None:
+    def __init__(self, matcher: Any, noun: str) -> None:
         self._matcher = matcher
+        self._noun = noun
 
     def mask(self, logits: Logits) -> None:
         """Set to -inf, in place, the logit of each token that cannot come next."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        _check(self._matcher)
+        _check(self._matcher, self._noun)
         np.putmask(logits, np.unpackbits(~bits, count=len(logits), bitorder="little").view(bool), -np.inf)
 
     def accept(self, token: int) -> None:
         """Move past a token that the mask allowed."""
         self._matcher.consume_token(token)
-        _check(self._matcher)
+        _check(self._matcher, self._noun)
 
     def copy(self) -> "Constraint":
         """An independent constraint at the same place."""
-        return Constraint(self._matcher.deep_copy())
+        return Constraint(self._matcher.deep_copy(), self._noun)
 
 
-class SchemaCompiler:
-    """Compiles schemas for one vocabulary, and remembers the latest. It may be used from any thread."""
+class GrammarCompiler:
+    """Compiles constraints for one vocabulary, and remembers the latest. It may be used from any thread."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_token_ids: Iterable[int]) -> None:
         self._llguidance = llguidance = import_extra("llguidance", "serve")
@@ -52,40 +56,69 @@ class SchemaCompiler:
             self._vocabulary = llguidance.LLTokenizer(
                 tokenizer.to_json(),
                 n_vocab=max(vocab_size, tokenizer.vocab_size),
-                eos_token=list(end_token_ids),
+                eos_token=sorted(end_token_ids),
                 slices=llguidance.LLTokenizer.json_slices(),
             )
         except ValueError as error:
-            raise UnsupportedError(f"a JSON schema cannot be enforced with this tokenizer: {error}") from None
-        self._start = functools.lru_cache(_CACHED_SCHEMAS)(self._compile)
+            raise UnsupportedError(f"no constraint can be enforced with this tokenizer: {error}") from None
+        self._start = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
 
-    def compile(self, schema: Mapping[str, Any]) -> Constraint:
-        """A constraint at the start of the schema. A keyword that cannot be enforced is refused by name."""
-        if "x-guidance" in schema:
-            raise UnsupportedError("x-guidance would loosen the JSON schema's guarantee; remove it")
-        try:
-            text = json.dumps(schema, allow_nan=False, separators=(",", ":"))
-        except (TypeError, ValueError, RecursionError) as error:
-            raise InvalidArgumentError(f"the JSON schema is not plain JSON: {error}") from None
-        if len(text) > MAX_SCHEMA_CHARACTERS:
-            raise InvalidArgumentError(
-                f"the JSON schema has {len(text):,} characters, and the limit is {MAX_SCHEMA_CHARACTERS:,}; "
-                "leave out its descriptions, or share repeated parts through $defs"
+    def compile(self, kind: str, value: Any) -> Constraint:
+        """A constraint at its start. `kind` is the field of `GenerateConfig` that held `value`."""
+        text = (
+            schema_text(value) if kind == "json_schema" else _choices(value) if kind == "choices" else value
+        )
+        if not isinstance(text, str):
+            raise refusal(kind, "a string", value)
+        if len(text) > MAX_CHARACTERS:
+            hint = "; leave out its descriptions, or share repeated parts through $defs" * (
+                kind == "json_schema"
             )
-        return self._start(text).copy()
+            raise InvalidArgumentError(
+                f"the {_NOUNS[kind]} has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}{hint}"
+            )
+        return self._start(kind, text).copy()
 
-    def _compile(self, text: str) -> Constraint:
-        _check_size(json.loads(text))
-        llguidance = self._llguidance
+    def _compile(self, kind: str, text: str) -> Constraint:
+        llguidance, noun = self._llguidance, _NOUNS[kind]
         try:
-            grammar = llguidance.LLMatcher.grammar_from_json_schema(text, overrides=_LAYOUT)
+            if kind == "json_schema":
+                grammar = llguidance.LLMatcher.grammar_from_json_schema(text, overrides=JSON_LAYOUT)
+            else:
+                grammar = llguidance.grammar_from("lark" if kind == "choices" else kind, text)
         except ValueError as error:
-            raise InvalidArgumentError(f"the JSON schema cannot be read: {error}") from None
-        limits = llguidance.LLParserLimits(verbose_errors=False)
+            raise InvalidArgumentError(f"the {noun} cannot be read: {error}") from None
+        limits = llguidance.LLParserLimits(
+            verbose_errors=False, max_items_in_row=5 * MAX_SCHEMA_PROPERTIES, step_max_items=1_000_000
+        )
         matcher = llguidance.LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
-        matcher.compute_bitmask()  # a schema that nothing can begin shows only now
-        _check(matcher)
-        return Constraint(matcher)
+        matcher.compute_bitmask()  # a grammar that nothing can begin shows only now
+        _check(matcher, noun)
+        return Constraint(matcher, noun)
+
+
+def schema_text(schema: Any) -> str:
+    """A JSON schema that is within the limits, as text."""
+    if not isinstance(schema, Mapping):
+        raise refusal("json_schema", "a JSON schema as a dict", schema)
+    if "x-guidance" in schema:
+        raise UnsupportedError("x-guidance would loosen the JSON schema's guarantee; remove it")
+    try:
+        text = json.dumps(dict(schema), allow_nan=False, separators=(",", ":"))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidArgumentError(f"the JSON schema is not plain JSON: {error}") from None
+    if len(text) <= MAX_CHARACTERS:
+        _check_size(json.loads(text))
+    return text
+
+
+def _choices(choices: Any) -> str:
+    listed = isinstance(choices, Sequence) and not isinstance(choices, str) and choices
+    if not listed or not all(isinstance(choice, str) and choice for choice in choices):
+        raise refusal("choices", "a list of one or more strings, none of them empty", choices)
+    return "start: CHOICE\nCHOICE: " + " | ".join(
+        json.dumps(choice, ensure_ascii=False) for choice in choices
+    )
 
 
 def _check_size(schema: dict[str, Any]) -> None:
@@ -99,6 +132,12 @@ def _check_size(schema: dict[str, Any]) -> None:
         if isinstance(node, dict):
             listed = (node.get("properties"), node.get("required"))
             properties += max((len(names) for names in listed if isinstance(names, dict | list)), default=0)
+            named, required = (names if isinstance(names, dict | list) else () for names in listed)
+            if (optional := len(named) - len(required)) > MAX_OPTIONAL_PROPERTIES:
+                raise InvalidArgumentError(
+                    f"an object in the JSON schema has {optional:,} optional properties, "
+                    f"and the limit is {MAX_OPTIONAL_PROPERTIES:,}"
+                )
             rebased |= depth > 1 and any(isinstance(node.get(key), str) for key in ("$id", "id"))
             if isinstance(node.get("$ref"), str):
                 references.append((node["$ref"], depth))
@@ -117,7 +156,7 @@ def _check_size(schema: dict[str, Any]) -> None:
         )
 
 
-def _check(matcher: Any) -> None:
+def _check(matcher: Any, noun: str) -> None:
     """llguidance never raises: it enters an error state, in which it allows only the end tokens."""
     if not matcher.is_error():
         return
@@ -125,5 +164,5 @@ def _check(matcher: Any) -> None:
     if problem.startswith("oneOf"):
         problem = "the branches of a oneOf may overlap (anyOf allows that)"
     elif problem.startswith("NoExtension"):
-        problem = "no JSON fits it"
-    raise UnsupportedError(f"the JSON schema cannot be enforced: {problem}; change or remove that part")
+        problem = "no JSON fits it" if "JSON" in noun else "no text fits it"
+    raise UnsupportedError(f"the {noun} cannot be enforced: {problem}; change or remove that part")

@@ -1,7 +1,7 @@
 """From logits to tokens and log-probabilities. The passes over the vocabulary are the core's."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from budwood.checks import real_number, refusal, token_ids, whole_number
 from budwood.errors import DTypeError, ShapeError, StateError
 from budwood.generation.config import GenerateConfig, Logits, LogitsProcessor
 from budwood.generation.sampling.constraint import Constraint
+from budwood.generation.sampling.token_rules import TokenRules
 from budwood.tensors import Tensor
 
 _NO_TOKEN = (
@@ -22,7 +23,9 @@ _NO_TOKEN = (
 class SamplingParams:
     """A request's checked sampling settings. It keeps no state, so samples and drafts can share it."""
 
-    def __init__(self, config: GenerateConfig, vocab_size: int, prompt_length: int) -> None:
+    def __init__(
+        self, config: GenerateConfig, vocab_size: int, prompt_length: int, end_tokens: Collection[int] = ()
+    ) -> None:
         def number(name: str, neutral: float, *bounds: float) -> float:
             value = getattr(config, name)
             return neutral if value is None else real_number(name, value, *bounds)
@@ -35,7 +38,10 @@ class SamplingParams:
         self._presence, self._frequency = number("presence_penalty", 0), number("frequency_penalty", 0)
         self._biased, self._bias = _checked_bias(config.logit_bias, vocab_size)
         self._prompt_length = prompt_length
-        self.penalizes = bool(self._repetition != 1 or self._presence or self._frequency or self._biased.size)
+        self.vocab_size = vocab_size
+        self.rules = TokenRules(config, vocab_size, prompt_length, end_tokens)
+        penalties = self._repetition != 1 or self._presence or self._frequency
+        self.penalizes = bool(penalties or self._biased.size or self.rules)
         processors = config.logits_processors or ()
         if not isinstance(processors, Sequence) or not all(map(callable, processors)):
             raise DTypeError("logits_processors must be a list of functions of (token_ids, logits)")
@@ -48,6 +54,7 @@ class SamplingParams:
     def penalize(self, logits: Logits, tokens: list[int]) -> None:
         """Apply the bias and the penalties in place, given the tokens so far."""
         with np.errstate(over="ignore", invalid="ignore"):  # sampling reports a row that overflows
+            self.rules.bias(logits, tokens)
             if self._biased.size:
                 logits[self._biased] += self._bias
             if self._repetition != 1:
@@ -57,6 +64,7 @@ class SamplingParams:
             if (self._presence or self._frequency) and len(tokens) > self._prompt_length:
                 seen, counts = np.unique(tokens[self._prompt_length :], return_counts=True)
                 logits[seen] -= (self._presence + self._frequency * counts).astype(np.float32)
+            self.rules.ban(logits, tokens)
 
 
 class SamplingInput(NamedTuple):

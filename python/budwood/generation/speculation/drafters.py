@@ -77,6 +77,8 @@ class Drafter(ABC):
 
     def propose(self, samples: list[Sample], budget: int) -> list[list[int]]:
         """Draft tokens for each sample: at most `budget` in all, and none beyond its last token."""
+        if not samples:
+            return []
         # The fuller the batch, the less a plain token costs, and the more a wasted row weighs.
         row_cost = self._row_cost * len(samples) / (1 + self._row_cost * (len(samples) - 1))
         counts = []
@@ -148,7 +150,7 @@ class ModelDrafter(Drafter):
 
     def _count(self, sample: Sample, most: int, row_cost: float) -> int:
         state, most = self._states[sample], min(most, self._max_length - len(sample.tokens))
-        if most <= 0 or state.failed:
+        if most <= 0 or state.failed or sample.request.params.vocab_size != self._vocab_size:
             return 0
         context = state.context = state.context or self._runner.open(self._readable(sample.tokens[:-1]), None)
         self._roll_back_rejected(context, sample)

@@ -3,7 +3,7 @@
 import csv
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Collection, Iterable, Iterator, Sized
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
@@ -28,6 +28,13 @@ def column_key(name: str) -> str:
     return " ".join(name.replace("_", " ").casefold().split())
 
 
+def find_column(names: Collection[str], wanted: str) -> str | None:
+    """The name that spells `wanted`, exactly if one does."""
+    if wanted in names:
+        return wanted
+    return next((name for name in names if column_key(name) == column_key(wanted)), None)
+
+
 class Delimited(NamedTuple):
     """A table with a header."""
 
@@ -36,6 +43,7 @@ class Delimited(NamedTuple):
     delimiter: str
     padded: bool  # a space follows each delimiter
     quoted: bool = True
+    trusts_quotes: bool = False
     name: str = "csv"
 
     def scan(self, cursor: Cursor) -> Iterator[Position]:
@@ -49,6 +57,8 @@ class Delimited(NamedTuple):
         start = cursor.position
         try:
             for cells in self._reader(lines):
+                if self.quoted and not self.trusts_quotes and self._swallowed_tabs(cells):
+                    raise csv.Error("it runs over whole rows")
                 bare = [cell.lstrip("\ufeff").strip() for cell in cells]
                 if any(bare) and bare != self.header:  # joined files repeat the header
                     yield start
@@ -69,8 +79,15 @@ class Delimited(NamedTuple):
         values = itertools.chain(map(unix_lines, cells), itertools.repeat(None))
         return {name: value for name, value in zip(self.header, values, strict=False) if name}
 
+    def _swallowed_tabs(self, cells: list[str]) -> bool:
+        """Whether quotes joined the cells of lines that each have exactly the header's count."""
+        if self.delimiter != "\t" or not any("\t" in cell for cell in cells):
+            return False
+        lines = filter(None, unix_lines("\t".join(cells)).split("\n"))
+        return all(line.count("\t") + 1 == len(self.header) for line in lines)
+
     def _reader(self, lines: Iterable[str]) -> Iterator[list[str]]:
-        quoting = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
+        quoting: Any = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
         return csv.reader(
             lines, delimiter=self.delimiter, quoting=quoting, skipinitialspace=self.padded, strict=True
         )
@@ -83,14 +100,24 @@ def find_header(lines: list[str], select: Select) -> Delimited:
     ]
     for table in readings:
         with suppress(FormatError):
-            select(table.header)
-            return table
+            if len(select(table.header)) > 1 or not any(_heads(other, table) for other in readings):
+                return table
     likeliest = max(readings, key=lambda table: min(sum(map(bool, table.header)), 2))
     try:
         select([name for name in likeliest.header if name])
     except FormatError as error:
         raise RowError(likeliest.header_line, f"in the header, {error}") from None
     return likeliest
+
+
+def _heads(header: Delimited, row: Delimited) -> bool:
+    """Whether an earlier line is no title, but the header of a row that happens to hold a column's name."""
+    alike = (header.delimiter, header.padded, len(header.header)) == (
+        row.delimiter,
+        row.padded,
+        len(row.header),
+    )
+    return alike and header.header_line < row.header_line and sum(map(bool, header.header)) > 1
 
 
 def _split(line: str, number: int) -> list[Delimited]:

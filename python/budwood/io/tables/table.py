@@ -1,5 +1,6 @@
 """A file of rows, of which only the places are kept in memory."""
 
+import json
 import operator
 import os
 import re
@@ -7,7 +8,7 @@ import shutil
 import tempfile
 import weakref
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple, TextIO, TypeAlias
@@ -16,6 +17,7 @@ from budwood.errors import FormatError, StateError
 from budwood.io.paths import describe_failed_download, open_input
 from budwood.io.tables.delimited import Delimited, QuotingError, Select, find_header
 from budwood.io.tables.formats import Cursor, Format, JsonArray, JsonLines, PlainText, RowError, count_lines
+from budwood.io.tables.parquet import MAGIC as PARQUET, read_parquet
 from budwood.io.text import detect_encoding
 
 FormatName: TypeAlias = Literal["auto", "jsonl", "json", "csv", "tsv", "text"]
@@ -27,9 +29,10 @@ SUFFIXES = {
     ".csv": "csv",
     ".tsv": "csv",
     ".txt": "text",
+    ".parquet": "json",
 }
 _FOREIGN_STARTS = {
-    b"PAR1": "a Parquet file; export it as JSONL or CSV",
+    PARQUET: "a Parquet stream; save it to a file",
     b"ARROW1": "an Arrow file; export it as JSONL or CSV",
     b"PK\x03\x04": "a spreadsheet or a zip archive; save it as CSV, or unpack it",
     b"\xd0\xcf\x11\xe0": "an Office document; save it as CSV or plain text",
@@ -68,26 +71,37 @@ class Table(Sequence[Row]):
     """The rows of a file. Opening it reads it through once; then several threads may ask for any row.
 
     Args:
-        path: A file, or a pipe, which is copied to a temporary file.
+        path: A file, or the shards of one. Shards, Parquet and pipes are copied to a temporary file.
         format: By default, told from the name and the first lines.
         sample_by: What makes one row of plain text.
         select: Recognises the header of a CSV file. By default it is the first line that is not blank.
         named: The user has named columns, so a text file that has them is a table even if it could be prose.
         fallback: The format of a file whose name and first lines tell nothing.
+        trusts_quotes: Let a quoted cell of a TSV file run over lines that look like rows.
     """
 
     def __init__(
         self,
-        path: Path,
+        path: Path | Sequence[Path],
         format: FormatName = "auto",
         sample_by: Literal["line", "paragraph"] = "line",
         select: Select | None = None,
         *,
         named: bool = False,
         fallback: Literal["text", "jsonl"] = "text",
+        trusts_quotes: bool = False,
     ) -> None:
-        self.path = path
-        self._file = _open_seekable(path)
+        shards = [path] if isinstance(path, Path) else path
+        self.path = path = shards[0]
+        self._unit = "line"
+        if len(shards) > 1:
+            tables = (Table(shard, format, sample_by, select, named=named) for shard in shards)
+            self._file, self._unit = _as_json_lines(row for table in tables for row in table.values()), "row"
+        elif path.is_file() and _starts_with(path, PARQUET):
+            self._file, self._unit = _as_json_lines(read_parquet(path)), "row"
+        else:
+            self._file = _open_seekable(path)
+        format = "jsonl" if self._unit == "row" else format
         weakref.finalize(self, self._file.close)
         self._version = self._current_version()
         start = self._file.read(512)
@@ -98,6 +112,8 @@ class Table(Sequence[Row]):
         self._errors = "surrogateescape" if self._codec == "utf-8" else "strict"
         try:
             chosen = self._choose_format(format, select or _any_header, named, fallback)
+            if isinstance(chosen, Delimited):
+                chosen = chosen._replace(trusts_quotes=trusts_quotes)
             self._index_any(chosen or PlainText(sample_by == "paragraph"))
         except RowError as error:
             raise FormatError(f"{path}, line {error.line}: {error}") from None
@@ -124,9 +140,19 @@ class Table(Sequence[Row]):
             raise StateError(f"{self.path} changed while it was being read; leave it alone during a run")
         return Row(self._lines[index], content.decode(self._codec, self._errors), self._format)
 
+    def values(self) -> Iterator[Any]:
+        """Each row's columns."""
+        for index, row in enumerate(self):
+            try:
+                yield row.value()
+            except FormatError as error:
+                raise FormatError(f"{self.place(index, error)}: {error}") from None
+
     def place(self, index: int, error: Exception | None = None) -> str:
         """Where a row stands, or the fault that `error` found in it, for a message."""
-        return f"{self.path}, line {error.line if isinstance(error, RowError) else self._lines[index]}"
+        return (
+            f"{self.path}, {self._unit} {error.line if isinstance(error, RowError) else self._lines[index]}"
+        )
 
     def _current_version(self) -> tuple[int, int]:
         status = os.fstat(self._file.fileno())
@@ -165,7 +191,7 @@ class Table(Sequence[Row]):
         if kind == "text":
             return None
         if kind in ("json", "jsonl"):
-            return JsonArray() if re.match(r"\s*(\[|\{[ \t]*[\r\n])", head) else JsonLines()
+            return JsonArray() if re.match(r"\s*(\[\s*([{\]]|$)|[\[{][ \t]*[\r\n])", head) else JsonLines()
         if len(head) == _HEAD_CHARACTERS and len(lines) == 1:
             raise RowError(1, _LONG_HEADER)
         table = find_header(lines, select)
@@ -200,6 +226,18 @@ def _open_seekable(path: Path) -> IO[bytes]:
     copy = tempfile.TemporaryFile()  # noqa: SIM115 - the table closes it
     with file:
         shutil.copyfileobj(file, copy)
+    copy.seek(0)
+    return copy
+
+
+def _starts_with(path: Path, magic: bytes) -> bool:
+    with open_input(path) as file:
+        return file.read(len(magic)) == magic
+
+
+def _as_json_lines(rows: Iterable[Any]) -> IO[bytes]:
+    copy = tempfile.TemporaryFile()  # noqa: SIM115 - the table closes it
+    copy.writelines(json.dumps(row, default=str).encode() + b"\n" for row in rows)
     copy.seek(0)
     return copy
 

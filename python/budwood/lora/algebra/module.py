@@ -35,6 +35,7 @@ class Module:
     alpha: float | None = None
     embedding: bool = False
     fault: str | None = None
+    turned: bool = False  # a replaced weight has been transposed to lie that way round
 
     @classmethod
     def from_factors(
@@ -55,6 +56,11 @@ class Module:
             tensors["magnitude"] = LazyTensor.of(magnitude[None] if embedding else magnitude)
         shape, target = (len(up), down.shape[1]), Target("", path)
         return cls(path, target, "lora", tensors, shape, len(down), scale, "given", alpha, embedding)
+
+    @classmethod
+    def replacing(cls, path: str, weight: LazyTensor) -> Self:
+        """A whole new weight for a model's layer."""
+        return cls(path, Target("", path), "replacement", {"set_weight": weight}, weight.shape, turned=True)
 
     def factors(self) -> tuple[Array, Array]:
         """PEFT's A `[rank, in]` and B `[out, rank]`, unscaled. An embedding's inputs are its vocabulary."""

@@ -106,6 +106,8 @@ def contradictions(config: Config, modules: Sequence[Module]) -> Iterator[Proble
                 "error", "config", f"{message} {what} in {counted(len(wrong), 'module')}", (*wrong,)
             )
     paths = [module.target.path for module in factored]
+    if config.get("ensure_weight_tying"):  # PEFT then adapts a tied head without naming it
+        paths = [path for path in paths if path != "lm_head"]
     for field, ignored in _untargeted(config, paths):
         if ignored:
             message = f"the config's `{field}` leaves out {counted(len(ignored), 'module')}"

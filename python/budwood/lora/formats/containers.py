@@ -45,12 +45,11 @@ def open_container(path: Path) -> Container:
     """Read a file's header, telling its format by its content."""
     if is_gguf(path):
         file = GGUFFile(path)
-        short = {
-            key: value
+        metadata = {
+            key: f"{len(value)} values" if isinstance(value, list) and len(value) > 100 else str(value)
             for key, value in file.fields.items()
-            if not isinstance(value, list) or len(value) <= 100
         }
-        return Container("gguf", lazy_tensors(file), {key: str(value) for key, value in short.items()})
+        return Container("gguf", lazy_tensors(file), metadata)
     tensors = open_tensors(path)
     if tensors.metadata.get("format") == CHECKPOINT_FORMAT:  # its keys would pass for an adapter's
         raise FormatError(

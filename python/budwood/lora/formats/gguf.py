@@ -104,6 +104,8 @@ def base_config(base: StrPath) -> dict[str, Any]:
 def with_model_names(adapter: Adapter, base: StrPath | None) -> Adapter:
     """A GGUF adapter under transformers' names and order of rows, as far as those can be known."""
     name = adapter.metadata.get("general.architecture", "")
+    if any(key.startswith("adapter.alora") for key in adapter.metadata):
+        return _obstructed(adapter, "it is an activated LoRA, which applies only after certain tokens")
     if name not in ARCHITECTURES:
         return _obstructed(adapter, f"Budwood does not know the layers of the GGUF architecture {name!r}")
     architecture = ARCHITECTURES[name]

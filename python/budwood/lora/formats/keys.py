@@ -43,6 +43,8 @@ _SUFFIXES = [
         ("mlx", r"\.(?P<role>lora_a|lora_b)", ""),
         ("mlx", r"\.m", "magnitude"),
         ("", rf"\.(?P<role>{'|'.join(OTHER_KINDS)}|rescale)(?:\.weight)?", ""),
+        ("", rf"\.modules_to_save{_ADAPTER_NAME}\.weight", "set_weight"),
+        ("", rf"\.modules_to_save{_ADAPTER_NAME}\.bias", "set_bias"),
         ("", r"\.base_layer\.weight", "base"),
         ("", r"(?:\.base_layer)?\.bias", "set_bias"),
         ("", r"\.(?:weight|scale)", "set_weight"),

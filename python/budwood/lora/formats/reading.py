@@ -70,6 +70,8 @@ def _group(tensors: Mapping[str, LazyTensor]) -> tuple[dict[str, _Group], list[s
     groups: dict[str, _Group] = {}
     unrecognised = []
     for key, tensor in tensors.items():
+        if ".original_module." in key:  # some versions of PEFT kept the replaced layer too
+            continue
         if not (parsed := parse_key(key)):
             unrecognised.append(key)
             continue

@@ -85,8 +85,15 @@ def _examples(report: Findings) -> Iterator[str]:
     record = report.training
     if not record.examples:
         return
-    verdict = "few" if record.examples < _FEW_EXAMPLES else "enough"
-    yield (f"{number(record.examples)} examples is {verdict}; one task usually takes {_FEW_EXAMPLES} or more")
+    seen = round(record.examples * min(record.epochs or 1, 1))
+    verdict = "few" if seen < _FEW_EXAMPLES else "enough"
+    if seen < record.examples:
+        yield (
+            f"training saw only about {number(seen)} of {number(record.examples)} examples "
+            f"({record.epochs:.2g} epochs); train longer before you judge whether the data is enough"
+        )
+    else:
+        yield f"{number(seen)} examples is {verdict}; one task usually takes {_FEW_EXAMPLES} or more"
     if record.epochs and record.epochs > _MANY_PASSES:
         finding = f"each example was seen about {record.epochs:,.0f} times"
         yield f"{finding}; above {_MANY_PASSES}, text tends to be memorised"

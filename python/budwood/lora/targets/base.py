@@ -14,7 +14,7 @@ from budwood.io.dtypes import is_float
 from budwood.io.hub import find_model
 from budwood.io.paths import StrPath, as_path
 from budwood.io.text import read_json_object
-from budwood.lora.adapter import Problem
+from budwood.lora.adapter import Adapter, Problem
 from budwood.lora.algebra.changes import Array
 from budwood.lora.algebra.kinds import Shape, matrix_shape
 from budwood.lora.algebra.lazy import LazyTensor, lazy_tensors
@@ -23,6 +23,7 @@ from budwood.lora.algebra.reshaping import with_shape
 from budwood.lora.names import Target, local_if_file, parse_target
 from budwood.lora.targets.layouts import diffusers_parts
 from budwood.lora.targets.prefixes import Prefix, find_prefix
+from budwood.lora.targets.vocabulary import Vocabulary, resized
 from budwood.lora.text import dimensions
 
 HEAD = "lm_head"
@@ -125,6 +126,7 @@ class Base:
         checkpoints: Its weights; a diffusers pipeline has a set for each component.
         layers: Every weight, by its own name.
         tied: The embedding that also serves as the head, if one does.
+        resized: The tables that `accommodate` gave another number of tokens.
     """
 
     def __init__(self, path: Path) -> None:
@@ -139,6 +141,21 @@ class Base:
         for component, checkpoint in components.items():
             self._index(component, checkpoint)
         self.tied = self._tie_head()
+        self.resized: list[Layer] = []
+
+    def accommodate(self, adapter: Adapter) -> Adapter:
+        """Take on the adapter's number of tokens, and spell out its changes to their tables."""
+        embedding = next((name for name in self.layers if _INPUT_EMBEDDING.search(name)), None)
+        if not embedding or HEAD not in self.layers or adapter.convention != "peft":
+            return adapter
+        tables = {name: self.layers[name].weight for name in (embedding, HEAD)}
+        vocabulary = Vocabulary(tables, self.tied is not None)
+        for name, table in tables.items():
+            if (size := vocabulary.size_for(adapter)) != table.shape[0]:
+                self.resized.append(layer := replace(self.layers[name], weight=resized(table, size)))
+                self.layers[name] = self._by_name[layer.target.flat] = layer
+        self.tied = self.tied and self.layers[embedding]
+        return vocabulary.resolve(adapter)
 
     def match(self, module: Module) -> Match:
         """Find a module's layer by its name, or else by what diffusers calls both."""
@@ -146,9 +163,9 @@ class Base:
         layer = self._by_name.get(target.flat) or self._by_name.get(Target("", module.name).flat)
         if layer:
             placements = [Placement(layer)]
-            if layer.transposed and "set_weight" in module.tensors:  # it lies as the base's file has it
+            if layer.transposed and "set_weight" in module.tensors and not module.turned:
                 weight = module.tensors["set_weight"].transposed()
-                module = replace(module.with_tensors(set_weight=weight), shape=weight.shape)
+                module = replace(module.with_tensors(set_weight=weight), shape=weight.shape, turned=True)
         else:
             parts = diffusers_parts(target.path, module.rows)
             found = [self._by_part.get(target._replace(path=part.path).flat) for part in parts]

@@ -6,25 +6,28 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from budwood.errors import InvalidArgumentError, UnsupportedError
 from budwood.io.atomic import copy_file, write_json
 from budwood.io.checkpoint import INDEX_SUFFIX, Checkpoint
+from budwood.io.companions import copy_companions
 from budwood.io.dtypes import ELEMENTS, is_float
 from budwood.io.paths import StrPath
 from budwood.io.reader import TensorFile
 from budwood.io.safetensors.writer import stream_tensors
 from budwood.lora.adapter import Adapter
 from budwood.lora.algebra.changes import Array, frobenius
+from budwood.lora.algebra.lazy import LazyTensor
 from budwood.lora.algebra.measures import relative_error
 from budwood.lora.formats.output import DType, check_output, output_folder, rounded, stored_dtype
 from budwood.lora.formats.reading import load
 from budwood.lora.names import FILE_SUFFIXES
 from budwood.lora.targets.base import HEAD, Base, Match, Placement, open_base, require_float
 from budwood.lora.targets.prefixes import with_prefix
+from budwood.lora.targets.vocabulary import resized
 from budwood.lora.text import counted, percent, some, table, with_notes, wrapped
 from budwood.progress import ProgressCallback
 
@@ -32,6 +35,8 @@ from budwood.progress import ProgressCallback
 _WEIGHT_SUFFIXES = (*FILE_SUFFIXES, ".h5", ".msgpack", ".onnx", ".ot", ".tflite")
 _NOTABLE_LOSS = 0.05
 _WORST_SHOWN = 5
+_HALF_TYPES: tuple[DType, ...] = ("bf16", "f16")
+_KEPT_LOSS = 0.02  # the most that `--dtype smallest` lets rounding lose
 
 
 class Rounding(NamedTuple):
@@ -78,7 +83,9 @@ class Baked:
         if self.rounding_error > _NOTABLE_LOSS:
             worst = sorted(self.tensors, key=lambda tensor: -tensor.error)[:_WORST_SHOWN]
             lines += ["", *table(("Largest losses", "Lost"), [(t.key, percent(t.error)) for t in worst]), ""]
-            lines += wrapped("pass --dtype f32 to keep all of the change", "note: ")
+            lines += wrapped(
+                "pass --dtype smallest for the smallest type that keeps the change, or --dtype f32", "note: "
+            )
         return with_notes(lines, self.notes)
 
     def to_dict(self) -> dict[str, Any]:
@@ -101,29 +108,37 @@ def bake(
     output: StrPath,
     *,
     strength: float = 1.0,
-    dtype: DType | None = None,
+    dtype: DType | Literal["smallest"] | None = None,
     prefix: str | None = None,
     overwrite: bool = False,
     progress: ProgressCallback | None = None,
 ) -> Baked:
     """Write `base` with `strength` times the adapter's change added: a folder for a folder, else a file.
 
-    Sums are made in f32 and rounded once, to `dtype` or else to each tensor's own type. Every module must
-    match. A tied head is untied if the adapter changes it or the embedding.
+    Sums are made in f32 and rounded once, to `dtype` or else to each tensor's own type; "smallest"
+    chooses the narrowest that loses under 2% of the change. Every module must match. A tied head is untied if
+    the adapter changes it or the embedding.
     """
     if not math.isfinite(strength):
         raise InvalidArgumentError(f"the strength must be finite, not {strength}")
-    source = with_prefix(load(adapter, base=base), prefix)
-    model = open_base(base)
+    source, model = with_prefix(load(adapter, base=base), prefix), open_base(base)
+    source = model.accommodate(source)
     path = check_output(output, [source.path, model.path], overwrite)
+    if path.suffix.lower() == ".gguf":
+        raise InvalidArgumentError(
+            f"bake writes safetensors; for {path.name}, use `budwood export --adapter`"
+        )
     source.require_usable("bake")
     if source.convention == "cloneofsimo":
         raise UnsupportedError(
             f"cannot bake {source.path}: cloneofsimo numbers its layers and does not name them"
         )
-    baker = _Baker(
-        model, model.match_all(source.modules.values(), "bake"), strength, stored_dtype(dtype), progress
-    )
+    matches = model.match_all(source.modules.values(), "bake")
+    if dtype == "smallest":
+        dtype = next(
+            (t for t in _HALF_TYPES if _Baker(model, matches, strength, t.upper()).keeps_change()), "f32"
+        )
+    baker = _Baker(model, matches, strength, stored_dtype(dtype), progress)
     notes = [str(problem) for problem in source.problems]
     if baker.untied:
         notes.append("the head was tied to the embedding, and now has its own weight")
@@ -131,6 +146,8 @@ def bake(
         marker = "config.json" if model.config else "model_index.json"
         with output_folder(path, marker, overwrite) as folder:
             notes += baker.write_folder(folder, path)
+            if source.folder:
+                copy_companions(source.folder, folder)
     elif len(model.checkpoints[0].files) > 1:
         raise InvalidArgumentError(f"{model.path} is an index of shards; name its folder")
     else:
@@ -147,7 +164,7 @@ class _Baker:
         matches: list[Match],
         strength: float,
         dtype: str | None,
-        progress: ProgressCallback | None,
+        progress: ProgressCallback | None = None,
     ) -> None:
         self._base, self._strength, self._dtype, self._progress = base, strength, dtype, progress
         self._work: dict[tuple[Checkpoint, str], list[tuple[Match, Placement]]] = defaultdict(list)
@@ -162,7 +179,21 @@ class _Baker:
         self._head = next((layer for name, layer in base.layers.items() if name.endswith(HEAD)), None)
         self.untied = base.tied is not None and not touched.isdisjoint((base.tied, self._head))
         self.roundings: list[Rounding] = []
+        self._shapes = {layer.key: layer.weight.shape for layer in base.resized}
         self._done, self._total = 0, sum(len(checkpoint.entries) for checkpoint in base.checkpoints)
+
+    def keeps_change(self) -> bool:
+        """Whether its type holds the changed weights closely enough. Nothing is written."""
+        try:
+            for (checkpoint, key), work in self._work.items():
+                source = key if key in checkpoint or not self._base.tied else self._base.tied.key
+                self._changed(
+                    key, self._stored(checkpoint.file_of(source), key, source), work, self._dtype or ""
+                )
+                checkpoint.release()
+        except InvalidArgumentError:  # too large for it
+            return False
+        return relative_error(*self.roundings) <= _KEPT_LOSS
 
     def write_folder(self, folder: Path, destination: Path) -> list[str]:
         """Write every set of weights, copy the files around them, and return notes on any left behind."""
@@ -180,7 +211,7 @@ class _Baker:
             if checkpoint.path.name.endswith(INDEX_SUFFIX):
                 name = _safetensors_name(checkpoint.path.name.removesuffix(INDEX_SUFFIX)) + INDEX_SUFFIX
                 write_json(home / name, {"metadata": {"total_size": size}, "weight_map": weight_map})
-        if base.config and (self.untied or self._dtype):
+        if base.config and (self.untied or self._dtype or base.resized):
             write_json(folder / "config.json", self._updated(base.config))
         return [f"did not copy other forms of the weights: {some(skipped)}"] if skipped else []
 
@@ -193,6 +224,7 @@ class _Baker:
         entries = {}
         for key, source in sources.items():
             own, shape, _ = file.entries[source]
+            shape = self._shapes.get(key, shape)
             entries[key] = (self._dtype if self._dtype and is_float(own) else own, shape)
         metadata = file.metadata if file.format == "safetensors" else {}
         metadata = {"format": "pt"} | {k: v for k, v in metadata.items() if k != "modelspec.hash_sha256"}
@@ -200,16 +232,20 @@ class _Baker:
             for key, source in sources.items():
                 dtype = entries[key][0]
                 if work := self._work.get((checkpoint, key)):
-                    writer.write(key, self._changed(key, file.float32(source), work, dtype))
-                elif dtype == file.entries[source].dtype:
+                    writer.write(key, self._changed(key, self._stored(file, key, source), work, dtype))
+                elif entries[key] == file.entries[source][:2]:
                     writer.write(key, file.raw(source))
                 else:
-                    writer.write(key, rounded(file.float32(source), dtype, key))
+                    writer.write(key, rounded(self._stored(file, key, source), dtype, key))
                 file.release()
                 self._done += key == source
                 if self._progress:
                     self._progress("Baking", self._done, self._total)
         return {key: math.prod(shape) * ELEMENTS[dtype].bits // 8 for key, (dtype, shape) in entries.items()}
+
+    def _stored(self, file: TensorFile, key: str, source: str) -> Array:
+        values = file.float32(source)
+        return resized(LazyTensor.of(values), self._shapes[key][0]).read() if key in self._shapes else values
 
     def _changed(self, key: str, stored: Array, work: list[tuple[Match, Placement]], dtype: str) -> Array:
         change = np.zeros_like(stored)
@@ -236,6 +272,8 @@ class _Baker:
         config = dict(config)
         if self.untied:
             config["tie_word_embeddings"] = False
+        if self._base.resized:
+            config["vocab_size"] = self._base.resized[0].weight.shape[0]
         if self._dtype:
             config |= {
                 name: ELEMENTS[self._dtype].name for name in ("dtype", "torch_dtype") if name in config

@@ -92,6 +92,7 @@ def check(
     except (FormatError, UnsupportedError, NotFoundError, DownloadError, PermissionError) as error:
         return Verdict(name, [unreadable(error, name)])
     source = with_prefix(source, prefix)
+    source = model.accommodate(source) if model else source
     modules, _, problems = examine(source, model, progress)
     if source.container == "safetensors" and "sshs_model_hash" in source.metadata:
         problems += hash_problems(

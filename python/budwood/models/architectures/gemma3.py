@@ -21,7 +21,8 @@ class Gemma3Layer(DecoderLayer):
         """[tokens, width] in and out; the last layer returns the logit rows only."""
         change = self.post_attention_layernorm(self.self_attn(self.input_layernorm(x), ctx))
         x = ctx.needed(x, self.index) + change
-        return x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x), ctx))
+        output: Tensor = x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x), ctx))
+        return output
 
 
 class Gemma3(DecoderLM):

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from budwood import _core
 from budwood.errors import StateError
-from budwood.io.atomic import atomic_folder, copy_file, write_json
+from budwood.io.atomic import atomic_folder, write_json
+from budwood.io.companions import copy_companions
 from budwood.io.safetensors.writer import stream_tensors
 from budwood.models.base import PreTrainedModel
 from budwood.models.loading.weights import HEAD, Slot, find_slots
-from budwood.models.tokenizer_files import TOKENIZER_FILES
 from budwood.nn.parameter import dense
 
 # By packed format: the element type, and its name in safetensors.
@@ -37,9 +37,7 @@ def save_model(model: PreTrainedModel, folder: Path) -> None:
             for name, slot in slots.items():
                 values = dense(slot.value)
                 writer.write(name, values.T if slot.transposed else values)
-        for pattern in ("generation_config.json", *TOKENIZER_FILES):
-            for source in model.folder.glob(pattern):
-                copy_file(source, staging / source.relative_to(model.folder))
+        copy_companions(model.folder, staging, "generation_config.json")
 
 
 def _narrowest_type(slots: Iterable[Slot]) -> tuple[_core.DType, str]:

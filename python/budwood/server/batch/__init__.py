@@ -1,1 +1,1 @@
-"""Batch jobs: JSON Lines in and out. Nothing here needs a web library."""
+"""Batch jobs: a table in, JSON Lines out. Nothing here needs a web library."""

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from budwood.errors import StateError
 from budwood.mpi import Ranks
 from budwood.progress import ProgressDisplay
 from budwood.server.batch.output import Output
@@ -68,9 +67,7 @@ class Coordinator:
         round_robin = [rank for turn in range(max(rooms)) for rank, room in enumerate(rooms) if turn < room]
         shards: list[list[Row]] = [[] for _ in rooms]
         for rank in round_robin[: min(self._total, self._output.rows + self._window) - self._assigned]:
-            if (row := next(self._rows, None)) is None:
-                raise StateError("the input was cut short while the job ran; restore it, and run it again")
-            shards[rank].append(row)
+            shards[rank].append(next(self._rows))
             self._assigned += 1
         return shards
 

@@ -9,12 +9,21 @@ from budwood.io.hub import find_adapter
 from budwood.io.paths import StrPath
 from budwood.server.batch.rows import RowDefaults
 
-_MODEL_FILES = ("*config.json", "tokenizer.json", "chat_template.*", "*.safetensors", "*model*.bin")
+_MODEL_FILES = (
+    "*config.json",
+    "tokenizer.json",
+    "chat_template.*",
+    "*.safetensors",
+    "*model*.bin",
+    "budwood_prompt.json",
+)
 
 
 def model_files(llm: LLM, adapters: Mapping[str, StrPath]) -> dict[str, Path]:
     """The files that decide the answers, by names that do not depend on where they lie."""
     folders = {"": llm.model.folder} | {name: find_adapter(path) for name, path in adapters.items()}
+    if llm.default_adapter:
+        folders["/"] = llm.default_adapter
     files: dict[str, Path] = {}
     for name, folder in folders.items():
         found = (

@@ -3,21 +3,24 @@
 import contextlib
 import dataclasses
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from budwood.errors import InvalidArgumentError
 from budwood.generation import LLM, GenerateConfig, SchedulerLimits
 from budwood.generation.config import with_defaults
 from budwood.io.atomic import protect_inputs
 from budwood.io.paths import StrPath, as_path
+from budwood.io.tables import Table, find_column, find_data
+from budwood.io.tables.table import FormatName
 from budwood.mpi import join_ranks
 from budwood.progress import show_progress
 from budwood.server.batch.coordinator import BatchSummary, Coordinator, run_rounds
 from budwood.server.batch.fingerprint import job_digest, model_files
 from budwood.server.batch.output import open_output
-from budwood.server.batch.rows import RowDefaults
-from budwood.server.batch.source import open_rows
+from budwood.server.batch.rows import FIELDS, LABELS, RowDefaults, prompt_columns
+from budwood.server.batch.source import SPLITS, open_table, read_rows
 from budwood.server.batch.worker import Worker
 from budwood.server.model import ServedModel
 
@@ -40,15 +43,20 @@ def run_batch(
     threads: int | None = None,
     limits: SchedulerLimits | None = None,
     progress: bool = False,
+    format: FormatName = "auto",
+    prompt_column: str | None = None,
+    system: str | None = None,
+    prompt_template: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> BatchSummary:
-    """Answer each row of a JSON Lines file, in order, going on from whatever the output holds already.
+    """Answer each row of a table, in order, going on from whatever the output holds already.
 
     Under `mpiexec` every rank calls this, and the output is the same, byte for byte. Arguments that are not
     listed are those of `LLM`.
 
     Args:
         model: A Hugging Face model's name, or its folder.
-        input: A row on each line: `prompt` or `messages`, and any settings of its own.
+        input: Rows with `prompt` or `messages`, and any settings of their own, in any format of `finetune`'s.
         output: Gets a line for each row: its answer, or its error.
         config: Settings for the rows that leave them out. Its seed is the source of the rows' seeds.
         adapters: PEFT folders, by the names that rows use.
@@ -56,34 +64,68 @@ def run_batch(
         keep: Fields of the rows to copy to the output, under `kept`.
         overwrite: Discard what the output holds.
         progress: Report on stderr.
+        prompt_column: The column that holds each row's message to the model.
     """
-    source, target, adapters = as_path(input), as_path(output), dict(adapters or {})
+    target, adapters = as_path(output), dict(adapters or {})
     config = with_defaults(config, None)
     for name in _UNWRITABLE_SETTINGS:
         if getattr(config, name) is not None:
             raise InvalidArgumentError(f"a batch job cannot use {name}; call LLM.generate instead")
-    defaults = RowDefaults(config, adapter, (keep,) if isinstance(keep, str) else tuple(keep))
+    defaults = RowDefaults(config, adapter, (keep,) if isinstance(keep, str) else tuple(keep), prompt_column)
+    prompting: dict[str, Any] = {
+        "system": system,
+        "prompt_template": prompt_template,
+        "chat_template_kwargs": chat_template_kwargs,
+    }
     limits = dataclasses.replace(limits or SchedulerLimits(), max_queued=sys.maxsize)
     with join_ranks() as ranks, contextlib.ExitStack() as stack:
         if ranks.is_first:
-            protect_inputs(target, [source])
-            total, rows = open_rows(source)
+            protect_inputs(target, find_data(input, *SPLITS))
         threads = ranks.threads(threads)
         llm = LLM(
-            model, weights=weights, kv=kv, adapters=adapters, draft=draft, threads=threads, limits=limits
+            model,
+            weights=weights,
+            kv=kv,
+            adapters=adapters,
+            draft=draft,
+            threads=threads,
+            limits=limits,
+            **prompting,
         )
         scheduler = llm.scheduler()
         # A mistake in the job's own settings is one error now, not an error in every row.
         scheduler.inputs.make_request([0], config, adapter, stream=False)
         served = ServedModel(llm, str(model), scheduler, config)
 
-        digest, coordinator = "", None
+        layouts = [
+            prompt_columns(llm.tokenizer_for(name).templates.format, prompt_column)
+            for name in (adapter, *adapters)
+        ]
+        layouts = [*filter(None, layouts), *([] if prompt_column else (["prompt"], ["messages"]))]
+        digest, coordinator, columns = "", None, []
         if ranks.is_first:
+            table = open_table(input, format, layouts)
+            rows, columns = read_rows(table), _check_columns(table, layouts, defaults.keep)
             files = model_files(llm, adapters)
             protect_inputs(target, files.values())
-            digest = job_digest(files, (weights, kv, served.max_length), defaults)
+            chosen = prompting | {"prompt_column": prompt_column, "header": table.header}
+            given = [item for item in chosen.items() if item[1] is not None]
+            digest = job_digest(files, (weights, kv, served.max_length, *given), defaults)
             written = stack.enter_context(open_output(target, overwrite))
             written.resume(digest, rows)
             display = stack.enter_context(show_progress(progress))
-            coordinator = Coordinator(rows, total, written, limits.max_running * ranks.size, display)
-        return run_rounds(ranks, Worker(served, defaults, ranks.broadcast(digest)), coordinator)
+            coordinator = Coordinator(rows, len(table), written, limits.max_running * ranks.size, display)
+        return run_rounds(ranks, Worker(served, defaults, *ranks.broadcast((digest, columns))), coordinator)
+
+
+def _check_columns(table: Table, layouts: list[list[str]], keep: Sequence[str]) -> list[str]:
+    """The table's spellings of the columns that make messages. It warns of those that nothing reads."""
+    wanted, header = (
+        [column for layout in layouts for column in layout if column != "messages"],
+        table.header or [],
+    )
+    known = (*FIELDS, *LABELS, *wanted, *keep)
+    if unused := [name for name in header if name and not find_column(known, name)]:
+        message = f"{table.path}: not used: {', '.join(f'{name!r:.40}' for name in unused[:8])}"
+        warnings.warn(f"{message}; --keep copies a column to the output", stacklevel=3)
+    return [find_column(header, column) or column for column in wanted if column != "prompt"]

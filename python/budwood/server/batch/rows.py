@@ -1,17 +1,24 @@
 """The kinds of row in a job's input: the request that each makes, and the answer that it gets."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
+from budwood.chat.prompt_format import PromptFormat
+from budwood.errors import FormatError
 from budwood.generation import Completion, GenerateConfig
+from budwood.generation.config import CONSTRAINTS
+from budwood.io.tables import find_column
+from budwood.io.text import parse_json
 from budwood.server.errors import ApiError, invalid
-from budwood.server.model import GenerationRequest, ServedModel
+from budwood.server.model import GenerationRequest, ServedModel, Target
 from budwood.server.openai import COMPLETION_ROUTES
 from budwood.server.openai.fields import ConversationFields, SamplingFields, TopLogprobs
 from budwood.server.openai.logprobs import finite
-from budwood.server.schema import Schema
+from budwood.server.schema import Schema, missing
 from budwood.server.writer import Completions, Json
 
 
@@ -22,6 +29,7 @@ class RowDefaults:
     config: GenerateConfig
     adapter: str | None
     keep: tuple[str, ...]
+    prompt_column: str | None = None
 
 
 class PreparedRow(NamedTuple):
@@ -31,22 +39,73 @@ class PreparedRow(NamedTuple):
     answer: Callable[[Completions], Json]
 
 
+def prompt_columns(format: PromptFormat, named: str | None) -> list[str]:
+    """The columns that make a user's message, if any are named or remembered."""
+    template = format.template
+    if template and len(template.columns) > 1:
+        return template.columns
+    return list(filter(None, [named or (template.columns[0] if template else format.columns.get("prompt"))]))
+
+
+def from_cells(cells: dict[str, str | None], as_written: Iterable[str]) -> Json:
+    """A CSV row as the JSON row that it stands for. Settings hold JSON, and an empty cell is absent."""
+    row: Json = {}
+    for name, cell in cells.items():
+        field = None if name in as_written else find_column(FIELDS, name)
+        if field in _TEXT_FIELDS or (field is None and cell is not None):
+            row |= {field or name: cell} if cell or field in (None, "prompt") else {}
+        elif field and cell:
+            row[field] = cell
+            with suppress(FormatError):
+                row[field] = parse_json(
+                    cell.lower() if cell in ("TRUE", "FALSE", "True", "False") else cell, name
+                )
+    return row
+
+
 def prepare_row(row: Json, position: int, model: ServedModel, defaults: RowDefaults) -> PreparedRow:
     """Check a row whose labels have been taken out."""
     if "body" in row:
         return _prepare_openai_row(_OpenAiRow.parse(row), position, model, defaults)
+    naming = next((name for name in ("adapter", "model") if name in row), None)  # null names the model itself
+    name = row[naming] if naming else defaults.adapter
+    if not isinstance(name, str | None):
+        raise invalid(naming or "", "a string", name)
+    target = model.target(name, naming or "")
+    row = _as_conversation(row, target, defaults)
     given = [name for name in ("prompt", "messages") if row.get(name) is not None]
     if len(given) != 1:
         raise ApiError("a row needs either a prompt or messages", "prompt", "missing_required_parameter")
     fields = _PromptRow.parse(row) if given == ["prompt"] else _ChatRow.parse(row)
-    config = fields.to_config(model, defaults.config, logprobs=fields.logprobs)
-    if fields.json_schema is not None:
-        config.json_schema = fields.json_schema
-    naming = next((name for name in ("adapter", "model") if name in row), None)  # null names the model itself
-    adapter = model.adapter(row[naming], naming) if naming else defaults.adapter
-    source = fields.prompt if isinstance(fields, _PromptRow) else fields.render(model)
-    request = GenerationRequest(model, adapter, [model.prompt(source, config, given[0])], config)
+    own = {name: value for name in CONSTRAINTS if (value := getattr(fields, name)) is not None}
+    config = fields.to_config(target, defaults.config, logprobs=fields.logprobs, **own)
+    source = fields.prompt if isinstance(fields, _PromptRow) else fields.render(target)
+    request = GenerationRequest(target, [target.prompt(source, config, given[0])], config)
     return PreparedRow(request, partial(_plain_answer, request))
+
+
+def _as_conversation(row: Json, target: Target, defaults: RowDefaults) -> Json:
+    """Where a system prompt or columns are set, a prompt is a user's message, as in training."""
+    format = target.tokenizer.templates.format
+    wanted = prompt_columns(format, defaults.prompt_column)
+    found = {column: name for column in wanted if (name := find_column(row, column))}
+    if wanted and len(found) == len(wanted):
+        cells = {column: _text(row[name]) for column, name in found.items()}
+        content = format.template.fill(cells) if format.template and len(cells) > 1 else cells[wanted[0]]
+        row = {name: value for name, value in row.items() if name in FIELDS and name not in found.values()}
+        row.pop("prompt", None)
+    elif defaults.prompt_column:
+        raise missing(defaults.prompt_column)
+    elif (format.system or format.template or row.get("system")) and isinstance(row.get("prompt"), str):
+        content = row.pop("prompt")
+    else:
+        return row
+    system = [{"role": "system", "content": text}] if (text := row.pop("system", None)) else []
+    return row | {"messages": [*system, {"role": "user", "content": content}]}
+
+
+def _text(cell: Any) -> str:
+    return cell if isinstance(cell, str) else "" if cell is None or cell != cell else json.dumps(cell)
 
 
 class _PlainRow(SamplingFields):
@@ -56,6 +115,9 @@ class _PlainRow(SamplingFields):
     model: str | None = None
     logprobs: TopLogprobs | None = None
     json_schema: dict[str, Any] | None = None
+    choices: list[str] | None = None
+    regex: str | None = None
+    grammar: str | None = None
 
 
 class _PromptRow(_PlainRow):
@@ -64,6 +126,11 @@ class _PromptRow(_PlainRow):
 
 class _ChatRow(_PlainRow, ConversationFields):
     pass
+
+
+FIELDS = (*_ChatRow.model_fields, "prompt", "system")
+LABELS = ("id", "custom_id", "metadata")
+_TEXT_FIELDS = ("prompt", "system", "adapter", "model", "regex", "grammar")
 
 
 class _OpenAiRow(Schema):

@@ -1,50 +1,54 @@
-"""A job's input, row by row. A line that is damaged is still a row, so that it can get its error."""
+"""A job's input, row by row. A row that is damaged is still a row, so that it can get its error."""
 
-import io
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from budwood.errors import FormatError
-from budwood.io.text import open_text
+from budwood.io.paths import StrPath
+from budwood.io.tables import Row as TableRow, Split, Table, find_column, find_data
+from budwood.io.tables.table import FormatName
 from budwood.server.limits import MAX_BODY_BYTES
 
 MAX_ROW_CHARACTERS = MAX_BODY_BYTES
+SPLITS: tuple[Split, ...] = ("test", "valid", "train")  # of a folder or a data set, by precedence
 
 
 class Row(NamedTuple):
-    """A line that is not blank: its position among them from 0, its line number from 1, and its text."""
+    """A row's position from 0, and what its file holds for it."""
 
     position: int
-    line: int
-    text: str
+    written: TableRow
+
+    @property
+    def line(self) -> int:
+        """Where it starts, from 1."""
+        return self.written.line
+
+    @property
+    def text(self) -> str:
+        """What its fingerprint covers."""
+        text = self.written.text
+        if len(text.rstrip("\r\n")) > MAX_ROW_CHARACTERS:
+            return text[: MAX_ROW_CHARACTERS + 1]
+        return text.strip().strip("\ufeff\x1a")
 
 
-def open_rows(path: Path) -> tuple[int, Iterator[Row]]:
-    """How many rows there are, and the rows."""
-    kept = None if path.is_file() else list(_read(path))  # a pipe can be read only once
-    count = sum(1 for _ in (_read(path) if kept is None else kept))
-    if not count:
-        raise FormatError(f'{path} has no rows; write one on each line, such as {{"prompt": "Hello"}}')
-    return count, _read(path) if kept is None else iter(kept)
+def open_table(input: StrPath, format: FormatName, layouts: Sequence[Sequence[str]]) -> Table:
+    """The input. A CSV file's header must have all the columns of one of the layouts."""
+
+    def select(names: list[str]) -> Sequence[str]:
+        for columns in layouts:
+            if all(find_column(names, column) for column in columns):
+                return columns
+        missing = next(column for column in layouts[0] if not find_column(names, column))
+        raise FormatError(
+            f"there is no column {missing!r} (found: {', '.join(repr(name[:40]) for name in names[:12])}); "
+            "name the column of prompts with --prompt-column"
+        )
+
+    return Table(find_data(input, *SPLITS), format, select=select, fallback="jsonl")
 
 
-def _read(path: Path) -> Iterator[Row]:
-    with open_text(path) as file:
-        assert isinstance(file, io.TextIOWrapper)
-        file.reconfigure(errors="surrogateescape")  # a stray byte spoils only its own row
-        position = 0
-        for line, text in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
-            if len(text) > MAX_ROW_CHARACTERS and not text.endswith("\n"):
-                while (rest := file.readline(MAX_ROW_CHARACTERS)) and not rest.endswith("\n"):
-                    pass
-            else:
-                text = text.strip().strip("\ufeff\x1a")  # marks that `cat` and DOS leave behind
-            if position == 0 and text in ("[", "{"):
-                raise FormatError(
-                    f"{path} is indented JSON, not JSON Lines; put each row's object on a line of its own, "
-                    "as `jq -c '.[]'` does for an array"
-                )
-            if text:
-                yield Row(position, line, text)
-                position += 1
+def read_rows(table: Table) -> Iterator[Row]:
+    """Each row in turn."""
+    return (Row(position, table[position]) for position in range(len(table)))

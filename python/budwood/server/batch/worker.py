@@ -3,19 +3,19 @@
 import hashlib
 import json
 import time
+from collections.abc import Collection
 from typing import NamedTuple
 
 from budwood.errors import BudwoodError
 from budwood.generation.loop import RequestHandle
+from budwood.io.tables import find_column
 from budwood.io.text import parse_json
 from budwood.server.batch.output import encode_row
-from budwood.server.batch.rows import PreparedRow, RowDefaults, prepare_row
+from budwood.server.batch.rows import FIELDS, LABELS, PreparedRow, RowDefaults, from_cells, prepare_row
 from budwood.server.batch.source import MAX_ROW_CHARACTERS, Row
 from budwood.server.errors import ApiError, as_api_error, invalid
 from budwood.server.model import ServedModel
 from budwood.server.writer import Json
-
-_LABELS = ("id", "custom_id", "metadata")
 
 
 class Result(NamedTuple):
@@ -29,7 +29,11 @@ class Result(NamedTuple):
 class Worker:
     """Runs the rows that it is given, many at a time."""
 
-    def __init__(self, model: ServedModel, defaults: RowDefaults, digest: str) -> None:
+    def __init__(
+        self, model: ServedModel, defaults: RowDefaults, digest: str, columns: Collection[str]
+    ) -> None:
+        """`columns` are those from which a user's message is made."""
+        self._columns = columns
         self._model = model
         self._scheduler = model.loop.scheduler
         self._defaults = defaults
@@ -47,7 +51,15 @@ class Worker:
         labels: Json = {}
         try:
             value = _parse(row)
-            labels = self._take_labels(value)
+            labels = self._copied(value)
+            if row.written.format.name == "csv":
+                value = from_cells(value, self._columns)
+                value = {
+                    name: cell for name, cell in value.items() if name in FIELDS or name in self._columns
+                }
+            for name in (*LABELS, *self._defaults.keep):
+                if name not in FIELDS and name not in self._columns and name not in ("url", "body", "method"):
+                    value.pop(name, None)
             prepared = prepare_row(value, row.position, self._model, self._defaults)
             if value.get("body", value).get("seed") is None:
                 prepared.request.config.seed = self._seed(row)
@@ -65,10 +77,11 @@ class Worker:
         results, self._results = self._results, []
         return results
 
-    def _take_labels(self, value: Json) -> Json:
-        """Take out the fields that are only copied to the answer."""
-        labels = {name: value.pop(name) for name in _LABELS if name in value}
-        if kept := {name: value.pop(name) for name in self._defaults.keep if name in value}:
+    def _copied(self, value: Json) -> Json:
+        """The fields that are copied to the answer."""
+        labels = {name: value[name] for name in LABELS if name in value}
+        found = {name: find_column(value, name) for name in self._defaults.keep if name not in LABELS}
+        if kept := {name: value[column] for name, column in found.items() if column}:
             labels["kept"] = kept
         try:
             json.dumps(labels, allow_nan=False)
@@ -106,7 +119,7 @@ def _parse(row: Row) -> Json:
         row.text.encode()
     except UnicodeEncodeError as error:
         raise ApiError(f"the row is not UTF-8 at column {error.start + 1}; save the file as UTF-8") from None
-    value = parse_json(row.text, "the row")
+    value = row.written.value() if row.written.format.name != "jsonl" else parse_json(row.text, "the row")
     if not isinstance(value, dict):
         raise invalid("", 'a JSON object on one line, such as {"prompt": "Hello"}', value)
     return value

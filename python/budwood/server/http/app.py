@@ -15,6 +15,7 @@ from budwood.server.errors import ApiError, shown
 from budwood.server.http.engine import AsyncEngine
 from budwood.server.http.metrics import CONTENT_TYPE, Metrics
 from budwood.server.http.middleware import AccessMiddleware
+from budwood.server.http.settings import HttpSettings
 from budwood.server.http.transport import error_response, json_response, read_body
 from budwood.server.model import ServedModel
 from budwood.server.openai import COMPLETION_ROUTES, info
@@ -30,7 +31,7 @@ _GET_ROUTES: dict[str, Callable[..., Json]] = {
 _POST_ROUTES = {"/tokenize": info.tokenize, "/detokenize": info.detokenize}
 
 
-def create_app(model: ServedModel, api_key: str | None) -> ASGIApp:
+def create_app(model: ServedModel, settings: HttpSettings) -> ASGIApp:
     """The ASGI application. Its lifespan runs the engine.
 
     A body is JSON whatever its content type says, since curl's default is a form.
@@ -64,7 +65,7 @@ def create_app(model: ServedModel, api_key: str | None) -> ASGIApp:
     for path, answer in _GET_ROUTES.items():
         app.add_route(path, partial(get, answer))
     app.add_route("/metrics", scrape)
-    return AccessMiddleware(app, api_key, metrics)
+    return AccessMiddleware(app, settings, metrics)
 
 
 async def _handle_error(request: Request, error: Exception) -> Response:

@@ -71,6 +71,11 @@ class AsyncEngine:
                 handle.cancel()
                 self._waiting.pop(handle, None)
                 self._metrics.observe(handle, arrived)
+                usage = writer.request.usage(handle.completions)
+                scope["summary"] = (  # for the request log
+                    f"model={writer.request.target.name} prompt_tokens={usage['prompt_tokens']} "
+                    f"completion_tokens={usage['completion_tokens']}"
+                )
                 if handle.error and not isinstance(handle.error, BudwoodError):
                     _log.error("a request failed", exc_info=handle.error)
 

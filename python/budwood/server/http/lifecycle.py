@@ -1,6 +1,7 @@
 """uvicorn, with a shutdown that lets every request finish and still cannot hang."""
 
 import asyncio
+import logging
 import socket
 import sys
 import time
@@ -10,6 +11,7 @@ from types import FrameType
 import uvicorn
 
 from budwood.server.http.app import create_app
+from budwood.server.http.settings import HttpSettings
 from budwood.server.model import ServedModel
 
 READER_GRACE_SECONDS = 10.0  # at shutdown, from the last token to dropping the clients that do not read
@@ -17,12 +19,18 @@ READER_GRACE_SECONDS = 10.0  # at shutdown, from the last token to dropping the 
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep an idle connection
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """Ignoring an offer of an upgrade is no fault."""
+    return not str(record.msg).startswith(("Unsupported upgrade", "No supported WebSocket"))
+
+
 class Server(uvicorn.Server):
     """The first signal stops new requests and finishes the others. A second drops them."""
 
-    def __init__(self, model: ServedModel, api_key: str | None, on_ready: Callable[[], None]) -> None:
+    def __init__(self, model: ServedModel, settings: HttpSettings, on_ready: Callable[[], None]) -> None:
         config = uvicorn.Config(
-            create_app(model, api_key),
+            create_app(model, settings),
+            http="h11",  # httptools refuses a request that offers an upgrade, as Java's client does
             lifespan="on",
             ws="none",
             log_level="warning",
@@ -31,6 +39,7 @@ class Server(uvicorn.Server):
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
         super().__init__(config)
+        logging.getLogger("uvicorn.error").addFilter(_is_news)
         self._scheduler = model.loop.scheduler
         self._on_ready = on_ready
         self._impatient = False

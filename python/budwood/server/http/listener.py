@@ -5,14 +5,22 @@ import ipaddress
 import socket
 import sys
 
-from budwood.errors import InvalidArgumentError, import_extra
-from budwood.generation import LLM
+from budwood.errors import InvalidArgumentError
+from budwood.generation import LLM, GenerateConfig
+from budwood.server.http.settings import HttpSettings
 from budwood.server.model import ServedModel
 from budwood.terminal import printable
 
 
 def serve(
-    llm: LLM, name: str, *, host: str = "127.0.0.1", port: int = 8000, api_key: str | None = None
+    llm: LLM,
+    name: str,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    api_key: str | None = None,
+    defaults: GenerateConfig | None = None,
+    log_requests: bool = False,
 ) -> None:
     """Serve a model and its adapters through the OpenAI API, until SIGTERM or Ctrl-C.
 
@@ -22,22 +30,16 @@ def serve(
         host: The address to listen on.
         port: The port; 0 takes a free one.
         api_key: What requests must present as their bearer token.
+        defaults: Settings for the requests that leave them out.
+        log_requests: Print a line on stderr for each request, without its text.
     """
-    check_setup(api_key)
+    settings = HttpSettings(api_key, log_requests)
     with bind(host, port) as listener:
-        serve_on(listener, llm, name, api_key)
-
-
-def check_setup(api_key: str | None) -> None:
-    """Refuse what would stop the server, or lock everyone out, before a model is loaded."""
-    for module in ("fastapi", "uvicorn", "prometheus_client", "llguidance"):
-        import_extra(module, "serve")
-    if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
-        raise InvalidArgumentError("the API key must be one or more ASCII characters, with no spaces")
+        serve_on(listener, llm, name, settings, defaults)
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """A socket that holds the address. It refuses connections until the server is ready."""
+    """A socket that holds the address. Connections wait until the server is ready."""
     listener = None
     try:
         # asyncio turns Nagle's delay off only for sockets that name their protocol.
@@ -46,6 +48,7 @@ def bind(host: str, port: int) -> socket.socket:
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
+        listener.listen()  # until then, a second server could bind the port too
     except (OSError, UnicodeError) as error:
         if listener:
             listener.close()
@@ -57,17 +60,22 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve_on(listener: socket.socket, llm: LLM, name: str, api_key: str | None) -> None:
+def serve_on(
+    listener: socket.socket, llm: LLM, name: str, settings: HttpSettings, defaults: GenerateConfig | None
+) -> None:
     """`serve`, on a socket that is bound already."""
     from budwood.server.http.lifecycle import Server
 
-    model = ServedModel(llm, name, llm.scheduler())
+    model = ServedModel(llm, name, llm.scheduler(), defaults)
+    model.loop.scheduler.inputs.make_request(
+        [0], model.defaults, None, stream=False
+    )  # or each request would fail
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
 
     def announce() -> None:
         print(printable(f"serving {', '.join(model.names)} at {url}"), file=sys.stderr, flush=True)
 
-    if api_key is None and not ipaddress.ip_address(host).is_loopback:
+    if settings.api_key is None and not ipaddress.ip_address(host).is_loopback:
         print("warning: anyone who can reach this address may use the model; set an API key", file=sys.stderr)
-    Server(model, api_key, announce).run([listener])
+    Server(model, settings, announce).run([listener])

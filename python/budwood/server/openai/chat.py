@@ -19,14 +19,14 @@ class ChatCompletionRequest(ChoicesRequest, ConversationFields):
 
     def prepare(self, model: ServedModel) -> "ChatCompletionWriter":
         """Render and tokenize the conversation, and return the writer that holds the request."""
-        adapter = model.adapter(self.model)
-        config = self.to_config(model, model.defaults, logprobs=self.top_logprobs if self.logprobs else None)
+        target = model.target(self.model)
+        config = self.to_config(target, model.defaults, logprobs=self.top_logprobs if self.logprobs else None)
         if self.top_logprobs and not self.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs", "invalid_value")
         if config.max_tokens == 0:
             raise invalid("max_tokens", "a whole number of at least 1", 0)
-        prompt = model.prompt(self.render(model), config, "messages")
-        request = GenerationRequest(model, adapter, [prompt], config, self.stream)
+        prompt = target.prompt(self.render(target), config, "messages")
+        request = GenerationRequest(target, [prompt], config, self.stream)
         return ChatCompletionWriter(request, self.stream_options)
 
 

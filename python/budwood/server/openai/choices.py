@@ -1,6 +1,7 @@
 """What chat completions and text completions share: their common fields, and a response made of choices."""
 
 from abc import abstractmethod
+from collections import Counter
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
@@ -17,6 +18,7 @@ class StreamOptions(Schema):
     """`stream_options`."""
 
     include_usage: bool = False
+    continuous_usage_stats: bool = False  # vLLM's: the usage so far, in every chunk
     include_obfuscation: Annotated[Any, unsupported("padding of chunks", False)] = None
 
 
@@ -54,6 +56,8 @@ class ChoicesWriter(ResponseWriter):
     def __init__(self, request: GenerationRequest, options: StreamOptions) -> None:
         super().__init__(request)
         self._options = options
+        self._is_counting = options.include_usage and options.continuous_usage_stats
+        self._written = Counter[int]()  # tokens, by choice
         self._frames: dict[int, tuple[str, str]] = {}  # the JSON around a chunk's text, once it has begun
 
     def whole(self, completions: Completions) -> Json:
@@ -82,20 +86,26 @@ class ChoicesWriter(ResponseWriter):
         """The fields of a chunk's choice that carry new text."""
 
     def _chunk(self, index: int, delta: Json, logprobs: Any = None, reason: str | None = None) -> str:
-        usage = {"usage": None} if self._options.include_usage else {}
+        usage: Json = {"usage": None} if self._options.include_usage else {}
+        if self._is_counting:
+            read, written = len(self.request.prompts[index // self.request.n].tokens), self._written[index]
+            usage = {
+                "usage": {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+            }
         choice = {"index": index, **delta, "logprobs": logprobs, "finish_reason": reason}
         return event(self._head(self.chunk_name) | {"choices": [choice]} | usage)
 
     def _text_chunk(self, index: int, text: str, update: Update, logprobs: Any) -> str:
+        self._written[index] += len(update.token_ids)
         if index not in self._frames:
             before, _, after = self._chunk(index, self._text_delta("\0")).rpartition(encode_json("\0"))
             self._frames[index] = before, after
-        if logprobs is not None or update.finish_reason:
+        if logprobs is not None or update.finish_reason or self._is_counting:
             return self._chunk(index, self._text_delta(text), logprobs, update.finish_reason)
         return encode_json(text).join(self._frames[index]) if text else ""  # nearly every token ends here
 
     def _head(self, kind: str) -> Json:
-        name = self.request.adapter or self.request.model.name
+        name = self.request.target.name
         return {"id": f"{self.id_prefix}-{self.key}", "object": kind, "created": self.created, "model": name}
 
     def _usage(self, completions: Completions) -> Json:

@@ -23,10 +23,10 @@ class CompletionRequest(ChoicesRequest):
 
     def prepare(self, model: ServedModel) -> "CompletionWriter":
         """Tokenize the prompts, and return the writer that holds the request."""
-        adapter = model.adapter(self.model)
+        target = model.target(self.model)
         echoed = self.logprobs if self.echo else None
-        config = self.to_config(model, model.defaults, logprobs=self.logprobs, prompt_logprobs=echoed)
-        if config.max_tokens is None:
+        config = self.to_config(target, model.defaults, logprobs=self.logprobs, prompt_logprobs=echoed)
+        if config.max_tokens is None and -1 not in (self.max_tokens, self.max_completion_tokens):
             config.max_tokens = _DEFAULT_MAX_TOKENS
         many = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
         given = self.prompt if many else [self.prompt]
@@ -34,8 +34,8 @@ class CompletionRequest(ChoicesRequest):
             raise too_many("prompt", len(given), "prompts", most)
         if (choices := len(given) * (config.n or 1)) > limits.MAX_CHOICES:
             raise too_many("prompt", choices, "choices (prompts times n)", limits.MAX_CHOICES)
-        prompts = [model.prompt(each, config) for each in given]
-        request = GenerationRequest(model, adapter, prompts, config, self.stream, self.echo)
+        prompts = [target.prompt(each, config) for each in given]
+        request = GenerationRequest(target, prompts, config, self.stream, self.echo)
         return CompletionWriter(request, self.stream_options)
 
 
@@ -62,7 +62,7 @@ class CompletionWriter(ChoicesWriter):
 
     def _advance(self, index: int, new: Update | Completion, echoed: PromptScores | None) -> tuple[str, Any]:
         """The text and the `logprobs` that these tokens add to a choice."""
-        request, tokenizer, text = self.request, self.request.model.tokenizer, new.text
+        request, tokenizer, text = self.request, self.request.tokenizer, new.text
         if index not in self._logprobs:
             prompt, wanted = request.prompts[index // request.n], request.config.logprobs is not None
             self._logprobs[index] = CompletionLogprobs(tokenizer, prompt) if wanted else None

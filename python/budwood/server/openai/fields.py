@@ -6,16 +6,19 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from budwood.chat.messages import MessageError, check_template_kwargs, normalize_messages
 from budwood.generation.config import GenerateConfig, with_defaults
+from budwood.io.text import parse_json
 from budwood.server import limits
 from budwood.server.errors import ApiError, too_many
-from budwood.server.model import ServedModel
+from budwood.server.model import Target
 from budwood.server.schema import Array, Range, Schema, missing, unsupported
 
 TopLogprobs: TypeAlias = Annotated[int, Range(0, limits.MAX_TOP_LOGPROBS)]
 _Stop: TypeAlias = Annotated[
     Array[Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_CHARACTERS)]],
     Field(max_length=limits.MAX_STOP_STRINGS),
-    BeforeValidator(lambda stop: stop if isinstance(stop, list) else [stop]),
+    BeforeValidator(
+        lambda stop: [each for each in (stop if isinstance(stop, list) else [stop]) if each != ""]
+    ),
 ]
 _TOOLS = "tool calling"
 
@@ -25,16 +28,29 @@ class ConversationFields(Schema):
 
     messages: list[Any] = Field(max_length=limits.MAX_MESSAGES)
     chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
 
-    def render(self, model: ServedModel, **variables: Any) -> str:
+    def render(self, target: Target) -> str:
         """The text of the prompt."""
         messages = normalize_messages(self.messages)
         for index, message in enumerate(messages):
             for name in message.keys() & {"tool_calls", "audio"} or ["role"] * (message["role"] == "tool"):
                 problem = f"cannot be honoured: Budwood has no {_TOOLS} or audio input; leave it out"
                 raise MessageError(f"messages[{index}].{name}", problem, unsupported=True)
-        variables |= check_template_kwargs(self.chat_template_kwargs)
-        return model.tokenizer.render_chat(messages, **variables)
+        if (
+            self.continue_final_message
+            and self.add_generation_prompt
+            and "add_generation_prompt" in self.model_fields_set
+        ):
+            problem = "continue_final_message and add_generation_prompt cannot both be true"
+            raise ApiError(problem, "continue_final_message", "invalid_value")
+        variables = {
+            name: getattr(self, name) for name in ("add_generation_prompt", "continue_final_message")
+        }
+        return target.tokenizer.render_chat(
+            messages, **variables | check_template_kwargs(self.chat_template_kwargs)
+        )
 
 
 class JsonSchemaFormat(Schema):
@@ -67,13 +83,33 @@ class ResponseFormat(Schema):
         return {"type": "object"} if self.type == "json_object" else None
 
 
+class StructuredOutputs(Schema):
+    """vLLM's `structured_outputs`."""
+
+    json_: dict[str, Any] | str | None = Field(None, alias="json")
+    json_object: bool = False
+    choice: Array[str] | None = None
+    regex: str | None = None
+    grammar: str | None = None
+
+    def to_settings(self) -> dict[str, Any]:
+        """The constraint, by its name in `GenerateConfig`."""
+        schema = (
+            parse_json(self.json_, "structured_outputs.json") if isinstance(self.json_, str) else self.json_
+        )
+        given: dict[str, Any] = {"choices": self.choice, "regex": self.regex, "grammar": self.grammar}
+        given["json_schema"] = {"type": "object"} if schema is None and self.json_object else schema
+        return {name: value for name, value in given.items() if value is not None}
+
+
 class SamplingFields(Schema):
     """Everything but log-probabilities, whose fields differ between the routes."""
 
-    max_tokens: Annotated[int, Range(0)] | None = None
-    max_completion_tokens: Annotated[int, Range(0)] | None = None
+    max_tokens: Annotated[int, Range(-1)] | None = None  # other servers spell "no limit" as -1
+    max_completion_tokens: Annotated[int, Range(-1)] | None = None
+    min_tokens: Annotated[int, Range(0)] | None = None
     temperature: Annotated[float, Range(0, 2)] | None = None
-    top_k: Annotated[int, Range(-1)] | None = None  # other servers spell "no limit" as -1
+    top_k: Annotated[int, Range(-1)] | None = None
     top_p: Annotated[float, Range(0, 1)] | None = None
     min_p: Annotated[float, Range(0, 1)] | None = None
     repetition_penalty: Annotated[float, Range(0.01, 100)] | None = None
@@ -81,6 +117,7 @@ class SamplingFields(Schema):
     frequency_penalty: Annotated[float, Range(-2, 2)] | None = None
     logit_bias: dict[str, Annotated[float, Range(-100, 100)]] | None = Field(None, fail_fast=True)
     response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
     seed: Annotated[int, Range(-(2**63), 2**64 - 1)] | None = None
     n: Annotated[int, Range(1, limits.MAX_SAMPLES)] | None = None
     best_of: int | None = None
@@ -93,13 +130,15 @@ class SamplingFields(Schema):
     tool_choice: Annotated[Any, unsupported(_TOOLS, "none", "auto")] = None
     function_call: Annotated[Any, unsupported(_TOOLS, "none", "auto")] = None
     parallel_tool_calls: Annotated[Any, unsupported(_TOOLS, False, True)] = None
+    cache_control: Any = None  # every prefix is cached anyway
+    prompt_cache_breakpoint: Any = None
     audio: Annotated[Any, unsupported("audio output")] = None
     modalities: Annotated[Any, unsupported("output but text", ["text"])] = None
     moderation: Annotated[Any, unsupported("moderation")] = None
     prediction: Annotated[Any, unsupported("predicted outputs (`--draft lookup` has their purpose)")] = None
     prompt_cache_options: Annotated[Any, unsupported("cache settings", {}, {"mode": "implicit"})] = None
     prompt_cache_retention: Annotated[Any, unsupported("lasting prefix cache", "in_memory")] = None
-    reasoning_effort: Annotated[Any, unsupported("such setting (see chat_template_kwargs)")] = None
+    reasoning_effort: Annotated[Any, unsupported("such setting (see chat_template_kwargs)", "none")] = None
     service_tier: Annotated[Any, unsupported("service tiers", "auto", "default")] = None
     store: Annotated[Any, unsupported("store of completions", False)] = None
     suffix: Annotated[Any, unsupported("insertion of text", "")] = None
@@ -117,23 +156,27 @@ class SamplingFields(Schema):
             raise ApiError(message, "best_of", "unsupported_parameter")
         return self
 
-    def to_config(self, model: ServedModel, defaults: GenerateConfig, **settings: Any) -> GenerateConfig:
+    def to_config(self, target: Target, defaults: GenerateConfig, **settings: Any) -> GenerateConfig:
         """The settings that these fields give. Most go by the same name in `GenerateConfig`."""
         given = {name: getattr(self, name) for name in vars(defaults).keys() & SamplingFields.model_fields}
         if self.max_completion_tokens is not None:
             given["max_tokens"] = self.max_completion_tokens
+        if given["max_tokens"] == -1:
+            given["max_tokens"] = None
         if self.top_k == -1:
             given["top_k"] = 0
         if self.logit_bias:
-            given["logit_bias"] = _by_token_id(self.logit_bias, model)
+            given["logit_bias"] = _by_token_id(self.logit_bias, target)
         if self.response_format:
             given["json_schema"] = self.response_format.to_schema()
-        model.token_ids("stop_token_ids", self.stop_token_ids or [])
+        if self.structured_outputs:
+            given |= self.structured_outputs.to_settings()
+        target.token_ids("stop_token_ids", self.stop_token_ids or [])
         return with_defaults(GenerateConfig(**given | settings), defaults)
 
 
-def _by_token_id(bias: dict[str, float], model: ServedModel) -> dict[int, float]:
-    if len(bias) > model.vocab_size:
-        raise too_many("logit_bias", len(bias), "tokens", model.vocab_size)
+def _by_token_id(bias: dict[str, float], target: Target) -> dict[int, float]:
+    if len(bias) > target.vocab_size:
+        raise too_many("logit_bias", len(bias), "tokens", target.vocab_size)
     keys = [int(key) if key.isdecimal() and len(key) < 20 else key for key in bias]
-    return dict(zip(model.token_ids("logit_bias", keys), bias.values(), strict=True))
+    return dict(zip(target.token_ids("logit_bias", keys), bias.values(), strict=True))

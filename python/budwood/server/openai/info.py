@@ -16,7 +16,6 @@ class _TokenizePromptRequest(Schema):
 
 class _TokenizeChatRequest(ConversationFields):
     model: str | None = None
-    add_generation_prompt: bool = True
     add_special_tokens: bool = False
 
 
@@ -30,25 +29,24 @@ def tokenize(model: ServedModel, body: Any) -> Json:
     request: _TokenizeChatRequest | _TokenizePromptRequest
     if isinstance(body, dict) and body.get("messages") is not None:
         request = _TokenizeChatRequest.parse(body)
-        text = request.render(model, add_generation_prompt=request.add_generation_prompt)
+        text = request.render(model.target(request.model))
     else:
         request = _TokenizePromptRequest.parse(body)
         text = request.prompt
-    model.adapter(request.model)
-    tokens = model.tokenizer.encode(text, special=request.add_special_tokens)
+    tokens = model.target(request.model).tokenizer.encode(text, special=request.add_special_tokens)
     return {"count": len(tokens), "max_model_len": model.max_length, "tokens": tokens}
 
 
 def detokenize(model: ServedModel, body: Any) -> Json:
     """POST /detokenize: the text of ids, special tokens included."""
     request = _DetokenizeRequest.parse(body)
-    model.adapter(request.model)
-    return {"prompt": model.tokenizer.decode(model.token_ids("tokens", request.tokens), skip_special=False)}
+    target = model.target(request.model)
+    return {"prompt": target.tokenizer.decode(target.token_ids("tokens", request.tokens), skip_special=False)}
 
 
 def describe_tokenizer(model: ServedModel) -> Json:
     """GET /tokenizer_info."""
-    tokenizer = model.tokenizer
+    tokenizer = model.target(None).tokenizer
     ids = {"bos_token": tokenizer.bos_token_id, "eos_token": tokenizer.eos_token_id}
     named = {role: None if id_ is None else tokenizer.decode([id_], False) for role, id_ in ids.items()}
     return named | {
@@ -66,4 +64,7 @@ def list_models(model: ServedModel) -> Json:
 def describe_model(model: ServedModel, name: str) -> Json:
     """GET /v1/models/NAME."""
     card = {"id": name, "object": "model", "created": model.created, "owned_by": "budwood"}
-    return card | {"parent": model.name if model.adapter(name) else None, "max_model_len": model.max_length}
+    return card | {
+        "parent": model.name if model.target(name).adapter else None,
+        "max_model_len": model.max_length,
+    }

@@ -23,7 +23,7 @@ def chat_logprobs(request: GenerationRequest, new: Update | Completion) -> dict[
         return None
 
     def entry(token: int, logprob: float) -> dict[str, Any]:
-        data = request.model.tokenizer.token_bytes(token)
+        data = request.tokenizer.token_bytes(token)
         return {"token": _spell(data), "logprob": finite(logprob), "bytes": list(data)}
 
     content = [

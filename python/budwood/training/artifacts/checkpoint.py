@@ -17,7 +17,7 @@ from budwood.io.text import parse_json
 from budwood.lora.formats.containers import CHECKPOINT_FORMAT
 from budwood.training.config import flag
 
-VERSION = 1
+VERSION = 2  # added the tokens to the identity, and the last three fields of the state
 
 Arrays: TypeAlias = Mapping[str, NDArray[np.float32]]
 
@@ -25,6 +25,7 @@ _AGAIN = "remove it, or start again with --overwrite"
 _FINGERPRINTED = {
     "data": "training data",
     "valid": "validation data",
+    "tokens": "tokens (the chat template, or how rows are rendered, has changed)",
     "model": "model",
     "adapter": "--adapter",
     "targets": "target modules",
@@ -43,6 +44,9 @@ class RunState:
     valid_loss: float | None = None
     best_step: int | None = None
     best_loss: float | None = None
+    initial_loss: float | None = None  # on the validation rows, at step 0
+    date: str | None = None  # which the chat template prints
+    fitted_steps: int | None = None  # what `max_minutes` chose
 
 
 def write_checkpoint(path: Path, state: RunState, identity: Mapping[str, Any], arrays: Arrays) -> None:
@@ -68,11 +72,12 @@ class Checkpoint:
         metadata = self._file.metadata
         if metadata.get("format") != CHECKPOINT_FORMAT:
             raise FormatError(f"{path} is not a Budwood checkpoint; {_AGAIN}")
-        if metadata.get("version") != str(VERSION):
+        if metadata.get("version") not in ("1", str(VERSION)):
             raise UnsupportedError(
-                f"{path} has format version {metadata.get('version')!r:.20}, and this Budwood reads version "
+                f"{path} has format version {metadata.get('version')!r:.20}, and this Budwood reads up to "
                 f"{VERSION}; resume with the Budwood that wrote it, or start again with --overwrite"
             )
+        self.version = int(metadata["version"])
         try:
             self.state = RunState(**parse_json(metadata["state"], "its state"))
             self.identity: dict[str, Any] = dict(parse_json(metadata["identity"], "its identity"))
@@ -88,6 +93,8 @@ class Checkpoint:
             for name, value in identity.items()
             if self.identity.get(name) != value
         ]
+        if len(changes) > 1:  # another setting explains the tokens
+            changes = [change for change in changes if not change.startswith("other tokens")]
         if changes:
             raise StateError(
                 f"cannot resume: {self._path} was made with {', '.join(changes)}. Use the same data and "

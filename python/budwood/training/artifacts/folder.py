@@ -8,6 +8,8 @@ from pathlib import Path
 
 from budwood.errors import OverwriteError, StateError
 from budwood.io.atomic import atomic_folder, remove_path, remove_temporaries, reporting_writes
+from budwood.io.companions import COMPANIONS
+from budwood.training.artifacts.card import CARD, is_own_card
 from budwood.training.config import FinetuneConfig
 
 # A loader takes a folder for an adapter or a model once one of these is there, so they arrive last.
@@ -42,13 +44,14 @@ class RunFolder:
         if overwrite or (resume and self.checkpoint.exists()):
             return
         if results := self._results():
+            go_on = "go on with --resume, " * self.checkpoint.exists()
             if resume:
                 raise OverwriteError(
                     f"{self.path} holds a result ({results[0].name}) but no checkpoint to resume from; "
                     "to train it further, give it as --adapter or --model, with another --out"
                 )
             raise OverwriteError(
-                f"{self.path} already holds a result ({results[0].name}); name another --out, "
+                f"{self.path} already holds a result ({results[0].name}); {go_on}name another --out, "
                 "or replace it with --overwrite"
             )
         # A run that was killed before its first checkpoint resumes from the start.
@@ -78,7 +81,8 @@ class RunFolder:
 
     def clear(self) -> None:
         """Remove earlier work, and nothing else."""
-        for path in self._earlier_work():
+        companions = self._matching(*COMPANIONS) if self._matching("budwood_prompt.json") else []
+        for path in companions + self._earlier_work():
             remove_path(path)
 
     def publish_best(self, write: Callable[[Path], None]) -> None:
@@ -95,6 +99,8 @@ class RunFolder:
         try:
             write(staging)
             for path in sorted(staging.iterdir(), key=lambda path: path.name in _CONFIGS):
+                if path.name == CARD and not is_own_card(self.path / CARD):
+                    continue
                 if path.is_dir():
                     remove_path(self.path / path.name)
                 path.replace(self.path / path.name)

@@ -15,6 +15,7 @@ from budwood.training.objectives import Objective
 _DECISIVE = (
     *("full", "weights", "dropout", "chat_template", "batch_size", "accumulate"),
     *("schedule", "warmup", "weight_decay", "clip", "shuffle", "seed", "eval_rows"),
+    *("system", "prompt_template", "chat_template_kwargs", "valid_fraction"),
 )
 _SAMPLE_BYTES = 4096
 
@@ -33,6 +34,7 @@ def run_identity(
             "max_length": train.survey.max_length,
             "steps": None if open_ended else total,
             "data": train.source.fingerprint,
+            "tokens": train.fingerprint,
             "valid": valid.source.fingerprint if valid else None,
             "model": _model_fingerprint(objective.folder, objective.tokenizer),
         }

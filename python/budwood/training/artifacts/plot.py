@@ -19,7 +19,7 @@ def will_plot(choice: bool | None) -> bool:
     return installed if choice is None else choice
 
 
-def plot_losses(records: Sequence[Record], path: Path) -> None:
+def plot_losses(records: Sequence[Record], path: Path, initial_loss: float | None = None) -> None:
     """Draw each step's loss, its running mean and the validation losses, as a PNG file."""
     figure = import_extra("matplotlib.figure", "plot").Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()
@@ -31,8 +31,15 @@ def plot_losses(records: Sequence[Record], path: Path) -> None:
         axes.plot(steps[window // 2 :][: len(means)], means, color="C0", label=f"mean of {window} steps")
     steps, losses = _series(records, "valid_loss")
     if steps:
+        least, best = min(zip(losses, steps, strict=True))
+        axes.plot(
+            best, least, "*", color="C3", markersize=14, zorder=3, label=f"best: {least:.4f} at step {best}"
+        )
+    if initial_loss is not None:
+        steps, losses = [0, *steps], [initial_loss, *losses]
+    if steps:
         axes.plot(steps, losses, "o-", color="C1", label="validation")
-    axes.set(xlabel="step", ylabel="loss per token")
+    axes.set(xlabel="step", ylabel="loss")
     axes.set_ylim(bottom=0)
     axes.grid(alpha=0.3)
     axes.legend()

@@ -1,13 +1,15 @@
 """Which of a row's columns fills each part of an example, and reading the cells."""
 
 import json
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
+from budwood.chat.prompt_format import PromptFormat
 from budwood.errors import FormatError
-from budwood.io.tables import column_key
+from budwood.io.tables import find_column
 from budwood.io.text import parse_json
 
 E = TypeVar("E")
@@ -36,6 +38,8 @@ class Cells(NamedTuple):
     def text(self, part: str, optional: bool = False) -> str:
         """A part that must be text."""
         value = "" if optional and self.get(part) is None else self.get(part)
+        if isinstance(value, int | float) and part != "text":
+            return json.dumps(value)
         if not isinstance(value, str):
             raise FormatError(f"{self.columns[part]!r} is {_kind(value)}; it must be text")
         return value
@@ -55,23 +59,41 @@ class RowParser(ABC, Generic[E]):
 
     layouts: ClassVar[tuple[Layout, ...]]  # by precedence
 
-    def __init__(self, named: Mapping[str, str] | None = None) -> None:
-        """`named` has the user's names for the parts whose columns are not called as usual."""
+    def __init__(self, named: Mapping[str, str] | None = None, format: PromptFormat | None = None) -> None:
+        """`named` has the user's names for the parts whose columns are not called as usual.
+
+        The columns that `format` remembers, or that its template names, are taken where a row has them.
+        """
+        format = format or PromptFormat()
         self.named = named or {}
+        self.unused: dict[str, None] = {}  # the columns that rows had and no example took, in order
+        self._template = template = format.template
+        self._filled = template.columns if template and len(template.columns) > 1 else []
+        self._preferred = dict(format.columns)
+        if template:
+            self._preferred["prompt"] = template.columns[0]
         self._last_match: tuple[tuple[Any, ...] | None, dict[str, str]] = (None, {})
 
     def __call__(self, row: Any) -> E:
         """The example in one JSON value or table row."""
         if not isinstance(row, dict | Mapping):
             raise FormatError(f"a row must be an object with named columns, not {_kind(row)}")
+        # pandas writes an empty cell as NaN.
+        row = {str(name): None if isinstance(x, float) and math.isnan(x) else x for name, x in row.items()}
         names, columns = self._last_match
         if names != tuple(row):
-            columns = self.match(map(str, row))
+            columns = self.match(row)
             self._last_match = (tuple(row), columns)
         if None in row.values():
             # Tools that merge data sets fill the other layouts' columns with nulls.
             with suppress(FormatError):
-                columns = self.match(str(name) for name in row if row[name] is not None)
+                columns = self.match(name for name in row if row[name] is not None)
+        filled = {column: find_column(row, column) or column for column in self._filled}
+        used = {*columns.values(), *filled.values()}
+        self.unused.update((name, None) for name in row if name not in used and row[name] not in (None, ""))
+        if self._template and filled:
+            cells = {column: Cells(row, filled).text(column, optional=True) for column in filled}
+            row[columns["prompt"]] = self._template.fill(cells)
         return self.build(Cells(row, columns))
 
     @abstractmethod
@@ -89,17 +111,19 @@ class RowParser(ABC, Generic[E]):
     def match(self, names: Iterable[str]) -> dict[str, str]:
         """The column for each part of the first layout that the names fit, whatever their letter case."""
         names = list(names)
-        spellings = {column_key(name): name for name in names}
+        found = f"(found: {', '.join(repr(name[:40]) for name in names[:12]) or 'none'})"
+        for wanted in (*self.named.values(), *self._filled):
+            if find_column(names, wanted) is None:
+                raise FormatError(f"there is no column {wanted!r} {found}")
+        named = {part: name for part, name in self._preferred.items() if find_column(names, name)} | {
+            **self.named
+        }
 
         def find(part: str) -> str | None:
-            wanted = self.named.get(part, part)
-            return wanted if wanted in names else spellings.get(column_key(wanted))
+            return find_column(names, named.get(part, part))
 
-        found = f"(found: {', '.join(repr(name[:40]) for name in names[:12]) or 'none'})"
-        for part, wanted in self.named.items():
-            if find(part) is None:
-                raise FormatError(f"there is no column {wanted!r} {found}")
         chosen = [layout for layout in self.layouts if self.named.keys() & layout.required]
+        chosen = chosen or [layout for layout in self.layouts if named.keys() & layout.required]
         problem = None
         for required, optional in chosen or self.layouts:
             missing = [part for part in required if find(part) is None]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from budwood import checks
+from budwood.chat.prompt_format import PromptFormat
 from budwood.errors import DTypeError, InvalidArgumentError
 from budwood.io.tables.table import FormatName
 from budwood.training.data.columns import NAMEABLE
@@ -21,6 +22,7 @@ class DataConfig:
         format: The file's format; by default, told from its name and first lines.
         sample_by: What makes one row of a plain text file.
         text_column: The column of plain text, if it is not `text`. The other four are alike.
+        system, prompt_template, chat_template_kwargs: Those of `PromptFormat`, over what the model keeps.
         max_length: The most tokens of a row; by default 2,048, or the model's context if that is less.
         chat_template: Whether to use the model's, if it has one. Without, a completion follows its prompt.
     """
@@ -32,6 +34,9 @@ class DataConfig:
     completion_column: str | None = None
     messages_column: str | None = None
     system_column: str | None = None
+    system: str | None = None
+    prompt_template: str | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
     max_length: int | None = None
     chat_template: bool = True
 
@@ -63,6 +68,16 @@ class DataConfig:
     def columns(self) -> dict[str, str]:
         """The columns that were named, by the part that each holds."""
         return {part: name for part in NAMEABLE if (name := getattr(self, f"{part}_column"))}
+
+    def prompt_format(self, kept: PromptFormat) -> PromptFormat:
+        """These settings, over those that a model or an adapter keeps."""
+        format = kept.updated(self.system, self.prompt_template, self.chat_template_kwargs)
+        columns = {**kept.columns, **self.columns} if self.columns.keys() & kept.columns else None
+        return dataclasses.replace(
+            format,
+            chat_template=self.chat_template and kept.chat_template,
+            columns=columns or self.columns or kept.columns,
+        )
 
     def _check(self, check: Callable[..., object], *names: str, **bounds: float) -> None:
         """Replace each setting that is given by its checked value, since NumPy's numbers are not JSON."""

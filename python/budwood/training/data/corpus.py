@@ -1,28 +1,24 @@
 """A source of examples as one model reads it, without the rows that it could learn nothing from."""
 
+import hashlib
 import math
+import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple
+from typing import Generic
 
 import numpy as np
 
-from budwood.chat.loss_masks import TokenRow
+from budwood.chat.loss_masks import Encoding, TokenRow
 from budwood.errors import BudwoodError, FormatError
+from budwood.terminal import printable
 from budwood.training.data.columns import E
 from budwood.training.data.sources import Source
 
 # Tokenising takes far longer than checking, so of more than this only a sample is counted in advance.
 SURVEY_ROWS = 20_000
 SURVEY_CHARACTERS = 8 << 20
-
-
-class Encoding(NamedTuple):
-    """An example's token sequences. One that has none is skipped."""
-
-    sequences: Sequence[TokenRow]
-    cut: bool = False  # the length limit took some or all of it
 
 
 @dataclass(frozen=True)
@@ -34,6 +30,7 @@ class EncodedRow(Generic[E]):
     example: E
     sequences: Sequence[TokenRow]
     cut: bool
+    omitted: frozenset[str]
 
     @property
     def place(self) -> str:
@@ -73,15 +70,22 @@ class Survey:
 
 
 class Corpus(Generic[E]):
-    """Tokenised rows by index. A row that the survey did not reach may still turn out to be empty."""
+    """Tokenised rows by index. A row that the survey did not reach may still turn out to be empty.
+
+    Attributes:
+        fingerprint: A hash of the surveyed rows' tokens and targets.
+    """
 
     def __init__(self, source: Source[E], encode: Callable[[E], Encoding], max_length: int) -> None:
         self.source = source
         self._encode = encode
         for index in source.shapes:
             self._row(index)
+        self._omitted = Counter[str]()
+        self._digest = hashlib.sha256()
         self._kept = np.ones(len(source), bool)
         self.survey = self._survey(max_length)
+        self.fingerprint = self._digest.hexdigest()
         self._indices = np.flatnonzero(self._kept) if self.survey.skipped else range(len(source))
         if not len(self._indices):
             hint = "raise --max-length" if self.survey.too_long else "check that the right columns are used"
@@ -92,6 +96,22 @@ class Corpus(Generic[E]):
 
     def __getitem__(self, index: int) -> EncodedRow[E]:
         return self._row(int(self._indices[index]))
+
+    def warnings(self) -> list[str]:
+        """What the rows hold that does not reach the model."""
+        name, found = self.source.name, []
+        if unused := self.source.unused:
+            found.append(
+                f"{name}: not used: column{'s' * (len(unused) > 1)} "
+                f"{', '.join(f'{c!r:.40}' for c in unused[:8])}. "
+                "Name a column with --prompt-column, --completion-column or --system-column, "
+                "or in --prompt-template"
+            )
+        for kind, count in sorted(self._omitted.items()):
+            found.append(
+                f"{name}: the chat template leaves out {kind} in {count:,} of {self.survey.surveyed:,} rows"
+            )
+        return found
 
     def _row(self, index: int) -> EncodedRow[E]:
         example = self.source[index]
@@ -110,13 +130,21 @@ class Corpus(Generic[E]):
                 row = self._row(index)
                 self._kept[index] = bool(row.sequences)
                 counts["surveyed"] += 1
+                self._omitted.update(row.omitted)
                 if row.sequences:
                     counts["cut"] += row.cut
                 else:
                     counts["too_long" if row.cut else "empty"] += 1
                 for sequence in row.sequences:
                     counts.update(tokens=len(sequence.tokens), targets=len(sequence.targets))
+                    self._digest.update(np.array([*sequence.tokens, -1, *sequence.targets, -1], "<i4").data)
                     longest = max(longest, len(sequence.tokens))
             if counts["tokens"]:  # otherwise go on, to be sure that no row is left
                 break
         return Survey(rows=rows, longest=longest, max_length=max_length, **counts)
+
+
+def warn_of(*corpora: Corpus[E] | None) -> None:
+    """Report what the rows hold that does not reach the model."""
+    for message in dict.fromkeys(message for corpus in corpora if corpus for message in corpus.warnings()):
+        warnings.warn(printable(message), stacklevel=3)

@@ -1,14 +1,18 @@
 """The layouts in which people keep texts and conversations, and the one form that they are brought to."""
 
 import json
+import re
 from collections.abc import Hashable
+from contextlib import suppress
 from typing import Any
 
-from budwood.chat.messages import Example, Message, MessageError, normalize_messages
-from budwood.errors import FormatError
+from budwood.chat.messages import Example, Message, MessageError, check_template_kwargs, normalize_messages
+from budwood.errors import FormatError, InvalidArgumentError
+from budwood.io.text import parse_json
 from budwood.training.data.columns import Cells, Layout, RowParser
 
-CONTEXT = ("system", "tools")  # the optional parts of any conversation
+CONTEXT = ("system", "tools", "chat_template_kwargs")  # the optional parts of any conversation
+_MESSAGE_LIST = re.compile(r'\s*\[\s*\{\s*"')
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
 
 
@@ -35,6 +39,8 @@ class ExampleParser(RowParser[Example]):
     def serialize(self, example: Example) -> str:
         """What identifies an example, however it was written down."""
         parts = [example.text, repr(example.replies), json.dumps(example.tools) if example.tools else ""]
+        if example.chat_template_kwargs:
+            parts.append(json.dumps(example.chat_template_kwargs))
         for message in example.messages:
             parts += message.values() if len(message) == 2 else [json.dumps(message, ensure_ascii=False)]
         return "\0".join(parts)
@@ -52,7 +58,7 @@ def conversation(cells: Cells, context: list[Message], rest: list[Message]) -> E
     if system and not any(message["role"] == "system" for message in context + rest):
         context = [{"role": "system", "content": system}, *context]
     whole = context + rest
-    weights = [message.pop("weight", 1) for message in whole]
+    weights = [message.pop("weight", 1) if message.pop("train", True) else 0 for message in whole]
     if not all(weight in (0, 1) for weight in weights):
         raise FormatError("the weight of a message must be 0 (no loss) or 1")
     replies = tuple(
@@ -63,7 +69,22 @@ def conversation(cells: Cells, context: list[Message], rest: list[Message]) -> E
         and (message["content"].strip() or message.get("tool_calls"))
     )
     tools = cells.items("tools") if cells.get("tools") else None
-    return Example("", tuple(whole[: replies[-1] + 1] if replies else whole), replies, tools)
+    return Example(
+        "", tuple(whole[: replies[-1] + 1] if replies else whole), replies, tools, _variables(cells)
+    )
+
+
+def _variables(cells: Cells) -> dict[str, Any] | None:
+    given = cells.get("chat_template_kwargs") or None
+    try:
+        return (
+            check_template_kwargs(
+                parse_json(given, "chat_template_kwargs") if isinstance(given, str) else given
+            )
+            or None
+        )
+    except InvalidArgumentError as error:
+        raise FormatError(str(error)) from None
 
 
 def turns(cells: Cells, part: str, role: str) -> list[Message]:
@@ -71,6 +92,9 @@ def turns(cells: Cells, part: str, role: str) -> list[Message]:
     value = cells.get(part)
     if isinstance(value, list) and value and isinstance(value[0], dict):
         return messages(cells, part)
+    if isinstance(value, str) and _MESSAGE_LIST.match(value):
+        with suppress(FormatError):  # otherwise it is JSON for the model to read or write
+            return messages(cells, part)
     return [{"role": role, "content": cells.text(part)}]
 
 

@@ -21,7 +21,7 @@ def shard_rows(rows: Sequence[TokenRow], ranks: int, share_prefixes: bool) -> _S
 
 
 def shareable(row: TokenRow, leader: TokenRow) -> int:
-    """How many of a row's inputs the leader can compute for it. One that predicts a target must be its own."""
+    """How many of a row's inputs the leader can compute. One that predicts a target must be its own."""
     return common_prefix_length(row.tokens[: row.targets[0] - 1], leader.tokens[:-1]) if row.targets else 0
 
 

@@ -1,11 +1,16 @@
 """A checked collection of examples, from a file that stays on disk or from rows in memory."""
 
+import copy
 import hashlib
 import os
+from array import array
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, Generic, TypeAlias
+from pathlib import Path
+from typing import Any, Generic, Self, TypeAlias
 
-from budwood.errors import DTypeError, FormatError
+import numpy as np
+
+from budwood.errors import DTypeError, FormatError, InvalidArgumentError
 from budwood.io.paths import StrPath
 from budwood.io.tables import Split, Table, find_data
 from budwood.training.data.columns import E, RowParser
@@ -26,18 +31,42 @@ class Source(Generic[E]):
         fingerprint: A hash of the examples, which is the same however they were written down.
         characters: Roughly how much text they hold.
         shapes: The first row of each shape that the parser tells apart.
+        unused: The columns that no example takes anything from.
+        paths: Its files.
     """
 
-    def __init__(self, rows: Table | Rows, name: str, parser: RowParser[E]) -> None:
+    def __init__(
+        self, rows: Table | Rows, name: str, parser: RowParser[E], paths: Sequence[Path] = ()
+    ) -> None:
         if not len(rows):
             raise FormatError(f"{name} has no rows")
         self.name = name
         self._rows = rows
         self._parser = parser
-        digest = hashlib.sha256()
+        self.paths = paths
+        self._indices: Sequence[int] = range(len(rows))
+        parser.unused = {}
+        self._scan()
+        self.unused = list(parser.unused)
+
+    def split(self, fraction: float, seed: int) -> tuple[Self, Self]:
+        """The rest of the rows, and a random share of them. Both keep their order."""
+        held = max(1, round(fraction * len(self)))
+        if held >= len(self):
+            raise InvalidArgumentError(f"--valid-fraction leaves none of the {len(self)} rows to train on")
+        order = np.random.PCG64([seed, 0, 0, 1]).random_raw(len(self)).argsort()
+        parts = copy.copy(self), copy.copy(self)
+        for part, indices in zip(parts, (order[held:], order[:held]), strict=True):
+            part._indices = array("q", np.sort(indices).tolist())
+            part._scan()
+        parts[1].unused = []
+        return parts
+
+    def _scan(self) -> None:
+        parser, digest = self._parser, hashlib.sha256()
         shapes: dict[Hashable, int] = {}
         self.characters = 0
-        for index in range(len(rows)):
+        for index in range(len(self)):
             example = self[index]
             try:
                 content = parser.serialize(example).encode() + b"\xff"  # no UTF-8 holds that byte
@@ -52,7 +81,7 @@ class Source(Generic[E]):
         self.shapes = list(shapes.values())
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._indices)
 
     def __getitem__(self, index: int) -> E:
         try:
@@ -62,6 +91,7 @@ class Source(Generic[E]):
 
     def row(self, index: int) -> Any:
         """A row's columns, as they were written."""
+        index = self._indices[index]
         if isinstance(self._rows, Table):
             return self._rows[index].value()
         row = self._rows[index]
@@ -69,6 +99,7 @@ class Source(Generic[E]):
 
     def place(self, index: int, error: Exception | None = None) -> str:
         """Where a row stands, or the fault in it, for a message."""
+        index = self._indices[index]
         return (
             self._rows.place(index, error) if isinstance(self._rows, Table) else f"{self.name}, index {index}"
         )
@@ -85,8 +116,14 @@ def open_source(
         ):
             raise DTypeError(f"data must be a path or a list of rows, not {type(data).__name__}")
         return Source(data, f"the {splits[0]} data", parser)
-    path = find_data(data, *splits)
-    if path.exists() and not path.is_file():
-        raise FormatError(f"{path} is a pipe or a device, but each rank reads the rows; save it to a file")
-    table = Table(path, config.format, config.sample_by, parser.match, named=bool(parser.named))
-    return Source(table, str(path), parser)
+    return open_files(find_data(data, *splits), config, parser)
+
+
+def open_files(paths: list[Path], config: DataConfig, parser: RowParser[E]) -> Source[E]:
+    """Check and index a file, or its shards."""
+    if paths[0].exists() and not paths[0].is_file():
+        raise FormatError(
+            f"{paths[0]} is a pipe or a device, but each rank reads the rows; save it to a file"
+        )
+    table = Table(paths, config.format, config.sample_by, parser.match, named=bool(parser.named))
+    return Source(table, str(paths[0]), parser, paths)

@@ -1,14 +1,16 @@
 """The training loop: steps, with validation, checkpoints and metrics between them."""
 
+import dataclasses
 import math
 import time
 from contextlib import closing
 from pathlib import Path
 from typing import Any, NoReturn
 
-from budwood.errors import StateError, WriteError
+from budwood.errors import StateError, WriteError, explain_memory
 from budwood.mpi import Ranks
 from budwood.progress import ProgressDisplay
+from budwood.training.artifacts.card import write_card
 from budwood.training.artifacts.checkpoint import Checkpoint, RunState, write_checkpoint
 from budwood.training.artifacts.folder import RunFolder
 from budwood.training.artifacts.identity import run_identity
@@ -20,6 +22,11 @@ from budwood.training.loop.signals import StopRequests
 from budwood.training.loop.totals import measure
 from budwood.training.loop.trainer import Trainer
 from budwood.training.objectives import Objective
+
+_TRIAL_SECONDS = 6  # spent timing steps, or a thirtieth of the time if that is less
+_VALIDATION_STATE = ("validated_step", "valid_loss", "best_step", "best_loss", "initial_loss")
+_TIME_MARGIN = 1.05  # for updates, checkpoints and noise
+_LESS_MEMORY = "try --checkpointing, --weights int8, or a lower --max-length or --batch-size"
 
 
 class Run:
@@ -38,6 +45,7 @@ class Run:
         folder: RunFolder,
         ranks: Ranks,
         progress: ProgressDisplay,
+        state: RunState,
     ) -> None:
         self.objective = objective
         self.config = config = objective.config
@@ -46,11 +54,11 @@ class Run:
         self.ranks = ranks
         self.progress = progress
         self.stop = StopRequests()
-        self.state = RunState()
+        self.state = state
         seed = config.seed if config.shuffle else None
         self.steps = Steps(train, ranks, config.batch_size, config.accumulate, seed, objective.share_prefixes)
         self.trainer = Trainer(objective, ranks, self.stop)
-        self.total = planned_steps(config, len(train))
+        self.total = state.fitted_steps or planned_steps(config, len(train))
         self.identity = run_identity(objective, train, valid, self.total)
         self.skipped = 0  # rows found empty only when their turn came
         self._saved_step: int | None = None
@@ -61,12 +69,33 @@ class Run:
         """The lines of metrics.jsonl; only the first rank has them."""
         return self._metrics.records if self._metrics else []
 
+    def fit_to_time(self, seconds: float) -> None:
+        """Shorten the run to about so long. The steps that it times change nothing."""
+        deadline = time.perf_counter() + seconds
+        self._validate_at_start()
+        validation = time.perf_counter() - deadline + seconds
+        trial: list[float] = []
+        while len(trial) < 2 or self.ranks.broadcast(sum(trial) < min(_TRIAL_SECONDS, seconds / 30)):
+            started = time.perf_counter()
+            self.trainer.accumulate(self.steps[len(trial)], len(trial) + 1)
+            trial.append(time.perf_counter() - started)
+        step = sum(trial[1:]) / (len(trial) - 1) * _TIME_MARGIN + validation / (
+            self.config.eval_every or math.inf
+        )
+        fitting = self.ranks.broadcast(int((deadline - time.perf_counter() - validation) / step))
+        self.total = self.state.fitted_steps = max(1, min(self.total, fitting))
+        self.identity = run_identity(self.objective, self.steps.corpus, self.valid, self.total)
+        self.progress.say(f"{self.total:,} steps fit the time; --steps {self.total} repeats this run")
+
     def restore(self, checkpoint: Checkpoint | None) -> None:
         """Take up the first rank's checkpoint, if it has one. The others need not see its file."""
         saved = self.ranks.broadcast((checkpoint.state, checkpoint.identity) if checkpoint else None)
         if saved is None:
             return
-        self.state, identity = saved
+        self.state, identity = (
+            dataclasses.replace(saved[0], date=self.state.date, fitted_steps=self.state.fitted_steps),
+            saved[1],
+        )
         arrays = self.trainer.arrays(self.state.updates)
         if checkpoint:
             checkpoint.read_into(arrays)
@@ -78,8 +107,9 @@ class Run:
         if "data" in changed:
             self.state.epoch = self.state.row = 0
         if changed & {"valid", "eval_rows", "max_length"}:
-            self.state = RunState(self.state.step, self.state.updates, self.state.epoch, self.state.row)
-        if self.config.steps is None:
+            for name in _VALIDATION_STATE:
+                setattr(self.state, name, None)
+        if self.config.steps is None and not self.state.fitted_steps:
             self.total += self.state.step - self._next_index()
         if self.total < self.state.step:
             raise StateError(
@@ -93,9 +123,12 @@ class Run:
         try:
             if self.ranks.is_first:
                 self._metrics = MetricsLog(self.folder.metrics, self.state.step)
-            signal = self._loop(min(self.total, self.config.stop_after or self.total))
+            if self.state.fitted_steps and self._saved_step is None:
+                self._save()  # or a run that is killed early would choose its steps anew
+            with explain_memory("training", _LESS_MEMORY):
+                signal = self._loop(min(self.total, self.config.stop_after or self.total))
             self._save()
-            if self.ranks.is_first and self.state.step == self.total and not signal:
+            if self.ranks.is_first and self.state.step:
                 self.folder.publish_result(self._write_weights)
         except WriteError as error:
             raise WriteError(f"{error}. {self._what_is_left()}; go on with --resume") from error
@@ -103,7 +136,7 @@ class Run:
 
     def _loop(self, last: int) -> int:
         state, first = self.state, self._next_index()
-        if signal := self._validate_if_due():
+        if signal := self._validate_at_start() or self._validate_if_due():
             return signal
         indices = range(first, first + last - state.step)
         self.progress("step", state.step, self.total)
@@ -135,7 +168,8 @@ class Run:
                 loss = totals.loss / totals.count if totals.count else None
                 if self._metrics:
                     record = {"step": state.step, "loss": loss, "tokens": totals.tokens, "seconds": seconds}
-                    self._metrics.append(record | {"lr": lr, "grad_norm": norm, "epoch": self._epochs_done()})
+                    record |= {"lr": lr, "grad_norm": norm, "epoch": self._epochs_done()}
+                    self._metrics.append(record | totals.means())
                 self.progress("step", state.step, self.total, tokens=totals.tokens, loss=loss)
                 if signal := self._validate_if_due():
                     return signal
@@ -151,6 +185,17 @@ class Run:
     def _epochs_done(self) -> float:
         return round(self._next_index() / self.steps.per_epoch, 4)
 
+    def _validate_at_start(self) -> int:
+        if self.valid is None or self.state.step or self.state.initial_loss is not None:
+            return 0
+        totals = measure(
+            self.objective, self.valid, self.ranks, max_rows=self.config.eval_rows, stop=self.stop
+        )
+        if not totals.signal and totals.count and math.isfinite(totals.loss):
+            self.state.initial_loss = totals.loss / totals.count
+            self.progress.say(f"step 0: validation loss {self.state.initial_loss:.4f}")
+        return totals.signal
+
     def _validate_if_due(self) -> int:
         state, config = self.state, self.config
         due = _due(state.step, config.eval_every) or state.step == self.total
@@ -163,7 +208,7 @@ class Run:
         if not math.isfinite(loss):
             self._diverge("validation loss", state.step)
         if self._metrics:
-            self._metrics.amend({"valid_loss": loss})
+            self._metrics.amend({"valid_loss": loss} | {f"valid_{k}": v for k, v in totals.means().items()})
         self.progress.say(f"step {state.step}: validation loss {loss:.4f}")
         state.validated_step, state.valid_loss = state.step, loss
         if state.best_loss is None or loss < state.best_loss:
@@ -173,7 +218,7 @@ class Run:
         return 0
 
     def _write_weights(self, folder: Path) -> None:
-        facts = {
+        facts: dict[str, object] = {
             "optimizer": "AdamW",
             "learning_rate": self.config.peak_lr,
             "schedule": self.config.schedule,
@@ -183,6 +228,15 @@ class Run:
             "examples": self.steps.rows,
         }
         self.objective.save(folder, facts)
+        format = self.objective.tokenizer.templates.format
+        facts |= {
+            "objective": self.config.objective,
+            "seed": self.config.seed,
+            "max_minutes": self.config.max_minutes,
+        }
+        facts |= {"planned_steps": self.total, "validation_loss": self.state.valid_loss}
+        facts |= {"system": format.system, "prompt_template": format.prompt_template}
+        write_card(folder, self.objective.name, not self.config.full, facts)
 
     def _save(self) -> None:
         if not self.trainer.is_finite():

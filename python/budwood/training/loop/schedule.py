@@ -10,11 +10,12 @@ _DEFAULT_MAX_EPOCHS = 10
 
 
 def planned_steps(config: FinetuneConfig, rows: int) -> int:
-    """The steps of a whole run over so many rows."""
+    """The steps of a whole run over so many rows, unless its time runs out first."""
     if config.steps is not None:
         return config.steps
     per_epoch = math.ceil(rows / config.rows_per_step)
-    epochs = config.epochs or min(math.ceil(_DEFAULT_STEPS / per_epoch), _DEFAULT_MAX_EPOCHS)
+    default = _DEFAULT_MAX_EPOCHS if config.max_minutes else math.ceil(_DEFAULT_STEPS / per_epoch)
+    epochs = config.epochs or min(default, _DEFAULT_MAX_EPOCHS)
     return max(1, math.ceil(round(epochs * per_epoch, 6)))  # 1.1 * 10 is a little above 11
 
 

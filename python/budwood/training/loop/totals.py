@@ -1,7 +1,7 @@
 """An objective's losses, summed over micro-batches and ranks."""
 
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from budwood.mpi import Ranks
@@ -10,7 +10,7 @@ from budwood.tensors import no_grad
 from budwood.training.data.corpus import Corpus
 from budwood.training.data.steps import Shard, Steps
 from budwood.training.loop.signals import StopRequests
-from budwood.training.objectives import Objective
+from budwood.training.objectives.base import Metrics, Objective
 
 _ROWS_PER_RANK = 16  # between reports of progress
 
@@ -24,6 +24,7 @@ class Totals:
     tokens: int = 0
     skipped: int = 0
     signal: int = 0  # if any rank was asked to stop, the work was abandoned
+    metrics: dict[str, tuple[float, float]] = field(default_factory=dict)
 
     def add(self, objective: Objective[Any], shard: Shard[Any], step: int, stop: StopRequests | None) -> None:
         """Run a shard, and backpropagate what has a gradient. It leaves off when asked to stop."""
@@ -34,6 +35,7 @@ class Totals:
             self.loss += loss.total.item()
             self.count += loss.count
             self.tokens += loss.tokens
+            self._add_metrics(loss.metrics)
             if stop and stop.received:
                 break
         self.signal = stop.received if stop else 0
@@ -41,10 +43,22 @@ class Totals:
     def over(self, ranks: Ranks) -> "Totals":
         """Every rank's together."""
         each = ranks.all_gather(self)
-        sums = {
+        sums: dict[str, Any] = {
             name: sum(getattr(one, name) for one in each) for name in ("loss", "count", "tokens", "skipped")
         }
-        return Totals(**sums, signal=max(one.signal for one in each))
+        totals = Totals(**sums, signal=max(one.signal for one in each))
+        for one in each:
+            totals._add_metrics(one.metrics)
+        return totals
+
+    def means(self) -> dict[str, float]:
+        """The objective's own metrics."""
+        return {name: total / count for name, (total, count) in self.metrics.items() if count}
+
+    def _add_metrics(self, metrics: Metrics) -> None:
+        for name, (total, count) in metrics.items():
+            before = self.metrics.get(name, (0, 0))
+            self.metrics[name] = before[0] + total, before[1] + count
 
 
 def measure(

@@ -1,38 +1,61 @@
 """The contract between an objective and the training loop."""
 
+import dataclasses
 import os
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Generic, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeAlias
 
 from budwood import _core
+from budwood.chat.loss_masks import Encoding
 from budwood.errors import InvalidArgumentError
-from budwood.io.hub import find_model
+from budwood.generation import BatchScheduler, GenerateConfig, SchedulerLimits
+from budwood.generation.engine.runner import BoundAdapter
+from budwood.generation.loop import EngineLoop
+from budwood.io.companions import copy_companions
+from budwood.io.hub import find_model, find_model_and_adapter
 from budwood.io.paths import StrPath
 from budwood.io.tables import Split, find_split
-from budwood.lora.adapter import Adapter
+from budwood.io.text import read_text
 from budwood.models import CausalLM, Tokenizer, load_model
+from budwood.models.adapters import adapter_tokenizer, bind_adapter, load_for_model
 from budwood.models.architectures import build
 from budwood.models.config import read_config
 from budwood.models.loading.weights import WeightFormat
 from budwood.tensors import Tensor
-from budwood.training.adapters import add_adapter, continue_adapter, save_adapter
+from budwood.training.adapters import add_adapter, choose_layers, continue_adapter, save_adapter
 from budwood.training.config import FinetuneConfig
 from budwood.training.data.columns import E, RowParser
-from budwood.training.data.corpus import Corpus, Encoding
-from budwood.training.data.sources import Data, open_source
+from budwood.training.data.corpus import Corpus, EncodedRow
+from budwood.training.data.sources import Data, Source, open_files, open_source
 from budwood.training.data.steps import Shard
+from budwood.training.labels import LABELS_FILE
+
+Metrics: TypeAlias = Mapping[str, tuple[float, float]]  # each is a sum, and the count that makes it a mean
 
 DEFAULT_MAX_LENGTH = 2048
 
 
-class Loss(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Loss:
     """One micro-batch's part of a step's loss, which is the sum of all totals over the sum of all counts."""
 
     total: Tensor
     count: int
     tokens: int  # all that it read, for the speed
+    metrics: Metrics = dataclasses.field(default_factory=dict)
+
+
+class Prediction(NamedTuple):
+    """The answer to the row at an index of its source."""
+
+    row: int
+    expected: Any
+    predicted: Any
 
 
 class Objective(ABC, Generic[E]):
@@ -42,20 +65,38 @@ class Objective(ABC, Generic[E]):
         parser: Makes an example of a row.
         model: What `load` loaded.
         identity: What decides the result, besides the loop's settings, the data and the model.
-        adapter: A frozen adapter that is measured with the model, where no adapter is being trained.
+        labels: Every answer, if they are few.
+        start: The adapter that is measured, or trained further.
+        adapter: Its frozen form, once it is to be measured.
     """
 
     parser: RowParser[E]
     model: CausalLM
 
-    def __init__(self, model: StrPath, config: FinetuneConfig) -> None:
-        self.name = os.fspath(model)
-        self.folder = folder = find_model(model)
+    def __init__(self, model: StrPath, config: FinetuneConfig, now: datetime | None = None) -> None:
+        """`now` is the time that a chat template prints."""
+        base, named = find_model_and_adapter(model)
+        if named and (config.adapter or config.full):
+            raise InvalidArgumentError(f"{model} is an adapter already; name its base, {base}, as the model")
+        self.name = os.fspath(base)
+        self.folder = folder = find_model(base)
         self.config = config
-        self.tokenizer = Tokenizer(folder)
+        self.start = load_for_model(path, folder) if (path := named or config.adapter) else None
+        tokenizer = adapter_tokenizer(self.start, Tokenizer(folder)) if self.start else Tokenizer(folder)
+        format = config.prompt_format(tokenizer.templates.format)
+        format = dataclasses.replace(
+            format, chat_template=format.chat_template and tokenizer.has_chat_template
+        )
+        self.tokenizer = tokenizer.with_templates(format=format, now=now)
         self.adapter: _core.Adapter | None = None
+        self.bound: dict[str | None, BoundAdapter] = {}
         self.identity: dict[str, Any] = {}
-        context = build(read_config(folder / "config.json"), folder).context_length
+        kept = tokenizer.folder / LABELS_FILE
+        self.labels = read_text(kept).splitlines() if kept.is_file() else None
+        outline = build(read_config(folder / "config.json"), folder)
+        if not (config.full or self.start):
+            choose_layers(outline, config)
+        context = outline.context_length
         self.max_length = config.max_length or min(DEFAULT_MAX_LENGTH, context)
         if self.max_length > context:
             raise InvalidArgumentError(
@@ -75,15 +116,31 @@ class Objective(ABC, Generic[E]):
         off after any loss, so collectives belong before the first.
         """
 
+    def predict(self, rows: Sequence[EncodedRow[E]], config: GenerateConfig) -> list[Prediction]:
+        """The model's answers to some rows."""
+        raise InvalidArgumentError(f"the objective {self.config.objective} has no answers to compare")
+
+    @cached_property
+    def engine(self) -> EngineLoop:
+        """Generates with the loaded model, and with the adapter under None in `bound`."""
+        limits = SchedulerLimits(max_queued=sys.maxsize)
+        return EngineLoop(BatchScheduler(self.model, limits, tokenizer=self.tokenizer, adapters=self.bound))
+
     def load(self, weights: WeightFormat) -> None:
         """Read the weights."""
         self.model = load_model(self.folder, weights, trainable=self.config.full)
 
-    def make_trainable(self, start: Adapter | None) -> None:
+    def apply_start(self) -> None:
+        """Have the loaded model run with `start`, frozen."""
+        if self.start:
+            self.model, self.adapter = bind_adapter(self.model, self.start)
+            self.bound[None] = BoundAdapter(self.adapter, "start", self.model, self.tokenizer)
+
+    def make_trainable(self) -> None:
         """Unless every weight is trained, attach a new adapter or a copy of `start`."""
         self.model.checkpointing = self.config.checkpointing
-        if start:
-            self.identity |= continue_adapter(self.model, self.config, start)
+        if self.start:
+            self.identity |= continue_adapter(self.model, self.config, self.start)
         elif not self.config.full:
             self.identity |= add_adapter(self.model, self.config)
 
@@ -93,6 +150,10 @@ class Objective(ABC, Generic[E]):
             self.model.save_pretrained(folder)
         else:
             save_adapter(self.model, folder, self.name, self.config.dropout, facts)
+            copy_companions(self.folder, folder)
+            copy_companions(self.tokenizer.folder, folder)
+        (folder / LABELS_FILE).unlink(missing_ok=True)  # an earlier run's
+        self.tokenizer.templates.format.save(folder)
 
     def open(self, data: Data, *splits: Split) -> Corpus[E]:
         """Check and survey rows, a file, or a folder's file for the first of `splits` that it has."""
@@ -102,7 +163,17 @@ class Objective(ABC, Generic[E]):
 
     def open_corpora(self, data: Data, valid: Data | None) -> tuple[Corpus[E], Corpus[E] | None]:
         """The training rows, and the validation rows that are named or lie beside them in a folder."""
-        train = self.open(data, "train")
-        if valid is None and isinstance(data, str | os.PathLike):
-            valid = find_split(data, "valid")
-        return train, None if valid is None else self.open(valid, "valid")
+        source = open_source(data, self.config, "train", parser=self.parser)
+        held = None if valid is None else open_source(valid, self.config, "valid", parser=self.parser)
+        if self.config.valid_fraction:
+            if held:
+                raise InvalidArgumentError("give --valid or --valid-fraction, not both")
+            source, held = source.split(self.config.valid_fraction, self.config.seed)
+        elif not held and isinstance(data, str | os.PathLike) and (files := find_split(data, "valid")):
+            held = open_files(files, self.config, self.parser)
+        self.prepare(source)
+        train = Corpus(source, self.encode, self.max_length)
+        return train, Corpus(held, self.encode, self.max_length) if held else None
+
+    def prepare(self, train: Source[E]) -> None:
+        """Learn what must be known of the training rows before any is encoded."""

@@ -1,0 +1,93 @@
+"""An adapter's replaced weights and biases, as a copy of the model that shares all its other weights."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from budwood import _core, nn
+from budwood.errors import InvalidArgumentError, ShapeError
+from budwood.lora.adapter import Adapter
+from budwood.lora.algebra.changes import Array
+from budwood.lora.algebra.lazy import LazyTensor
+from budwood.lora.algebra.module import Module
+from budwood.lora.targets.vocabulary import Vocabulary, resized
+from budwood.models.base import PreTrainedModel
+from budwood.models.config import Config
+from budwood.models.loading.weights import HEAD, Slot, find_slots
+from budwood.nn.parameter import Weight, dense
+
+M = TypeVar("M", bound=PreTrainedModel)
+
+OTHER_BASE = "use the base model that the adapter was trained on"
+
+
+def replaces_weights(module: Module) -> bool:
+    """Whether a module does anything that a low-rank change cannot."""
+    return not module.is_product or module.changes_bias or "base" in module.tensors
+
+
+def with_replacements(model: M, adapter: Adapter) -> tuple[M, Adapter]:
+    """The model with the adapter's whole weights for its own, and the low-rank changes that remain."""
+    if not any(map(replaces_weights, adapter.modules.values())):
+        return model, adapter
+    slots, config, new = find_slots(model), model.config, {}
+    if HEAD in slots:
+        tables = {path: slots[f"{path}.weight"].value for path in (model.embedding_path, "lm_head")}
+        lazy = {path: LazyTensor("F32", tuple(w.shape), partial(_values, w)) for path, w in tables.items()}
+        vocabulary = Vocabulary(lazy, tied=len(set(map(id, tables.values()))) == 1)
+        if (size := vocabulary.size_for(adapter)) != config.count("vocab_size"):
+            config = Config({**config, "vocab_size": size}, config.source)
+            new = {f"{path}.weight": resized(table, size).read() for path, table in lazy.items()}
+        adapter = vocabulary.resolve(adapter)
+    adapter.require_usable("run")
+    for module in adapter.modules.values():
+        new |= _replacements(module, slots)
+    copy = model.with_config(config)
+    for name, slot in find_slots(copy).items():
+        setattr(
+            slot.module,
+            slot.attribute,
+            _like(new[name], slots[name].value, name, slot) if name in new else slots[name].value,
+        )
+    remaining = (
+        module.without("base").without("up_bias") for module in adapter.modules.values() if module.is_product
+    )
+    return copy.eval(), adapter.with_modules(module.without("set_bias") for module in remaining)
+
+
+def _replacements(module: Module, slots: Mapping[str, Slot]) -> dict[str, Array]:
+    def slot(attribute: str) -> Slot:
+        if (name := f"{module.name}.{attribute}") not in slots:
+            raise InvalidArgumentError(f"the adapter replaces {name}, which this model lacks; {OTHER_BASE}")
+        return slots[name]
+
+    new = {}
+    if weight := module.tensors.get("set_weight") or module.tensors.get("base"):
+        turns = slot("weight").transposed and not module.turned
+        new[f"{module.name}.weight"] = weight.read().T if turns else weight.read()
+    if module.changes_bias:
+        bias = _values(slot("bias").value)
+        bias = module.tensors["set_bias"].read() if "set_bias" in module.tensors else bias
+        added = module.without("set_bias").bias_delta()
+        new[f"{module.name}.bias"] = bias if added is None else bias + added
+    return new
+
+
+def _values(weight: Weight) -> Array:
+    values: Array = dense(weight).numpy()
+    return values
+
+
+def _like(values: Array, old: Weight, name: str, slot: Slot) -> Weight:
+    """New values, held as the old ones were unless that would round them to 16 bits."""
+    if values.shape != tuple(slot.value.shape):
+        raise ShapeError(
+            f"the adapter's {name} is {list(values.shape)}, not {list(slot.value.shape)}; {OTHER_BASE}"
+        )
+    tensor = _core.from_buffer(np.array(values, np.float32, order="C"), _core.DType.float32)
+    if isinstance(old, _core.PackedWeight):
+        format: Any = "f32" if old.format in ("bf16", "f16") else old.format
+        return _core.PackedWeight(tensor, format)
+    return nn.Parameter(tensor, requires_grad=False)
