@@ -12,6 +12,7 @@ from budwood.cli import finetune as finetune_command
 from budwood.cli.app import app
 from budwood.cli.groups import with_groups
 from budwood.training import FinetuneConfig, evaluate, finetune
+from budwood.training.config import RECIPES
 from support.training_runs import QUIET, adapter_bytes, start
 
 
@@ -23,8 +24,17 @@ def invoke(*arguments):
 
 def test_every_setting_is_a_flag_with_the_same_default():
     flags = inspect.signature(with_groups(finetune_command.command)).parameters
-    defaults = dataclasses.asdict(FinetuneConfig())
+    defaults = {field.name: field.default for field in dataclasses.fields(FinetuneConfig)}
     assert {name: flags[name].default for name in defaults} == defaults
+
+
+def test_defaults_follow_the_objective():
+    config = FinetuneConfig()
+    assert (config.batch_size, config.peak_lr) == (4, 5e-4)
+    assert (
+        FinetuneConfig.from_keywords(config, {"objective": "embed"}).batch_size == RECIPES["embed"].batch_size
+    )
+    assert FinetuneConfig.from_keywords(FinetuneConfig(batch_size=3), {"objective": "embed"}).batch_size == 3
 
 
 def test_the_commands_do_what_the_functions_do(model, data, tmp_path):

@@ -25,3 +25,13 @@ class Rows:
         int | None, Option(help="Most tokens of a row.  [default: 2048, or the model's context if less]")
     ] = None
     chat_template: Annotated[bool, Option(help="Use the model's chat template, if it has one.")] = True
+
+
+@dataclass(frozen=True)
+class Objective:
+    """What is optimised, or measured."""
+
+    objective: Annotated[
+        Literal["sft", "dpo", "grpo", "distill", "classify", "embed"],
+        Option(help="Learn from replies, preferences, rewards, a teacher, labels or pairs of texts."),
+    ] = "sft"

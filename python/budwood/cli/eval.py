@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 from budwood.cli import options
-from budwood.cli.data_options import Rows
+from budwood.cli.data_options import Objective, Rows
 
 
 def command(
@@ -37,6 +37,7 @@ def command(
     ] = None,
     *,
     rows: Rows,
+    goal: Objective,
     prompting: options.Prompting,
     output: options.Output,
     compute: options.Compute,

@@ -7,7 +7,7 @@ import typer
 from typer import Option
 
 from budwood.cli import options
-from budwood.cli.data_options import Rows
+from budwood.cli.data_options import Objective, Rows
 from budwood.errors import InvalidArgumentError
 from budwood.terminal import printable
 
@@ -29,7 +29,7 @@ def command(
     *,
     rows: Rows,
     prompting: options.Prompting,
-    objective: Annotated[Literal["sft"], Option(help="What training optimises.")] = "sft",
+    goal: Objective,
     rank: Annotated[int | None, Option(help="LoRA's rank.  [default: 8]")] = None,
     alpha: Annotated[float | None, Option(help="LoRA's alpha.  [default: twice the rank]")] = None,
     dropout: Annotated[float, Option(help="Dropout on LoRA's input.")] = 0.0,
@@ -44,11 +44,17 @@ def command(
     dora: Annotated[bool, Option("--dora", "--use-dora", help="Learn each output's magnitude too.")] = False,
     adapter: Annotated[str | None, Option(help="A PEFT adapter to train further.")] = None,
     full: Annotated[bool, Option("--full", help="Train every weight, and save a whole model.")] = False,
-    lr: Annotated[float | None, Option(help="Peak learning rate.  [default: 5e-4; 5e-5 with --full]")] = None,
-    batch_size: Annotated[int, Option(help="Rows in a batch, over all ranks.")] = 4,
+    lr: Annotated[
+        float | None,
+        Option(help="Peak learning rate.  [default: the objective's; sft's is 5e-4, or 5e-5 with --full]"),
+    ] = None,
+    batch_size: Annotated[
+        int | None, Option(help="Rows in a batch, over all ranks.  [default: the objective's; sft's is 4]")
+    ] = None,
     accumulate: Annotated[int, Option(help="Batches behind each update.")] = 1,
     epochs: Annotated[
-        float | None, Option(help="Passes over the data.  [default: 1; up to 10, to reach 100 steps]")
+        float | None,
+        Option(help="Passes over the data.  [default: for sft 1, or up to 10 to reach 100 steps]"),
     ] = None,
     steps: Annotated[int | None, Option(help="Updates to make, in place of --epochs.")] = None,
     max_minutes: Annotated[float | None, Option(help="Choose as many steps as fit this time.")] = None,

@@ -1,9 +1,9 @@
 """The settings of fine-tuning. Each has the name of its command-line flag."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, NamedTuple, Self
 
 from budwood.checks import real_number, refusal, whole_number
 from budwood.errors import InvalidArgumentError
@@ -14,12 +14,39 @@ __all__ = ["DataConfig", "FinetuneConfig", "flag"]
 _LORA_SHAPE = ("rank", "alpha", "target_modules", "layers", "rslora", "dora")
 
 
+class Recipe(NamedTuple):
+    """An objective's defaults.
+
+    Attributes:
+        lr: The peak rate for LoRA; `full_lr` is for training every weight.
+        epochs: The passes over the data, but a small set is repeated towards `min_steps`.
+        max_steps: Where a large set is left off.
+    """
+
+    lr: float = 5e-4
+    full_lr: float = 5e-5
+    batch_size: int = 4
+    epochs: int = 1
+    min_steps: int = 100
+    max_steps: int | None = None
+
+
+RECIPES = {
+    "sft": Recipe(),
+    "dpo": Recipe(lr=2e-4, full_lr=5e-6),
+    "grpo": Recipe(lr=2e-4, full_lr=5e-6, max_steps=100),
+    "distill": Recipe(),
+    "classify": Recipe(batch_size=16, epochs=3),
+    "embed": Recipe(batch_size=32),
+}
+
+
 @dataclass(frozen=True, kw_only=True)
 class FinetuneConfig(DataConfig):
     """Everything that `finetune` can be told; `budwood finetune --help` describes each setting."""
 
     # What is trained
-    objective: Literal["sft"] = "sft"
+    objective: Literal["sft", "dpo", "grpo", "distill", "classify", "embed"] = "sft"
     rank: int | None = None  # 8
     alpha: float | None = None  # twice the rank
     dropout: float = 0.0
@@ -31,8 +58,8 @@ class FinetuneConfig(DataConfig):
     full: bool = False
     weights: Literal["auto", "f32", "int8", "int4"] = "auto"
     # How
-    lr: float | None = None  # 5e-4, or 5e-5 for full fine-tuning
-    batch_size: int = 4
+    lr: float | None = None  # this, the batch and the length of the run default to the objective's recipe
+    batch_size: int | None = None
     accumulate: int = 1
     epochs: float | None = None
     steps: int | None = None
@@ -61,6 +88,8 @@ class FinetuneConfig(DataConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.batch_size is None:
+            object.__setattr__(self, "batch_size", self.recipe.batch_size)
         self._check(
             whole_number, "rank", "batch_size", "accumulate", "steps", "stop_after", "threads", least=1
         )
@@ -91,20 +120,37 @@ class FinetuneConfig(DataConfig):
         elif self.adapter is not None:
             self._refuse(("target_modules", "layers"), "--adapter is continued in the layers that it has")
 
+    @classmethod
+    def from_keywords(cls, config: Self | None, keywords: Mapping[str, Any]) -> Self:
+        """The keywords over `config` or the defaults. A default batch follows the objective."""
+        if config and config.batch_size == config.recipe.batch_size:
+            keywords = {"batch_size": None, **keywords}
+        return super().from_keywords(config, keywords)
+
     def _refuse(self, names: Sequence[str], reason: str) -> None:
         for name in names:
             if getattr(self, name) != getattr(type(self), name):
                 raise InvalidArgumentError(f"{reason}; leave out {flag(name)}")
 
     @property
+    def recipe(self) -> Recipe:
+        """The objective's defaults."""
+        return RECIPES[self.objective]
+
+    @property
     def peak_lr(self) -> float:
         """The learning rate after warm-up."""
-        return self.lr or (5e-5 if self.full else 5e-4)
+        return self.lr or (self.recipe.full_lr if self.full else self.recipe.lr)
+
+    @property
+    def rows_per_batch(self) -> int:
+        """The rows of one batch, over all ranks."""
+        return self.batch_size or self.recipe.batch_size
 
     @property
     def rows_per_step(self) -> int:
         """The rows behind one update, over all ranks."""
-        return self.batch_size * self.accumulate
+        return self.rows_per_batch * self.accumulate
 
 
 def _positive(name: str, value: object) -> float:

@@ -56,7 +56,9 @@ class Run:
         self.stop = StopRequests()
         self.state = state
         seed = config.seed if config.shuffle else None
-        self.steps = Steps(train, ranks, config.batch_size, config.accumulate, seed, objective.share_prefixes)
+        self.steps = Steps(
+            train, ranks, config.rows_per_batch, config.accumulate, seed, objective.share_prefixes
+        )
         self.trainer = Trainer(objective, ranks, self.stop)
         self.total = state.fitted_steps or planned_steps(config, len(train))
         self.identity = run_identity(objective, train, valid, self.total)

@@ -4,9 +4,7 @@ import math
 
 from budwood.training.config import FinetuneConfig
 
-# With neither epochs nor steps given: one epoch, but a small data set is repeated to reach enough steps.
-_DEFAULT_STEPS = 100
-_DEFAULT_MAX_EPOCHS = 10
+_DEFAULT_MAX_EPOCHS = 10  # however small the data set
 
 
 def planned_steps(config: FinetuneConfig, rows: int) -> int:
@@ -14,9 +12,13 @@ def planned_steps(config: FinetuneConfig, rows: int) -> int:
     if config.steps is not None:
         return config.steps
     per_epoch = math.ceil(rows / config.rows_per_step)
-    default = _DEFAULT_MAX_EPOCHS if config.max_minutes else math.ceil(_DEFAULT_STEPS / per_epoch)
-    epochs = config.epochs or min(default, _DEFAULT_MAX_EPOCHS)
-    return max(1, math.ceil(round(epochs * per_epoch, 6)))  # 1.1 * 10 is a little above 11
+    if config.epochs:
+        return max(1, math.ceil(round(config.epochs * per_epoch, 6)))  # 1.1 * 10 is a little above 11
+    if config.max_minutes:
+        return _DEFAULT_MAX_EPOCHS * per_epoch
+    recipe = config.recipe
+    steps = per_epoch * max(recipe.epochs, min(math.ceil(recipe.min_steps / per_epoch), _DEFAULT_MAX_EPOCHS))
+    return min(steps, recipe.max_steps or steps)
 
 
 def learning_rate(config: FinetuneConfig, done: int, total: int) -> float:
