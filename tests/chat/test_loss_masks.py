@@ -5,9 +5,11 @@ import itertools
 import pytest
 
 from budwood.chat.loss_masks import Renderer
+from budwood.chat.prompt_format import PromptFormat
 from budwood.errors import UnsupportedError
 from budwood.models import Tokenizer
 from budwood.training.data.layouts import ExampleParser
+from support.loss_masks import replies, spell
 from support.tiny_models import CHAT_TEMPLATE, END_ID, START_ID, make_tokenizer
 
 END = "<|im_end|>"
@@ -40,10 +42,11 @@ def render(tmp_path):
     def render(row, template=CHAT_TEMPLATE, kind="bytes", max_length=500):
         (tmp_path / "config.json").write_text("{}")
         tokenizer = Tokenizer(make_tokenizer(tmp_path, kind, template))
-        rendered = Renderer(tokenizer, max_length)(ExampleParser()(row))
-        runs = itertools.groupby(enumerate(rendered.targets), key=lambda item: item[1] - item[0])
-        spelled = (b"".join(tokenizer.token_bytes(rendered.tokens[at]) for _, at in run) for _, run in runs)
-        return rendered, [text.decode() for text in spelled]
+        tokenizer = tokenizer.with_templates(format=PromptFormat(chat_template=bool(template)))
+        encoding = Renderer(tokenizer, max_length)(ExampleParser()(row))
+        return encoding, [
+            spell(tokenizer, run) for sequence in encoding.sequences for _, run in replies(sequence)
+        ]
 
     return render
 
@@ -55,9 +58,9 @@ def test_both_replies_and_their_end_tokens_carry_loss_and_nothing_else(render, t
     assert with_loss == [f"果{END}", f"assistant\n{END}"]
 
 
-def test_reasoning_carries_loss_where_the_template_keeps_it(render):
+def test_reasoning_carries_loss_even_where_later_turns_drop_it(render):
     _, with_loss = render(chat("a", "<think>x</think>One", "b", "<think>y</think>Two"), REWRITING)
-    assert with_loss == [f"One{END}", f"<think>y</think>Two{END}"]
+    assert with_loss == [f"<think>x</think>One{END}", f"<think>y</think>Two{END}"]
 
 
 @pytest.mark.parametrize("reply", ["user", "\ue000", f"a{END}b", " x ", "<|im_start|>assistant\n", "<"])
@@ -66,7 +69,7 @@ def test_a_reply_may_look_like_the_template(render, reply):
 
 
 def test_a_template_that_trims_and_spaces_its_end_token(render):
-    assert render(chat("a", " One\n", "b", "Two"), TRIMMING)[1] == [f"One {END}", f"Two {END}"]
+    assert render(chat("a", " One\n", "b", "Two"), TRIMMING)[1] == [f":One {END}", f":Two {END}"]
 
 
 def test_a_turn_may_end_with_a_token_that_no_file_calls_an_end(render):
@@ -78,7 +81,8 @@ def test_a_turn_may_end_with_a_token_that_no_file_calls_an_end(render):
 
 def test_a_template_with_no_end_token_gets_one(render):
     template = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
-    assert render(chat("a", "One", "b", "Two"), template)[1] == ["One", f"Two{END}"]
+    template += "{% if add_generation_prompt %}assistant:{% endif %}"
+    assert render(chat("a", "One", "b", "Two"), template)[1] == [f"One{END}", f"Two{END}"]
 
 
 def test_tool_calls_carry_loss_and_their_results_do_not(render):
@@ -105,7 +109,7 @@ def test_tool_calls_carry_loss_and_their_results_do_not(render):
     ],
 )
 def test_there_is_one_start_token(render, row, template):
-    tokens = render(row, template, "sentencepiece")[0].tokens
+    tokens = render(row, template, "sentencepiece")[0].sequences[0].tokens
     assert tokens[0] == START_ID
     assert tokens.count(START_ID) == 1
 
@@ -117,7 +121,8 @@ def test_text_has_loss_on_all_but_its_first_token_and_ends_once(render):
 
 def test_without_a_template_the_prompt_keeps_the_tokens_that_generation_would_see(render):
     row, with_loss = render({"prompt": "xt", "completion": "hx"}, None)  # "th" is one token
-    assert (len(row.tokens), row.tokens[-1], with_loss) == (5, END_ID, [f"hx{END}"])
+    tokens = row.sequences[0].tokens
+    assert (len(tokens), tokens[-1], with_loss) == (5, END_ID, [f"hx{END}"])
     with pytest.raises(UnsupportedError, match="needs a chat template"):
         render(chat("a", "b", "c", "d"), None)
 
@@ -125,3 +130,55 @@ def test_without_a_template_the_prompt_keeps_the_tokens_that_generation_would_se
 def test_a_cut_row_gets_no_end_token(render):
     row, with_loss = render({"prompt": "x", "completion": "0123456789"}, None, max_length=5)
     assert (row.cut, with_loss) == (True, ["0123"])
+
+
+def test_turns_share_a_sequence_until_the_template_rewrites_one(render):
+    row = chat("a", "<think>x</think>One", "b", "Two")
+    assert [len(render(row, template)[0].sequences) for template in (CHAT_TEMPLATE, REWRITING)] == [1, 2]
+
+
+@pytest.mark.parametrize("kind", ["bytes", "sentencepiece"])
+def test_a_reply_never_merges_with_its_prompt(render, kind):
+    template = "{% for m in messages %}{{ ' t' if not loop.first }}{{ m.content }}{% endfor %}{{ ' t' if add_generation_prompt }}"
+    assert render(chat("a", "he end"), template, kind)[1] == [f"he end{END}"]  # " the" is one token
+
+
+def test_a_thought_that_the_prompt_opens_is_closed(render):
+    template = CHAT_TEMPLATE.replace("assistant\\n'", "assistant\\n<think>\\n'")
+    assert render(chat("a", "One"), template)[1] == [f"\n</think>\n\nOne{END}"]
+
+
+@pytest.mark.parametrize("mark", [{"train": False}, {"weight": 0}])
+def test_a_turn_can_be_kept_from_the_loss(render, mark):
+    row = chat("a", "One", "b", "Two")
+    row["messages"][1] |= mark
+    assert render(row)[1] == [f"Two{END}"]
+
+
+def test_what_the_template_leaves_out_is_named(render):
+    call = {"role": "assistant", "reasoning": "Hmm", "tool_calls": [{"name": "clock"}]}
+    messages = [{"role": "developer", "content": "Be brief"}, {"role": "user", "content": 'Say "hi"'}, call]
+    row = {"messages": messages, "tools": [{"name": "almanac"}]}
+    assert render(row)[0].omitted == {"reasoning", "a tool call", "the list of tools"}
+    assert (
+        "a system prompt"
+        in render(row, TRIMMING.replace("{% else %}", "{% elif m.role != 'system' %}"))[0].omitted
+    )
+    escaping = CHAT_TEMPLATE.replace("message['content']", "message['content'] | tojson")
+    assert not render({"messages": [*messages[:2], {"role": "assistant", "content": "hi"}]}, escaping)[
+        0
+    ].omitted
+
+
+def test_only_a_prefix_of_a_huge_row_is_tokenised(render, monkeypatch):
+    lengths, encode = [], Tokenizer.encode_batch
+    monkeypatch.setattr(
+        Tokenizer,
+        "encode_batch",
+        lambda self, texts, special: (lengths.append(len(texts[0])), encode(self, texts, special))[1],
+    )
+    text = "the pear " * 500_000
+    for row in ({"text": text}, {"prompt": text, "completion": "a"}, {"prompt": "a", "completion": text}):
+        assert render(row, max_length=64)[0].cut
+    assert render({"text": text}, max_length=64)[1] == render({"text": text[:900]}, max_length=64)[1]
+    assert max(lengths) < 10_000

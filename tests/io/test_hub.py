@@ -59,9 +59,16 @@ class Handler(BaseHTTPRequestHandler):
         if hub.status:
             return self.reply(hub.status, *hub.refusal)
         match parts:
-            case ["api", "models", owner, name, "revision", revision]:
+            case ["api", "models" | "datasets", owner, name, "revision", revision]:
                 file = None
-            case [owner, name, "resolve", revision, *file_parts]:
+            case [owner, name, "resolve", revision, *file_parts] | [
+                "datasets",
+                owner,
+                name,
+                "resolve",
+                revision,
+                *file_parts,
+            ]:
                 file = "/".join(file_parts)
             case _:
                 return self.reply(404)
@@ -346,3 +353,40 @@ def test_where_the_cache_is(monkeypatch, tmp_path, variable, expected):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv(variable, "~/x")
     assert cache_folder() == tmp_path / expected
+
+
+def test_an_adapter_leads_to_its_base(hub):
+    config = b'{"base_model_name_or_path": "owner/model"}'
+    hub.publish(
+        "owner/adapter",
+        {"adapter_config.json": config, "adapter_model.safetensors": b"low rank", "tokenizer.json": b"{}"},
+    )
+    assert find_model_and_adapter("owner/model") == ("owner/model", None)
+    assert find_model_and_adapter("owner/adapter") == ("owner/model", find_adapter("owner/adapter"))
+    hub.requests.clear()
+    assert find_model_and_adapter("owner/adapter")[0] == "owner/model"
+    assert hub.requests == []
+
+
+def test_a_data_sets_files_are_found_by_name_and_fetched_once(hub):
+    names = [
+        "data/train-00000-of-00002.parquet",
+        "data/train-00001-of-00002.parquet",
+        "en/test.csv",
+        "de/test.csv",
+    ]
+    hub.publish("owner/rows", {name: name.encode() for name in names} | {"README.md": b""})
+
+    def found(name, *splits):
+        return [path.read_text() for path in find_data(name, *splits)]
+
+    assert found("owner/rows", "valid", "train") == names[:2] == hub.downloads
+    assert found("owner/rows/en", "test") == found("hf://datasets/owner/rows/en/test.csv") == names[2:3]
+    hub.requests.clear()
+    assert found("owner/rows", "train") == names[:2]
+    with pytest.raises(InvalidArgumentError, match=r"both de/test\.csv and en/test\.csv"):
+        found("owner/rows", "test")
+    assert [path.name for path in find_data("mistyped/train.jsonl", "train")] == ["train.jsonl"]
+    assert hub.requests == []
+    with pytest.raises(NotFoundError, match="nor a hub data set"):
+        found("owner/absent", "train")

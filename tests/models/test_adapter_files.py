@@ -37,9 +37,6 @@ def test_modules_survive_a_peft_folder_byte_for_byte(tmp_path):
         ("target_parameters", {"target_parameters": ["experts"]}, {}),
         ("pissa", {"init_lora_weights": "pissa_niter_4"}, {}),
         ("vera", {"peft_type": "VERA"}, {}),
-        ("modules_to_save", {}, {"lm_head.weight": UP}),
-        ("lora_bias", {"lora_bias": True}, {f"{Q}.lora_B.bias": UP[:, 0]}),
-        ("`bias`", {"bias": "all"}, {f"{Q}.base_layer.bias": UP[:, 0]}),
     ],
 )
 def test_a_model_refuses_what_it_cannot_reproduce(tmp_path, name, config, extra):
@@ -47,14 +44,12 @@ def test_a_model_refuses_what_it_cannot_reproduce(tmp_path, name, config, extra)
         load_for_model(peft_folder(tmp_path / "a", {Q: (UP, DOWN)}, extra, **config))
 
 
-def test_a_saved_embedding_must_be_the_models_own(tmp_path):
+def test_a_saved_embedding_is_kept_only_if_it_is_not_the_models_own(tmp_path):
     weight = normal(2, 6, 4)
     folder = peft_folder(tmp_path / "a", {"lm_head": (UP, DOWN)}, {"lm_head.base_layer.weight": weight})
-    assert list(load_for_model(folder, write(tmp_path / "same", {"lm_head.weight": weight})).modules) == [
-        "lm_head"
-    ]
-    with pytest.raises(UnsupportedError, match="save_embedding_layers"):
-        load_for_model(folder, write(tmp_path / "other", {"lm_head.weight": weight + 1}))
+    for name, own, kept in (("same", weight, False), ("other", weight + 1, True)):
+        adapter = load_for_model(folder, write(tmp_path / name, {"lm_head.weight": own}))
+        assert ("base" in adapter.modules["lm_head"].tensors) == kept
 
 
 def test_running_an_adapter_imports_no_toolkit():

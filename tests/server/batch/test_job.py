@@ -221,7 +221,7 @@ def test_mistakes_in_the_job_stop_it_before_anything_is_written(run, tmp_path):
         (OverwriteError, "would overwrite the input", lambda: run([row], output="in.jsonl", overwrite=True)),
         (FileNotFoundError, "does not exist", lambda: run(tmp_path / "absent")),
         (FormatError, "no rows", lambda: run([""])),
-        (FormatError, "not JSON Lines", lambda: run([json.dumps([row], indent=2)])),
+        (FormatError, "not valid JSON", lambda: run([json.dumps([row], indent=2)[:-1]])),
         (BudwoodError, "top_p", lambda: run([row], GenerateConfig(top_p=2))),
         (BudwoodError, "no adapter", lambda: run([row], adapter="c")),
     ]:

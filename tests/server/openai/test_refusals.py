@@ -60,7 +60,7 @@ def user(content):
         (CHAT, {"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
         (CHAT, {"stop": ["a"] * 65}, "stop", "64"),
         (CHAT, {"stop": "a" * 1025}, "stop", "1,024"),
-        (CHAT, {"stop": [""]}, "stop", "empty"),
+        (CHAT, {"stop": [5]}, "stop", "a string"),
         (CHAT, {"logit_bias": {"267": 1}}, "logit_bias", "0 to 266"),
         (CHAT, {"logit_bias": dict.fromkeys(range(300), 1)}, "logit_bias", "300 tokens"),
         (CHAT, {"logit_bias": {"the": 1}}, "logit_bias", "the"),

@@ -179,7 +179,7 @@ GOOD = '{"prompt": "a", "completion": "b"}'
         ("a.jsonl", f'{GOOD}\n\n{{"prompt": "a",\n', "line 3: this is not valid JSON"),
         ("a.jsonl", f'{GOOD}\n{{"prompt": "a", "text": "c"}}', "line 2: there is no column 'completion'"),
         ("a.jsonl", f'{GOOD}\n{{"prompt": "a", "completion": null}}', "line 2: 'completion' is missing"),
-        ("a.jsonl", f'{GOOD}\n{{"prompt": 5, "completion": "b"}}', "line 2: 'prompt' is a number"),
+        ("a.jsonl", f'{GOOD}\n{{"prompt": {{}}, "completion": "b"}}', "line 2: 'prompt' is an object"),
         ("a.jsonl", f"{GOOD}\n[1]", "line 2: a row must be an object"),
         ("a.jsonl", f'{GOOD}\n{{"text": "\\ud83d"}}', "line 2: .* surrogate"),
         ("a.jsonl", f'{GOOD}\n{{"text": {"[" * 100_000}', "line 2: this row nests deeper"),

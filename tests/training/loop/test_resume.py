@@ -108,7 +108,9 @@ def test_kill_9_before_any_rename_resumes_to_the_same_bytes(model, data, unbroke
 @pytest.mark.parametrize(
     ("number", "ending"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
 )
-@pytest.mark.parametrize(("call", "step"), [(1, 0), (3, 2), (5, 4)], ids=["first", "between", "validating"])
+@pytest.mark.parametrize(
+    ("call", "step"), [(1, 0), (2, 0), (4, 2), (6, 4)], ids=["baseline", "first", "between", "validating"]
+)
 def test_a_signal_saves_a_checkpoint(
     model, data, unbroken, tmp_path, monkeypatch, number, ending, call, step
 ):
@@ -159,12 +161,12 @@ def test_a_full_disk_leaves_the_last_checkpoint(model, data, halfway, unbroken, 
 
 @pytest.mark.parametrize("steps", [6, 10], ids=["in the last step", "earlier"])
 def test_divergence_leaves_the_last_good_checkpoint(model, data, halfway, steps):
-    before = (halfway / "checkpoint.safetensors").read_bytes()
+    before, adapter = (halfway / "checkpoint.safetensors").read_bytes(), adapter_bytes(halfway)
     changes = {"lr": 1e38, "save_every": 1, "steps": steps}
     with pytest.raises(StateError, match=r"not finite.*step 5 is intact.*lower --lr"):
         finetune(model, data / "train.jsonl", halfway, resume=True, allow_changes=True, **SETTINGS | changes)
     assert (halfway / "checkpoint.safetensors").read_bytes() == before
-    assert not (halfway / "adapter_model.safetensors").exists()
+    assert adapter_bytes(halfway) == adapter
 
 
 def test_resuming_as_another_run_is_refused_unless_asked_for(model, data, halfway, tmp_path):
@@ -199,13 +201,13 @@ def test_a_checkpoint_that_cannot_be_trusted_is_refused(model, data, halfway):
     for content, error, message in [
         (good[:-10], FormatError, "cannot be resumed"),
         (good[:-1] + bytes([good[-1] ^ 1]), FormatError, "does not match its hash"),
-        (good.replace(b'"version":"1"', b'"version":"2"'), UnsupportedError, "format version '2'"),
+        (good.replace(b'"version":"2"', b'"version":"3"'), UnsupportedError, "format version '3'"),
     ]:
         path.write_bytes(content)
         with pytest.raises(error, match=message):
             finetune(model, data, halfway, resume=True, **SETTINGS)
     path.write_bytes(good)
-    assert io.open_tensors(path).metadata["version"] == "1"
+    assert io.open_tensors(path).metadata["version"] == "2"
 
 
 def test_an_adapter_leaves_a_config_file_of_the_users_own(model, data, tmp_path):
@@ -220,7 +222,7 @@ def test_an_adapter_leaves_a_config_file_of_the_users_own(model, data, tmp_path)
 def test_earlier_work_is_replaced_only_when_asked(model, data, halfway, unbroken, tmp_path):
     foreign = make_adapter(tmp_path / "foreign", model)
     for folder, settings, message in [
-        (halfway, {}, "unfinished run"),
+        (halfway, {}, "go on with --resume"),
         (unbroken, {}, "already holds a result"),
         (foreign, {"resume": True}, "no checkpoint"),
         (foreign, {"overwrite": True, "adapter": foreign}, "would change the input"),

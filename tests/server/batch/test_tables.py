@@ -1,0 +1,65 @@
+"""Batch jobs on tables that are not JSON Lines, and on inputs that change."""
+
+import json
+
+import pytest
+
+from budwood.errors import FormatError, StateError
+from budwood.generation import GenerateConfig, SchedulerLimits
+from budwood.server import run_batch
+from budwood.server.batch import worker
+
+ROWS = [
+    {"id": "1", "prompt": "a, b", "temperature": 0, "max_tokens": 3},
+    {"id": "2", "prompt": "7", "max_tokens": 2},
+]
+
+
+@pytest.fixture
+def run(folder, tmp_path):
+    def run(name, text, **options):
+        (tmp_path / name).write_text(text)
+        run_batch(
+            folder, tmp_path / name, tmp_path / "out", GenerateConfig(max_tokens=4), overwrite=True, **options
+        )
+        return [
+            json.loads(line) | {"fingerprint": None} for line in (tmp_path / "out").read_text().splitlines()
+        ]
+
+    return run
+
+
+def test_every_format_gives_the_same_answers(run):
+    expected = run("a.jsonl", "\n".join(map(json.dumps, ROWS)))
+    assert [row["error"] for row in expected] == [None, None]
+    assert run("a.json", json.dumps(ROWS, indent=2)) == expected
+    assert run("a.csv", 'Tickets\n\nid,Prompt,Temperature,Max tokens\n1,"a, b",0,3\n2,7,,2\n') == expected
+
+
+def test_a_kept_field_is_still_used(run):
+    text = "\n".join(map(json.dumps, ROWS))
+    kept = run("a.jsonl", text, keep=["prompt", "temperature"])
+    assert [row.pop("kept") for row in kept] == [{"prompt": "a, b", "temperature": 0}, {"prompt": "7"}]
+    assert kept == run("a.jsonl", text)
+
+
+def test_a_column_becomes_the_users_message(run):
+    with pytest.raises(FormatError, match="found: 'text', 'label'.*--prompt-column"):
+        run("a.csv", "text,label\nHi,x\n")
+    with pytest.warns(UserWarning, match="not used: 'label'"):
+        answers = run("a.csv", "text,label\nHi,x\n", prompt_template="Say {text}", system="S")
+    messages = [{"role": "system", "content": "S"}, {"role": "user", "content": "Say Hi"}]
+    assert answers == run("a.jsonl", json.dumps({"messages": messages}))
+
+
+def test_an_input_that_is_rewritten_is_an_error(run, tmp_path, monkeypatch):
+    work = worker.Worker.work
+
+    def rewriting(self, seconds):
+        if self._running:
+            (tmp_path / "a.jsonl").write_text('{"prompt": "other"}\n' * 9)
+        return work(self, seconds)
+
+    monkeypatch.setattr(worker.Worker, "work", rewriting)
+    with pytest.raises(StateError, match="changed while"):
+        run("a.jsonl", '{"prompt": "a"}\n' * 9, limits=SchedulerLimits(max_running=2))
