@@ -107,7 +107,7 @@ class Arguments:
             "float": lambda: pick([0.0, 0.5, 0.5, 1.0, -1.0, 1e300, np.nan, np.inf]),
             "str": lambda: pick(["", "name"]),
             "Any": lambda: pick(
-                [b"abcd", None, np.ones((3, 2), "f")[::-1], _core.to_dlpack(bw.ones(2), True)]
+                [b"abcd", None, np.ones((3, 2), "f")[::-1], _core.to_dlpack(bw.ones(2), True, False)]
             ),
             "TensorBase": lambda: self.tensor(name),
             "DType": lambda: pick([bw.float32, pick(list(_core.DType))]),

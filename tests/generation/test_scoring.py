@@ -84,5 +84,8 @@ def test_a_schema_may_have_hundreds_of_optional_properties(llm):
 
 
 def test_lookup_works_where_a_draft_token_costs_as_much_as_a_pass(folder):
-    code = f"import budwood as bw; bw.LLM({str(folder)!r}, weights='int4', draft='lookup').generate('a a a', max_tokens=4)"
+    code = (
+        f"import budwood as bw; bw.LLM({str(folder)!r}, weights='int4', draft='lookup').generate('a a "
+        "a', max_tokens=4)"
+    )
     subprocess.run([sys.executable, "-c", code], env=os.environ | {"BUDWOOD_ISA": "portable"}, check=True)

@@ -14,7 +14,8 @@ import huggingface_hub.constants
 import pytest
 
 from budwood.errors import DownloadError, FormatError, InvalidArgumentError, NotFoundError, WriteError
-from budwood.io.hub import cache_folder, find_adapter, find_config, find_model
+from budwood.io.hub import cache_folder, find_adapter, find_config, find_model, find_model_and_adapter
+from budwood.io.tables import find_data
 
 NEEDED = {
     "config.json": b"{}",

@@ -22,7 +22,10 @@ PROMPTING = {
     "prompt_template": "Ticket: {text}",
     "chat_template_kwargs": {"style": "!"},
 }
-PROMPT = "!<|im_start|>system\nRoute it<|im_end|>\n<|im_start|>user\nTicket: aaa<|im_end|>\n<|im_start|>assistant\n"
+PROMPT = (
+    "!<|im_start|>system\nRoute it<|im_end|>\n<|im_start|>user\nTicket: "
+    "aaa<|im_end|>\n<|im_start|>assistant\n"
+)
 TICKETS = "Text;Category\r\n" + "".join(
     f"{letter * count};{letter.upper()}\r\n" for letter in "abc" for count in range(2, 10)
 )

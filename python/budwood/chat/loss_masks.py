@@ -6,7 +6,7 @@ long as each prompt continues the last reply; where a template rewrites earlier 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from budwood.chat.messages import REASONING_KEYS, Example, Message
@@ -72,7 +72,7 @@ class Renderer:
             texts.append(prompt + reply)
             if len(tokens) > self.max_length:
                 return self._within_limit(sequences)
-        omitted = find_omissions(example, texts, lambda other: self.render(other, other.messages[:-1], True))
+        omitted = find_omissions(example, texts, partial(self.render, example))
         return self._within_limit(sequences)._replace(omitted=omitted)
 
     def _reply(self, example: Example, index: int, prompt: str) -> str:

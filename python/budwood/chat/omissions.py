@@ -1,50 +1,49 @@
 """Finding the parts of a conversation that its chat template leaves out."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
-from budwood.chat.messages import Example
+from budwood.chat.messages import Example, Message
 from budwood.errors import BudwoodError
 
 _CONTENT_KINDS = {"system": "a system prompt", "tool": "a tool's result"}
 
 
-def find_omissions(example: Example, texts: list[str], prompt: Callable[[Example], str]) -> frozenset[str]:
-    """The kinds of part that none of the rendered `texts` holds. `prompt` renders all but the last turn."""
+def find_omissions(
+    example: Example, texts: list[str], render: Callable[[Sequence[Message], bool], str]
+) -> frozenset[str]:
+    """The kinds of part that none of the rendered `texts` holds. `render` takes `add_generation_prompt`."""
     whole = _without_space("".join(texts))
-    omitted = set()
-    for kind, text, index in _parts(example):
-        if kind in omitted or _without_space(text) in whole:
-            continue
-        if index is None or not _prints(example, index, prompt, unused_mark(whole)):  # it may only be escaped
-            omitted.add(kind)
-    return frozenset(omitted)
+    mark, messages = unused_mark(whole), example.messages
+
+    def prints(messages: Sequence[Message], prompt: bool) -> bool:
+        try:
+            return mark in render(messages, prompt)
+        except BudwoodError:
+            return True  # the template reads what was marked
+
+    def omitted() -> Iterator[str]:
+        for index, message in enumerate(messages):
+            if _without_space(message["content"]) not in whole:  # or it is only escaped, as JSON is
+                marked = message | {"content": mark + message["content"]}
+                if not prints([*messages[:index], marked, *messages[index + 1 :]][:-1], True):
+                    yield _CONTENT_KINDS.get(message["role"], "a message's text")
+            if _without_space(message.get("reasoning_content", "")) not in whole:
+                yield "reasoning"
+            if calls := message.get("tool_calls"):
+                last = calls[-1] | {"function": calls[-1]["function"] | {"name": mark}}
+                if not prints([*messages[:index], message | {"tool_calls": [*calls[:-1], last]}], False):
+                    yield "a tool call"
+        functions = (tool.get("function", tool) for tool in example.tools or () if isinstance(tool, dict))
+        if any(isinstance(each, dict) and str(each.get("name", "")) not in whole for each in functions):
+            yield "the list of tools"
+
+    return frozenset(omitted())
 
 
 def unused_mark(text: str) -> str:
     """A character of Unicode's private area that the text lacks."""
     return next(mark for mark in map(chr, itertools.count(0xE000)) if mark not in text)
-
-
-def _parts(example: Example) -> Iterator[tuple[str, str, int | None]]:
-    """Each part's kind and text, and the message whose content it is, if that comes before the last."""
-    for index, message in enumerate(example.messages):
-        kind = _CONTENT_KINDS.get(message["role"], "a message's text")
-        yield kind, message["content"], index if index + 1 < len(example.messages) else None
-        yield "reasoning", message.get("reasoning_content", ""), None
-        yield from (("a tool call", call["function"]["name"], None) for call in message.get("tool_calls", ()))
-    for tool in example.tools or ():
-        function = tool.get("function", tool) if isinstance(tool, dict) else None
-        yield "the list of tools", str(function.get("name", "")) if isinstance(function, dict) else "", None
-
-
-def _prints(example: Example, index: int, prompt: Callable[[Example], str], mark: str) -> bool:
-    messages = list(example.messages)
-    messages[index] = messages[index] | {"content": mark + messages[index]["content"]}
-    try:
-        return mark in prompt(example._replace(messages=tuple(messages)))
-    except BudwoodError:
-        return True  # the template reads it
 
 
 def _without_space(text: str) -> str:

@@ -108,7 +108,7 @@ def find_model_and_adapter(name_or_folder: StrPath) -> tuple[StrPath, Path | Non
 def _as_adapter(given: StrPath) -> Path | None:
     path = as_path(given)
     if os.path.exists(path):  # noqa: PTH110
-        is_model = path.is_file() or choose_weights([item.name for item in path.iterdir()])
+        is_model = (path / _MODEL.config).exists() and any((path / name).exists() for name in WEIGHT_FILES)
         return path if not is_model and (path / _ADAPTER.config).is_file() else None
     name, _, revision = os.fspath(given).partition("@")
     if not (_NAME.fullmatch(name) and _cached_snapshot(_repository(name), revision or "main", _ADAPTER)):

@@ -70,7 +70,9 @@ def _group(tensors: Mapping[str, LazyTensor]) -> tuple[dict[str, _Group], list[s
     groups: dict[str, _Group] = {}
     unrecognised = []
     for key, tensor in tensors.items():
-        if ".original_module." in key:  # some versions of PEFT kept the replaced layer too
+        # PEFT may also save the layer that a module replaced, and the module a second time.
+        plain = re.sub(r"\.modules_to_save(\.\w+)?(?=\.(weight|bias)$)", "", key)
+        if ".original_module." in key or (plain != key and plain in tensors):
             continue
         if not (parsed := parse_key(key)):
             unrecognised.append(key)
