@@ -139,7 +139,8 @@ def test_turns_share_a_sequence_until_the_template_rewrites_one(render):
 
 @pytest.mark.parametrize("kind", ["bytes", "sentencepiece"])
 def test_a_reply_never_merges_with_its_prompt(render, kind):
-    template = "{% for m in messages %}{{ ' t' if not loop.first }}{{ m.content }}{% endfor %}{{ ' t' if add_generation_prompt }}"
+    template = "{% for m in messages %}{{ ' t' if not loop.first }}{{ m.content }}{% endfor %}"
+    template += "{{ ' t' if add_generation_prompt }}"
     assert render(chat("a", "he end"), template, kind)[1] == [f"he end{END}"]  # " the" is one token
 
 

@@ -1,4 +1,4 @@
-"""Under every template that TRL ships, a reply is trained after the prompt that transformers builds for it."""
+"""Under each template that TRL ships, a reply is trained after the prompt that transformers builds."""
 
 import importlib.util
 import json

@@ -39,5 +39,6 @@ def test_a_huge_expression_is_refused(source):
 
 
 def test_ordinary_expressions_keep_their_meaning():
-    source = "{% set a, b = (1, 'x') %}{{ a ~ b ~ [2] ~ c }}{{ '-' * 3 }}{{ 2 ** 3 % 5 }}{{ ', '.join(['a', 'b']) }}{{ '{:>3}%d'.format(7) % 1 }}"
+    source = "{% set a, b = (1, 'x') %}{{ a ~ b ~ [2] ~ c }}{{ '-' * 3 }}{{ 2 ** 3 % 5 }}"
+    source += "{{ ', '.join(['a', 'b']) }}{{ '{:>3}%d'.format(7) % 1 }}"
     assert render(source, {})[0] == "1x[2]---3a, b  71"

@@ -165,3 +165,10 @@ def test_the_commands_name_their_version_and_describe_themselves_whole():
         "..."
         not in invoke("--help").partition("Commands")[2] + invoke("lora", "--help").partition("Commands")[2]
     )
+
+
+def test_eval_can_take_an_even_share_of_the_rows(model):
+    rows = make_rows(9)
+    assert bw.evaluate(model, rows, max_rows=3, progress=False) == bw.evaluate(
+        model, rows[::3], progress=False
+    )

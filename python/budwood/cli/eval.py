@@ -31,6 +31,9 @@ def command(
     compare_base: Annotated[
         bool, Option("--compare-base", help="Also measure the model without its adapter.")
     ] = False,
+    max_rows: Annotated[
+        int | None, Option(min=1, help="Use only so many rows, spread evenly over the data.")
+    ] = None,
     max_tokens: Annotated[
         int | None,
         Option(min=1, help="Most tokens of an answer.  [default: a few more than the rows' replies]"),

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
+from budwood.checks import whole_number
 from budwood.errors import InvalidArgumentError, StateError
 from budwood.generation import GenerateConfig
 from budwood.generation.config import CONSTRAINTS
@@ -111,6 +112,7 @@ def evaluate(
     exact_match: bool = False,
     predictions: StrPath | None = None,
     compare_base: bool = False,
+    max_rows: int | None = None,
     weights: Literal["auto", "f32", "int8", "int4"] = "auto",
     threads: int | None = None,
     progress: bool = True,
@@ -125,6 +127,7 @@ def evaluate(
         exact_match: Also generate each row's last reply greedily, and compare it but for outer white space.
         predictions: A file for each row with its answer, as CSV, TSV or JSON Lines. It implies `exact_match`.
         compare_base: Also measure the model without its adapter, prompted alike.
+        max_rows: Use only so many rows, spread evenly over the data.
         settings: `objective`, the fields of `DataConfig`, and for the answers `max_tokens`, `stop` or one of
             `GenerateConfig`'s constraints.
     """
@@ -142,7 +145,8 @@ def evaluate(
         objective = OBJECTIVES[config.objective](model, config)
         if compare_base and not objective.start:
             raise InvalidArgumentError("--compare-base needs an adapter, as --adapter or as --model")
-        corpus = objective.open(data, *((split,) if split else ("test", "valid")))
+        most = None if max_rows is None else whole_number("max_rows", max_rows, least=1)
+        corpus = objective.open(data, *((split,) if split else ("test", "valid")), max_rows=most)
         answers = GenerateConfig(**generation) if exact_match or predictions or generation else None
         if answers and config.objective == "sft" and not corpus.source.shapes:
             raise InvalidArgumentError("exact match needs rows with a reply to compare; these are plain text")

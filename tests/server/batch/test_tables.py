@@ -44,7 +44,7 @@ def test_a_kept_field_is_still_used(run):
 
 
 def test_a_column_becomes_the_users_message(run):
-    with pytest.raises(FormatError, match="found: 'text', 'label'.*--prompt-column"):
+    with pytest.raises(FormatError, match=r"found: 'text', 'label'.*--prompt-column"):
         run("a.csv", "text,label\nHi,x\n")
     with pytest.warns(UserWarning, match="not used: 'label'"):
         answers = run("a.csv", "text,label\nHi,x\n", prompt_template="Say {text}", system="S")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Generic, Self, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from budwood.errors import DTypeError, FormatError, InvalidArgumentError
 from budwood.io.paths import StrPath
@@ -55,12 +56,19 @@ class Source(Generic[E]):
         if held >= len(self):
             raise InvalidArgumentError(f"--valid-fraction leaves none of the {len(self)} rows to train on")
         order = np.random.PCG64([seed, 0, 0, 1]).random_raw(len(self)).argsort()
-        parts = copy.copy(self), copy.copy(self)
-        for part, indices in zip(parts, (order[held:], order[:held]), strict=True):
-            part._indices = array("q", np.sort(indices).tolist())
-            part._scan()
-        parts[1].unused = []
-        return parts
+        rest, share = self._subset(np.sort(order[held:])), self._subset(np.sort(order[:held]))
+        share.unused = []
+        return rest, share
+
+    def thinned(self, rows: int | None) -> Self:
+        """At most so many rows, spread evenly."""
+        return self._subset(np.arange(rows) * len(self) // rows) if rows and rows < len(self) else self
+
+    def _subset(self, indices: NDArray[Any]) -> Self:
+        part = copy.copy(self)
+        part._indices = array("q", map(self._indices.__getitem__, indices.tolist()))
+        part._scan()
+        return part
 
     def _scan(self) -> None:
         parser, digest = self._parser, hashlib.sha256()

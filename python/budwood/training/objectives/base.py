@@ -155,10 +155,12 @@ class Objective(ABC, Generic[E]):
         (folder / LABELS_FILE).unlink(missing_ok=True)  # an earlier run's
         self.tokenizer.templates.format.save(folder)
 
-    def open(self, data: Data, *splits: Split) -> Corpus[E]:
+    def open(self, data: Data, *splits: Split, max_rows: int | None = None) -> Corpus[E]:
         """Check and survey rows, a file, or a folder's file for the first of `splits` that it has."""
         return Corpus(
-            open_source(data, self.config, *splits, parser=self.parser), self.encode, self.max_length
+            open_source(data, self.config, *splits, parser=self.parser).thinned(max_rows),
+            self.encode,
+            self.max_length,
         )
 
     def open_corpora(self, data: Data, valid: Data | None) -> tuple[Corpus[E], Corpus[E] | None]:
