@@ -2,10 +2,14 @@
 #include <pybind11/native_enum.h>
 
 #include "bindings/bindings.h"
+#include "ops/layers/channel_norm.h"
+#include "ops/layers/convolution.h"
 #include "ops/layers/embedding.h"
 #include "ops/layers/linear.h"
 #include "ops/layers/loss.h"
 #include "ops/layers/norm.h"
+#include "ops/layers/pooling.h"
+#include "ops/layers/recurrent.h"
 #include "ops/step/recording.h"
 #include "ops/tensor/create.h"
 #include "ops/tensor/dropout.h"
@@ -94,6 +98,17 @@ void bind_layers(py::module_& m) {
   m.def("head_loss", head_loss, "hidden"_a, "weight"_a, "targets"_a);
 }
 
+void bind_planes_and_cells(py::module_& m) {
+  bind_enum<Cell>(m, "Cell", kCellNames);
+  m.def("convolve", convolve, "x"_a, "weight"_a, "bias"_a, "stride"_a, "padding"_a, "dilation"_a, "groups"_a);
+  m.def("max_pool", max_pool, "x"_a, "rows"_a, "columns"_a);
+  m.def("sum_pool", sum_pool, "x"_a, "rows"_a, "columns"_a);
+  m.def("batch_norm", batch_norm, "x"_a, "weight"_a, "bias"_a, "eps"_a, "moments"_a);
+  m.def("group_norm", group_norm, "x"_a, "weight"_a, "bias"_a, "eps"_a, "groups"_a);
+  m.def("recur", recur, "cell"_a, "x"_a, "batch_sizes"_a, "hidden"_a, "memory"_a, "weight"_a, "bias"_a,
+        "reverse"_a);
+}
+
 void bind_optimizers(py::module_& m) {
   m.def("sgd_step", sgd_step, "parameters"_a, "velocities"_a, "lr"_a, "momentum"_a, "dampening"_a,
         "weight_decay"_a, "nesterov"_a);
@@ -108,6 +123,7 @@ void bind_optimizers(py::module_& m) {
 void bind_operations(py::module_& m) {
   bind_general(m);
   bind_layers(m);
+  bind_planes_and_cells(m);
   bind_optimizers(m);
 }
 

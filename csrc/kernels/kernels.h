@@ -98,6 +98,17 @@ struct AdamUpdate {
   float shrink;           // AdamW's 1 - lr * decay
 };
 
+enum class Cell : uint8_t { kTanh, kRelu, kGru, kLstm };
+
+// What one sequence's step through a recurrent layer leaves for backward.
+struct CellStep {
+  Cell cell;
+  int64_t size;
+  float* gates;     // [gates][size]: the projected hidden state on entry, and then the activations
+  float* previous;  // the hidden state before the step
+  float* extra;     // the LSTM's memory before the step, or the GRU's candidate
+};
+
 struct Kernels {
   const char* name;
   int64_t panel_width;
@@ -139,6 +150,18 @@ struct Kernels {
   float (*maximum)(const float* x, int64_t count);                            // NaN if any is
   // y = exp((x - shift) * factor), unless y is null; returns the sum.
   float (*exponentiate)(const float* x, float shift, float factor, int64_t count, float* y);
+
+  // Planes. `transpose` only moves words, and `where` holds the bits of int32 indices.
+  void (*transpose)(const float* x, int64_t rows, int64_t columns, float* out);
+  void (*add_products)(const float* a, const float* b, int64_t count, float* y);  // y += a * b
+  void (*keep_greater)(const float* x, int32_t index, bool starts, int64_t count, float* best, float* where);
+  float (*sum)(const float* x, int64_t count);
+  float (*centered_dot)(const float* a, float a_mean, const float* b, float b_mean, int64_t count);
+  void (*rescale)(const float* x, float mean, float gain, float shift, int64_t count, float* y);
+
+  // Recurrent cells. States and their gradients change in place; `dhidden` still lacks the part of `dgates`.
+  void (*advance_cell)(const CellStep& step, const float* input, float* hidden, float* memory);
+  void (*cell_backward)(const CellStep& step, float* dhidden, float* dmemory, float* dinput, float* dgates);
 
   // Sampling. Each considers only the values that are at least `floor`.
   int64_t (*find_first)(const float* x, int64_t count, float floor);  // `count` if there is none

@@ -4,10 +4,12 @@
 #include "kernels/kernels.h"
 #include "kernels/loops/activations.h"
 #include "kernels/loops/attention.h"
+#include "kernels/loops/cells.h"
 #include "kernels/loops/gemm.h"
 #include "kernels/loops/gemv.h"
 #include "kernels/loops/layers.h"
 #include "kernels/loops/packing.h"
+#include "kernels/loops/planes.h"
 #include "kernels/loops/quantize.h"
 #include "kernels/loops/sampling.h"
 #include "kernels/loops/vectors.h"
@@ -42,6 +44,14 @@ constinit const Kernels kTable = {
     .add_scaled = add_scaled,
     .maximum = maximum,
     .exponentiate = exponentiate,
+    .transpose = transpose_matrix,
+    .add_products = add_products_of,
+    .keep_greater = keep_greater,
+    .sum = sum,
+    .centered_dot = centered_dot,
+    .rescale = rescale,
+    .advance_cell = advance_cell,
+    .cell_backward = cell_backward,
     .find_first = find_first,
     .weigh = weigh,
     .draw = draw,

@@ -77,7 +77,18 @@ PackedWeight::PackedWeight(const Tensor& weight, Format format) : PackedWeight(w
   fill(0, weight);
 }
 
-PackedWeight::PackedWeight(const Dims& shape, Format format) : format_(format) {
+PackedWeight PackedWeight::temporary(const Tensor& weight) {
+  PackedWeight packed(weight.shape(), Format::kF32, [](int64_t bytes) {
+    const auto buffer = std::make_shared<Buffer>(bytes);
+    return std::shared_ptr<std::byte>(buffer, buffer->data());
+  });
+  packed.fill(0, weight);
+  return packed;
+}
+
+PackedWeight::PackedWeight(const Dims& shape, Format format) : PackedWeight(shape, format, allocate_weight) {}
+
+PackedWeight::PackedWeight(const Dims& shape, Format format, Allocator allocate) : format_(format) {
   check_shape(shape);
   require(shape.size() == 2 && shape.product() > 0, Fault::kShape,
           "pack: a weight must be a matrix that is not empty, but its shape is ", shape);
@@ -89,7 +100,7 @@ PackedWeight::PackedWeight(const Dims& shape, Format format) : format_(format) {
   blocks_ = ceil_div(inputs_, block_depth(format));
   const int64_t bytes_per_output = blocks_ * block_bytes(format) + (is_quantized(format) ? 4 : 0);
   panel_bytes_ = round_up(bytes_per_output, 2) * kernels().panel_width;  // whole vectors
-  memory_ = allocate_weight(bytes());
+  memory_ = allocate(bytes());
 }
 
 void PackedWeight::fill(int64_t first_row, const Tensor& rows) const {

@@ -22,6 +22,9 @@ class PackedWeight {
   PackedWeight(const Dims& shape, Format format);
   void fill(int64_t first_row, const Tensor& rows) const;  // whole panels, but for the last rows
 
+  // A trainable weight as f32, for the many products of one operation. Its memory is the buffer pool's.
+  static PackedWeight temporary(const Tensor& weight);
+
   int64_t outputs() const { return outputs_; }
   int64_t inputs() const { return inputs_; }
   Format format() const { return format_; }
@@ -39,6 +42,9 @@ class PackedWeight {
   void transposed_panel(int64_t output, int64_t count, int64_t input, float* panel) const;
 
  private:
+  using Allocator = std::shared_ptr<std::byte> (*)(int64_t bytes);
+  PackedWeight(const Dims& shape, Format format, Allocator allocate);
+
   float* scales_of(std::byte* panel) const;
 
   int64_t outputs_;

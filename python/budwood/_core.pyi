@@ -344,6 +344,50 @@ def mse_loss(prediction: TensorBase, target: TensorBase) -> Tensor:
 def head_loss(hidden: TensorBase, weight: _Weight, targets: TensorBase) -> Tensor:
     """The summed cross-entropy of hidden @ weight.T, holding only a chunk of logits at a time."""
 
+# Images [batch, channels, height, width], and recurrent layers
+
+def convolve(
+    x: TensorBase,
+    weight: TensorBase,  # [outputs, channels / groups, height, width]
+    bias: TensorBase | None,
+    stride: tuple[int, int],
+    padding: tuple[int, int],
+    dilation: tuple[int, int],
+    groups: int,
+) -> Tensor: ...
+def max_pool(
+    x: TensorBase, rows: Sequence[tuple[int, int, int]], columns: Sequence[tuple[int, int, int]]
+) -> list[Tensor]:
+    """The greatest value in each window (start, stop, step), and its int32 index in the flattened plane."""
+
+def sum_pool(
+    x: TensorBase, rows: Sequence[tuple[int, int, int]], columns: Sequence[tuple[int, int, int]]
+) -> Tensor: ...
+def batch_norm(
+    x: TensorBase, weight: TensorBase, bias: TensorBase, eps: float, moments: TensorBase | None
+) -> list[Tensor]:
+    """The result, and the mean and biased variance [channels, 2]: those given, or else the batch's."""
+
+def group_norm(x: TensorBase, weight: TensorBase, bias: TensorBase, eps: float, groups: int) -> Tensor: ...
+
+class Cell(enum.Enum):
+    tanh = ...
+    relu = ...
+    gru = ...
+    lstm = ...
+
+def recur(
+    cell: Cell,
+    x: TensorBase,  # [rows, gates * size]: step t has a row for each of the first batch_sizes[t] sequences
+    batch_sizes: Sequence[int],
+    hidden: TensorBase,
+    memory: TensorBase | None,
+    weight: TensorBase,
+    bias: TensorBase | None,
+    reverse: bool,
+) -> list[Tensor]:
+    """A layer's outputs [rows, size] for its projected inputs, its last hidden state, and its last memory."""
+
 # Optimisers. Parameters are f32; their versions are bumped. Those with no gradient must be left out.
 
 def sgd_step(

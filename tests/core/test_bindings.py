@@ -25,6 +25,34 @@ GLOBAL = {"set_num_threads", "set_thread_limit", "set_grad_enabled", "set_tensor
 EXTREMES = (-(2**63), -(2**31), 2**40, 2**62, 2**63 - 1, 2**64)
 
 
+def weights(*shape):
+    return bw.ones(shape, requires_grad=True)
+
+
+# Arguments that chance would hardly make fit each other. Each is still replaced now and then.
+FITTING = {
+    "convolve": lambda n: {
+        "x": weights(2, n, 3, n),
+        "weight": weights(n, 1, 2, 1),
+        "stride": (1, n),
+        "padding": (n, 0),
+        "dilation": (2, 1),
+        "groups": n,
+    },
+    "max_pool": lambda n: {"x": weights(n, 3, n), "rows": [(0, 3, 2)], "columns": [(0, n, 1)]},
+    "sum_pool": lambda n: {"x": weights(n, 3, n), "rows": [(0, 3, 2)], "columns": [(0, n, 1)]},
+    "batch_norm": lambda n: {"weight": weights(n)},
+    "group_norm": lambda n: {"weight": weights(n)},
+    "recur": lambda n: {
+        "cell": _core.Cell.lstm,
+        "x": weights(n + 1, 4 * n),
+        "batch_sizes": [n, 1],
+        "hidden": weights(n, n),
+        "weight": weights(4 * n, n),
+    },
+}
+
+
 class Arguments:
     """Draws a value for any type in the stub. Sizes repeat within a call, so that many calls are valid."""
 
@@ -134,7 +162,11 @@ class Arguments:
         return _core.Recording(lambda: _core.embed_tokens(weight, batch, 0))
 
     def call(self, function, node):
+        fitting = FITTING[node.name](max(self.size, 1)) if node.name in FITTING else {}
+
         def value(argument):
+            if argument.arg in fitting and not self.rarely():
+                return fitting[argument.arg]
             return object() if self.random.random() < 0.01 else self.draw(argument.annotation, argument.arg)
 
         positional = [value(argument) for argument in node.args.args if argument.arg != "self"]
