@@ -66,6 +66,8 @@ void bind_batch(py::module_& m) {
   m.def("rope", kReplayable<rope>, "x"_a, "table"_a);
   m.def("attention", kReplayable<attention>, "q"_a, "k"_a, "v"_a, "batch"_a, "cache"_a, "layer"_a,
         "head_dim"_a, "scale"_a, "window"_a = 0);
+  m.def("bidirectional_attention", bidirectional_attention, "q"_a, "k"_a, "v"_a, "batch"_a, "head_dim"_a,
+        "scale"_a, "window"_a = 0, "bias"_a = py::none());
 
   py::class_<Recording>(m, "Recording")
       .def(py::init([](const py::function& forward) {

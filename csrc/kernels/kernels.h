@@ -74,6 +74,21 @@ struct QueryTile {
 // A row of attention in progress: padded_dim unnormalised outputs, then the maximum score and the sum.
 inline constexpr int64_t kAttentionStateTail = 16;
 
+// One head of a sequence whose tokens see each other in both directions.
+struct WholeHead {
+  const float* queries;
+  const float* keys;
+  const float* values;
+  float* out;
+  int64_t stride;  // between rows of queries and of out
+  int64_t kv_stride;
+  int64_t tokens;
+  int64_t head_dim;
+  int64_t window;  // a query sees the keys that are less than this far away; 0: all
+  float scale;
+  const float* bias;  // bias[key - query] is added to a score; or null
+};
+
 enum class Activation : uint8_t { kExp, kTanh, kSigmoid, kRelu, kSilu, kGelu, kGeluTanh };
 
 // y = (x - mean) / sqrt(variance + eps) * (offset + weight) + bias; RMS norm takes the mean as zero.
@@ -132,6 +147,8 @@ struct Kernels {
   void (*store_kv)(const PagedHead& head, int64_t position, const MatrixView& keys, const MatrixView& values);
   void (*attend)(const PagedHead& head, const QueryTile& tile, int64_t first, int64_t last, float* states);
   void (*merge_attention)(float* state, const float* later, int64_t padded_dim);
+  // `scratch` holds 2 (T + kMaxTileRows) (D + kMaxTileRows) floats: tokens and head_dim, in whole panels.
+  void (*attend_both_ways)(const WholeHead& head, float* scratch);
 
   // Layers. `up` is null for a plain activation; gradients of weight and bias are added to, unless null.
   void (*activate)(Activation f, const float* x, const float* up, int64_t count, float* y);

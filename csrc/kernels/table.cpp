@@ -5,6 +5,7 @@
 #include "kernels/loops/activations.h"
 #include "kernels/loops/attention.h"
 #include "kernels/loops/cells.h"
+#include "kernels/loops/bidirectional.h"
 #include "kernels/loops/gemm.h"
 #include "kernels/loops/gemv.h"
 #include "kernels/loops/layers.h"
@@ -34,6 +35,7 @@ constinit const Kernels kTable = {
     .store_kv = store_kv,
     .attend = attend,
     .merge_attention = merge_attention,
+    .attend_both_ways = attend_both_ways,
     .activate = activate,
     .activate_backward = activate_backward,
     .normalize = normalize,

@@ -512,6 +512,21 @@ def rotary_table(frequencies: TensorBase, batch: Batch, scale: float) -> Tensor:
 def rope(x: TensorBase, table: TensorBase) -> Tensor:
     """Rotate the halves of each head of x [tokens, heads * head_dim]. *Replayable*."""
 
+def bidirectional_attention(
+    q: TensorBase,
+    k: TensorBase,
+    v: TensorBase,
+    batch: Batch,
+    head_dim: int,
+    scale: float,
+    window: int = 0,
+    bias: TensorBase | None = None,
+) -> Tensor:
+    """An encoder's attention: each token sees its whole sequence, or the tokens less than `window` away.
+
+    `bias` is [heads, 2 R + 1], and its column R + key - query is added to a score.
+    """
+
 def attention(
     q: TensorBase,
     k: TensorBase,

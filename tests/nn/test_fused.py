@@ -187,6 +187,30 @@ def test_attention(heads, kv_heads, head_dim, window, lengths, starts):
     )
 
 
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(1, 1, 4), (6, 2, 10), (2, 1, 72)])
+@pytest.mark.parametrize(("window", "biased"), [(0, False), (0, True), (1, False), (8, True), (40, False)])
+@pytest.mark.parametrize("lengths", [[1], [7, 0, 16, 17], [140, 3, 33]])
+def test_bidirectional_attention(heads, kv_heads, head_dim, window, biased, lengths):
+    batch, reach = Batch([[0] * n for n in lengths]), max(lengths) + 1
+    sequence, position = np.repeat(range(len(lengths)), lengths), batch.positions.numpy()
+    distance = position - position[:, None]
+    seen = (sequence == sequence[:, None]) & (abs(distance) < (window or reach))
+    mask = bw.tensor(np.where(seen, 0, -np.inf).astype(np.float32))
+
+    def twin(q, k, v, bias=None):
+        q, k, v = (x.unflatten(1, (-1, head_dim)).transpose(0, 1) for x in (q, k, v))
+        added = mask if bias is None else mask + bias[:, bw.tensor(distance + reach)]
+        mixed = F.scaled_dot_product_attention(q, k, v, added, scale=0.2, enable_gqa=True)
+        return mixed.transpose(0, 1).flatten(1)
+
+    assert_twins(
+        lambda q, k, v, *bias: _core.bidirectional_attention(q, k, v, batch, head_dim, 0.2, window, *bias),
+        twin,
+        *(leaf(sum(lengths), count * head_dim) for count in (heads, kv_heads, kv_heads)),
+        *[leaf(heads, 2 * reach + 1)] * biased,
+    )
+
+
 def test_ragged_embeddings_and_row_selection():
     batch = Batch([[3, 1, 3], [4]], starts=[0, 2], logit_rows=[1, 3])
     assert_twins(

@@ -7,6 +7,7 @@
 #include "autograd/tape.h"
 #include "ops/tensor/checks.h"
 #include "ops/tensor/softmax.h"
+#include "runtime/arithmetic.h"
 #include "runtime/thread_pool.h"
 #include "tensor/product.h"
 
@@ -41,13 +42,19 @@ std::vector<SequenceRows> sequence_rows(const Batch& batch) {
   return sequences;
 }
 
+// A head's position bias at distance 0, or null if there is none.
+float* bias_of(const Tensor& bias, int64_t head) {
+  return bias ? bias.data() + head * bias.size(1) + bias.size(1) / 2 : nullptr;
+}
+
 // One head of one sequence: the unit of work, forward and backward.
 class Head {
  public:
   Head(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionShape& shape,
-       const SequenceRows& sequence, int64_t head)
+       const SequenceRows& sequence, int64_t head, const float* bias = nullptr)
       : shape_(shape),
         sequence_(sequence),
+        bias_(bias),
         scratch_(Buffer::of<float>(2 * sequence.keys() * (shape.head_dim + kQueryBlock))),
         queries_(shape.head_of(q, head, sequence.first_row, sequence.tokens)),
         keys_(gather(k, head / shape.group(), 0)),
@@ -61,7 +68,8 @@ class Head {
   }
 
   // dV = P^T dO;  dS = P (dO V^T - rowsum(P dO V^T));  dQ = dS K;  dK = dS^T Q.  dk and dv start at zero.
-  void backward(const MatrixView& dout, float* dq, float* dk, float* dv) const {
+  // dS is also added to dbias[key - query], unless that is null.
+  void backward(const MatrixView& dout, float* dq, float* dk, float* dv, float* dbias) const {
     const int64_t dim = shape_.head_dim;
     for_each_block([&](const Block& block) {
       const MatrixView& p = block.weights;
@@ -72,7 +80,12 @@ class Head {
       for (int64_t start = 0; start < p.rows * p.columns; start += p.columns) {
         float mean = 0;
         kernels().dot_rows(p.data + start, ds + start, 1, p.columns, &mean);
-        for (int64_t i = start; i < start + p.columns; ++i) ds[i] = p.data[i] * (ds[i] - mean) * shape_.scale;
+        for (int64_t i = start; i < start + p.columns; ++i) ds[i] = p.data[i] * (ds[i] - mean);
+        if (dbias != nullptr) {
+          const int64_t query = block.first + start / p.columns;
+          kernels().add_scaled(ds + start, 1, p.columns, dbias + block.first_key - query);
+        }
+        kernels().scale(ds + start, shape_.scale, p.columns, ds + start);
       }
       const MatrixView dscores = {ds, p.rows, p.columns, p.columns, 1};
       multiply(dscores, block.of(keys_), {dq + block.first * dout.row_stride, dout.row_stride});
@@ -96,16 +109,21 @@ class Head {
     const auto first_seen = [&](int64_t query) {
       return shape_.window > 0 ? std::max<int64_t>(0, sequence_.shared + query + 1 - shape_.window) : 0;
     };
+    const auto end_seen = [&](int64_t query) {
+      if (shape_.causal) return sequence_.shared + query + 1;
+      return shape_.window > 0 ? query + std::min(shape_.window, sequence_.tokens - query) : sequence_.tokens;
+    };
     for (int64_t first = 0; first < sequence_.tokens; first += kQueryBlock) {
       const int64_t rows = std::min(kQueryBlock, sequence_.tokens - first);
-      const int64_t count = sequence_.shared + first + rows - first_seen(first);
+      const int64_t count = end_seen(first + rows - 1) - first_seen(first);
       const Block block = {first, first_seen(first), {scores(), rows, count, count, 1}};
       multiply(row_range(queries_, first, rows), transposed(block.of(keys_)),
                {scores(), count, shape_.scale});
       for (int64_t row = 0; row < rows; ++row) {
         float* p = scores() + row * count;
         const int64_t begin = first_seen(first + row) - block.first_key;
-        const int64_t end = count - (rows - 1 - row);
+        const int64_t end = end_seen(first + row) - block.first_key;
+        if (bias_ != nullptr) kernels().add_scaled(bias_ + block.first_key - first - row, 1, count, p);
         softmax_row(p + begin, end - begin, 1, p + begin);
         std::fill(p, p + begin, 0);
         std::fill(p + end, p + count, 0);
@@ -128,24 +146,27 @@ class Head {
 
   AttentionShape shape_;
   SequenceRows sequence_;
+  const float* bias_;
   Buffer scratch_;  // keys, values, then two blocks of scores
   MatrixView queries_;
   MatrixView keys_;
   MatrixView values_;
 };
 
+double attention_nanoseconds(const std::vector<SequenceRows>& sequences, const AttentionShape& shape) {
+  double pairs = 0;
+  for (const SequenceRows& sequence : sequences)
+    pairs += static_cast<double>(sequence.tokens * sequence.keys());
+  return 0.04 * pairs * static_cast<double>(shape.heads * shape.head_dim);
+}
+
 // Calls body(sequence, head) in parallel. Heads vary slowest, so each thread gets its share of long
 // sequences.
 template <class Body>
 void for_each_head(const std::vector<SequenceRows>& sequences, const AttentionShape& shape,
                    const Body& body) {
-  double nanoseconds = 0;
-  for (const SequenceRows& sequence : sequences) {
-    nanoseconds += 0.04 * static_cast<double>(sequence.tokens * sequence.keys()) *
-                   static_cast<double>(shape.heads * shape.head_dim);
-  }
   const int64_t count = std::ssize(sequences);
-  parallel_for(count * shape.heads, nanoseconds,
+  parallel_for(count * shape.heads, attention_nanoseconds(sequences, shape),
                [&](int64_t task) { body(sequences[task % count], task / count); });
 }
 
@@ -168,35 +189,70 @@ Tensor sum_over_heads(const Tensor& by_head, const std::vector<SequenceRows>& se
   return out;
 }
 
-Tensors attention_backward(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& dout,
-                           const AttentionShape& shape, const std::vector<SequenceRows>& sequences) {
+// Sums [heads, 2 * keys], where each sequence has its own distances around its centre, over the sequences.
+Tensor sum_over_sequences(const Tensor& by_sequence, const std::vector<SequenceRows>& sequences,
+                          const Dims& to) {
+  Tensor out = Tensor::zeros(to);
+  for (int64_t head = 0; head < to[0]; ++head) {
+    for (const SequenceRows& sequence : sequences) {
+      if (sequence.tokens == 0) continue;
+      kernels().add_scaled(by_sequence.data() + head * by_sequence.size(1) + 2 * sequence.first_key + 1, 1,
+                           2 * sequence.tokens - 1, bias_of(out, head) + 1 - sequence.tokens);
+    }
+  }
+  return out;
+}
+
+// `saved` holds q, k, v, and the position bias if there is one.
+void attention_backward(const std::array<SavedTensor, 4>& saved, const AttentionShape& shape,
+                        const std::vector<SequenceRows>& sequences, Gradients& g) {
+  const Tensor& q = saved[0].get();
+  const Tensor& k = saved[1].get();
+  const Tensor& v = saved[2].get();
+  const Tensor& bias = saved[3].get();
+  const Tensor dout = dense(g.incoming());
   const int64_t keys = sequences.empty() ? 0 : sequences.back().first_key + sequences.back().keys();
   const Tensor dq = Tensor::empty(q.shape());
   const Tensor dk = Tensor::zeros({shape.heads, keys, shape.head_dim});
   const Tensor dv = Tensor::zeros(dk.shape());
+  const Tensor dbias = g.wanted[3] ? Tensor::zeros({shape.heads, 2 * keys}) : Tensor();
   for_each_head(sequences, shape, [&](const SequenceRows& sequence, int64_t head) {
-    const int64_t at = (head * keys + sequence.first_key) * shape.head_dim;
-    Head(q, k, v, shape, sequence, head)
+    const int64_t first_key = head * keys + sequence.first_key;
+    Head(q, k, v, shape, sequence, head, bias_of(bias, head))
         .backward(shape.head_of(dout, head, sequence.first_row, sequence.tokens),
-                  dq.data() + sequence.first_row * q.size(1) + head * shape.head_dim, dk.data() + at,
-                  dv.data() + at);
+                  dq.data() + sequence.first_row * q.size(1) + head * shape.head_dim,
+                  dk.data() + first_key * shape.head_dim, dv.data() + first_key * shape.head_dim,
+                  dbias ? dbias.data() + 2 * first_key + sequence.tokens : nullptr);
   });
-  return {dq, sum_over_heads(dk, sequences, shape, k.shape()),
-          sum_over_heads(dv, sequences, shape, k.shape())};
+  g.of_inputs = {dq, sum_over_heads(dk, sequences, shape, k.shape()),
+                 sum_over_heads(dv, sequences, shape, k.shape()),
+                 dbias ? sum_over_sequences(dbias, sequences, bias.shape()) : Tensor()};
 }
 
-}  // namespace
+// Saves the inputs, as dense f32, and finds the attention weights again.
+void record_attention(const Tensor& out, const Tensors& inputs, const Tensors& values,
+                      const AttentionShape& shape, const std::vector<SequenceRows>& sequences) {
+  const std::array saved = {SavedTensor(values[0]), SavedTensor(values[1]), SavedTensor(values[2]),
+                            SavedTensor(values[3])};
+  record("attention", {out}, inputs,
+         [saved, shape, sequences](Gradients& g) { attention_backward(saved, shape, sequences, g); });
+}
 
-// Saves q, k and v, and finds the attention weights again.
-Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Batch& batch, const KVCache* cache,
-                 int64_t layer, int64_t head_dim, float scale, int64_t window) {
+AttentionShape checked_shape(const Tensor& q, const Tensor& k, const Tensor& v, const Batch& batch,
+                             int64_t head_dim, float scale, int64_t window) {
   require(q.ndim() == 2 && k.ndim() == 2 && k.shape() == v.shape() && q.size(0) == batch.size() &&
               k.size(0) == batch.size() && head_dim > 0 && k.size(1) > 0 && k.size(1) % head_dim == 0 &&
               q.size(1) > 0 && q.size(1) % k.size(1) == 0,
           Fault::kShape, "attention: queries ", q.shape(), ", keys ", k.shape(), " and values ", v.shape(),
           " do not fit ", batch.size(), " tokens and heads of ", head_dim);
   require(window >= 0, Fault::kArgument, "attention: a window cannot be ", window);
-  const AttentionShape shape = {q.size(1) / head_dim, k.size(1) / head_dim, head_dim, scale, window};
+  return {q.size(1) / head_dim, k.size(1) / head_dim, head_dim, scale, window};
+}
+
+}  // namespace
+Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Batch& batch, const KVCache* cache,
+                 int64_t layer, int64_t head_dim, float scale, int64_t window) {
+  const AttentionShape shape = checked_shape(q, k, v, batch, head_dim, scale, window);
   const Tensor queries = float_input("attention", q);
   const Tensor keys = float_input("attention", k);
   const Tensor values = float_input("attention", v);
@@ -212,15 +268,65 @@ Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Batch&
     Head(queries, keys, values, shape, sequence, head)
         .forward(out.data() + sequence.first_row * out.size(1) + head * head_dim, out.size(1));
   });
-  if (tracked) {
-    record("attention", {out}, {q, k, v},
-           [shape, sequences,
-            saved = std::array{SavedTensor(queries), SavedTensor(keys), SavedTensor(values)}](Gradients& g) {
-             g.of_inputs = attention_backward(saved[0].get(), saved[1].get(), saved[2].get(),
-                                              dense(g.incoming()), shape, sequences);
-           });
-  }
+  if (tracked) record_attention(out, {q, k, v, {}}, {queries, keys, values, {}}, shape, sequences);
   return out;
 }
 
+Tensor bidirectional_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Batch& batch,
+                               int64_t head_dim, float scale, int64_t window,
+                               const std::optional<Tensor>& bias) {
+  AttentionShape shape = checked_shape(q, k, v, batch, head_dim, scale, window);
+  shape.causal = false;
+  int64_t longest = 0;
+  for (const Batch::Sequence& sequence : batch.sequences()) {
+    require(sequence.start == 0, Fault::kArgument,
+            "bidirectional_attention: a sequence must be whole, and cannot start at ", sequence.start);
+    longest = std::max(longest, sequence.tokens);
+  }
+  const Tensor given = bias.value_or(Tensor());
+  if (given) {
+    require(given.ndim() == 2 && given.size(0) == shape.heads && given.size(1) % 2 == 1 &&
+                given.size(1) >= 2 * longest - 1,
+            Fault::kShape, "bidirectional_attention: a bias of shape ", given.shape(), " does not give ",
+            shape.heads, " heads an odd number of distances that covers ", longest, " tokens both ways");
+  }
+  const Tensor queries = float_input("attention", q);
+  const Tensor keys = float_input("attention", k);
+  const Tensor values = float_input("attention", v);
+  const Tensor by_distance = float_input("attention", given);
+  const std::vector<SequenceRows> sequences = sequence_rows(batch);
+  Tensor out = Tensor::empty(q.shape());
+
+  // A task is a run of one sequence's heads, so that short sequences share a scratch buffer and cache lines.
+  const int64_t count = std::ssize(sequences);
+  const int64_t runs =
+      std::min(shape.heads, ceil_div(8 * int64_t{launch_width()}, std::max<int64_t>(count, 1)));
+  parallel_for(count * runs, attention_nanoseconds(sequences, shape), [&](int64_t task) {
+    const SequenceRows& sequence = sequences[task / runs];
+    if (sequence.tokens == 0) return;
+    const Buffer scratch = Buffer::of<float>(2 * (round_up(sequence.tokens, kMaxPanelWidth) + kMaxTileRows) *
+                                             (round_up(head_dim, kMaxPanelWidth) + kMaxTileRows));
+    const int64_t run = task % runs;
+    for (int64_t head = run * shape.heads / runs; head < (run + 1) * shape.heads / runs; ++head) {
+      const int64_t at = sequence.first_row * q.size(1) + head * head_dim;
+      const int64_t kv_at = sequence.first_row * k.size(1) + head / shape.group() * head_dim;
+      kernels().attend_both_ways({.queries = queries.data() + at,
+                                  .keys = keys.data() + kv_at,
+                                  .values = values.data() + kv_at,
+                                  .out = out.data() + at,
+                                  .stride = q.size(1),
+                                  .kv_stride = k.size(1),
+                                  .tokens = sequence.tokens,
+                                  .head_dim = head_dim,
+                                  .window = window,
+                                  .scale = scale,
+                                  .bias = bias_of(by_distance, head)},
+                                 scratch.data<float>());
+    }
+  });
+  if (any_tracked(q, k, v, given)) {
+    record_attention(out, {q, k, v, given}, {queries, keys, values, by_distance}, shape, sequences);
+  }
+  return out;
+}
 }  // namespace budwood

@@ -1,7 +1,8 @@
-// Causal grouped-query attention on ragged [tokens, heads * head_dim] tensors.
+// Grouped-query attention on ragged [tokens, heads * head_dim] tensors.
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "kv/cache.h"
 #include "ops/step/batch.h"
@@ -13,12 +14,19 @@ namespace budwood {
 Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Batch& batch, const KVCache* cache,
                  int64_t layer, int64_t head_dim, float scale, int64_t window);
 
+// An encoder's: each token sees its whole sequence, or the tokens that are less than `window` away. `bias` is
+// [heads, 2 R + 1], and its column R + key - query is added to a score.
+Tensor bidirectional_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Batch& batch,
+                               int64_t head_dim, float scale, int64_t window,
+                               const std::optional<Tensor>& bias);
+
 struct AttentionShape {
   int64_t heads;
   int64_t kv_heads;
   int64_t head_dim;
   float scale;
   int64_t window;  // counts the token itself; 0: none
+  bool causal = true;
 
   int64_t group() const { return heads / kv_heads; }
 
