@@ -92,3 +92,17 @@ def test_gguf_refuses_what_llama_cpp_has_no_place_for(tmp_path):
     for name in ("score", "lm_head", "model.embed_tokens"):
         with pytest.raises(UnsupportedError, match=name):
             lora.convert(peft_folder(tmp_path / name, {name: (UP, DOWN)}), tmp_path / "a.gguf", base=tied)
+
+
+@pytest.mark.parametrize("tokens", [2, 200])
+def test_an_activated_lora_is_refused(tmp_path, tokens):
+    writer = gguf.GGUFWriter(tmp_path / "a.gguf", "qwen2")
+    writer.add_array("adapter.alora.invocation_tokens", list(range(tokens)))
+    writer.add_tensor("blk.0.attn_q.weight.lora_a", DOWN)
+    writer.add_tensor("blk.0.attn_q.weight.lora_b", UP)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    with pytest.raises(UnsupportedError, match="activated LoRA"):
+        lora.load(tmp_path / "a.gguf").require_usable("run")

@@ -304,3 +304,10 @@ def test_a_mistyped_folder_is_a_verdict(tmp_path, monkeypatch, name):
     (problem,) = lora.check(name).problems
     assert problem.code == "missing"
     assert ("does not exist" in problem.message) == ("/" not in name)  # only the other could be on the hub
+
+
+def test_advice_on_data_goes_by_what_was_seen(tmp_path):
+    path = write(tmp_path / "a", pair(Q, UP, DOWN), {"examples": "10000", "epochs": "0.15"})
+    advice = " ".join(map(str, lora.analyze(path).recommendations))
+    assert "saw only about 1,500 of 10,000" in advice
+    assert "examples is enough" not in advice

@@ -74,3 +74,14 @@ def test_a_bake_that_cannot_work_leaves_nothing(tmp_path, weights, message):
             tmp_path / "out",
         )
     assert {path.name for path in tmp_path.iterdir()} == {"a", "base"}
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(1, "BF16"), (0.02, "F16"), (1e-4, "F32")])
+def test_the_smallest_type_that_keeps_the_change_is_found(tmp_path, size, dtype):
+    base = model_folder(tmp_path / "base", {f"{Q}.weight": normal(7, 6, 4).astype(ml_dtypes.bfloat16)})
+    adapter = peft_folder(tmp_path / "a", {Q: (size * UP, DOWN)})
+    baked = lora.bake(adapter, base, tmp_path / "small", dtype="smallest")
+    assert (baked.tensors[0].dtype, baked.rounding_error < 0.02) == (dtype, True)
+    assert ("--dtype smallest" in str(lora.bake(adapter, base, tmp_path / "plain"))) == (size < 1)
+    with pytest.raises(ValueError, match="budwood export"):
+        lora.bake(adapter, base, tmp_path / "baked.gguf")

@@ -98,3 +98,12 @@ with join_ranks() as ranks:
         print(threads)
 """
     assert run_script(script).stdout == f"{[(max(1, _core.usable_cpus() // 2), 5)] * 2}\n"
+
+
+def test_a_launcher_that_gives_only_a_rank_makes_one_job():
+    script = (
+        "import os; from mpi4py import MPI; os.environ['PMIX_RANK'] = os.environ.pop('PMI_RANK'); "
+        "del os.environ['PMI_SIZE']; from budwood.mpi import join_ranks\n"
+        "with join_ranks() as ranks: print(ranks.size, end='')"
+    )
+    assert run_script(script).stdout == "22"
