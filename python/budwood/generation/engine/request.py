@@ -93,6 +93,16 @@ class Sample:
         return self._max_length - len(self.tokens)
 
     @property
+    def computed(self) -> int:
+        """How many tokens the model has read."""
+        return len(self.context.tokens) if self.context else 0
+
+    @property
+    def uncomputed(self) -> int:
+        """How many it has still to read; 1 while decoding."""
+        return len(self.tokens) - self.computed
+
+    @property
     def upcoming(self) -> list[int]:
         """The forced tokens that are still to come."""
         return (self.forced or [])[len(self.tokens) - len(self.request.prompt) :]

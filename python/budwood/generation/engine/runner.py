@@ -95,6 +95,11 @@ class ModelRunner:
             with explain_memory(f"reserving {size >> 20:,} MiB for the KV cache", _LESS_KV):
                 self.cache = KVCache(model.kv_spec, max_bytes=size, dtype=kv)
 
+    @property
+    def caches_prefixes(self) -> bool:
+        """Whether one sequence's pages can serve another."""
+        return self._prefixes is not None
+
     def open(self, tokens: Sequence[int], adapter: BoundAdapter | None) -> Context:
         """A context that holds as much of the start of `tokens` as the prefix cache has."""
         context = Context(self.cache.sequence() if self.cache else None, adapter)

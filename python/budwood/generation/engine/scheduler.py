@@ -1,15 +1,21 @@
 """Deciding what each step computes: admission, chunked prefill and preemption."""
 
+import itertools
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from budwood.generation.engine.budget import StepBudget
 from budwood.generation.engine.limits import SchedulerLimits
+from budwood.generation.engine.prefix_cache import PAGE_TOKENS
 from budwood.generation.engine.request import Request, Sample
 from budwood.generation.engine.runner import Chunk, Context, ModelRunner
 from budwood.generation.results import SchedulerStats
 
 _STEP_LOGITS_BYTES = 32 << 20  # scoring a prompt takes a row of logits for each token
+_MAX_LONG_PROMPTS = 4  # prefilled by turns; further ones wait, and hold no pages
+_LOOKAHEAD = 64  # waiting requests that are searched for one that can start
 
 
 class Proposer(Protocol):
@@ -48,7 +54,9 @@ class ScheduledSample:
 
 
 class Scheduler:
-    """Serves samples in the order of their arrival. When pages run out, the youngest is preempted.
+    """Serves samples in the order of their arrival, except that a long prompt holds up no one.
+
+    When pages run out, the youngest sample is preempted.
 
     Attributes:
         waiting: The requests that have not started.
@@ -60,6 +68,8 @@ class Scheduler:
         self.active: set[Request] = set()
         self._running: list[Sample] = []
         self._preempted: deque[Sample] = deque()  # without a context; they go before `waiting`
+        self._long: list[Sample] = []  # the running samples that are prefilling a long prompt, oldest first
+        self._budget = StepBudget.of(runner.model, limits.max_step_tokens)
         self.runner = runner
         self._proposer = proposer
         self._limits = limits
@@ -68,19 +78,23 @@ class Scheduler:
         self._token_budget = self._row_budget = self._pages = 0  # of the step being scheduled
 
     def schedule(self) -> list[ScheduledSample]:
-        """Spend one step's tokens: on running samples, then on waiting ones, then on draft tokens."""
+        """Spend one step: on decoding, then on short prompts, then on a long one, then on draft tokens."""
+        counts = self._share_tokens()
         self._token_budget, self._row_budget, self._pages = self._limits.max_step_tokens, self._max_rows, 0
         batch: list[ScheduledSample] = []
-        while self._token_budget and (len(batch) < len(self._running) or self._admit()):
-            item = self._next_chunk(self._running[len(batch)])
-            pages = item.context.pages_needed(item.end - item.start)
-            if pages and not self.runner.make_room(self._pages + pages):
-                self._preempt()
-                continue
-            self._pages += pages
-            self._token_budget -= item.end - item.start
-            self._row_budget -= item.rows - 1 if item.rows else 0
-            batch.append(item)
+        place = 0
+        while place < len(self._running):
+            if count := counts.get(sample := self._running[place]):
+                item = self._next_chunk(sample, count)
+                pages = item.context.pages_needed(item.end - item.start)
+                if pages and not self.runner.make_room(self._pages + pages):
+                    self._preempt()
+                    continue
+                self._pages += pages
+                self._token_budget -= item.end - item.start
+                self._row_budget -= item.rows - 1 if item.rows else 0
+                batch.append(item)
+            place += 1
         self._add_drafts(batch)
         return batch
 
@@ -117,6 +131,8 @@ class Scheduler:
         """Take a sample off the lists, and free its pages."""
         if sample.context:
             self._running.remove(sample)
+            if sample in self._long:
+                self._long.remove(sample)
             self.runner.close(sample.context)
             sample.context = None
             if self._proposer:
@@ -135,34 +151,79 @@ class Scheduler:
         request.samples.clear()  # they refer back to it, and a cycle would wait for the collector
         request.unforked.clear()
 
-    def _next_chunk(self, sample: Sample) -> ScheduledSample:
+    def _share_tokens(self) -> dict[Sample, int]:
+        """How many tokens each sample may compute in this step. Waiting samples are admitted on the way."""
+        budget, tokens, spent = self._budget, self._limits.max_step_tokens, 0.0
+        self._long = [sample for sample in self._long if sample.uncomputed > 1]
+        counts = dict.fromkeys([sample for sample in self._running if sample.uncomputed == 1][:tokens], 1)
+        tokens -= len(counts)
+        if len(counts) == len(self._running) and not self.next_waiting():
+            return counts
+
+        started = [sample for sample in self._running if sample not in counts and sample not in self._long]
+        prompts = itertools.chain(started, self._admit())
+        kept = tokens // 4 if self._long else 0  # from the short prompts, for a long one
+        while tokens > kept and spent < budget.step and (sample := next(prompts, None)):
+            if sample not in self._long:
+                affordable = budget.tokens(sample.computed, budget.step - spent)
+                counts[sample] = min(sample.uncomputed, tokens - kept, affordable)
+                tokens -= counts[sample]
+                spent += budget.cost(sample.computed, counts[sample])
+
+        if self._long and tokens:
+            # The oldest takes turns with the one that is nearest to its end.
+            sample = self._long[0] if self.stats.steps % 2 else min(self._long, key=self._remaining_cost)
+            others = sum(budget.cost(other.computed, count) for other, count in counts.items())
+            share = budget.long_share(others, min((len(other.tokens) for other in counts), default=None))
+            counts[sample] = min(tokens, budget.tokens(sample.computed, share))
+        return counts
+
+    def _remaining_cost(self, sample: Sample) -> float:
+        return self._budget.cost(sample.computed, sample.uncomputed)
+
+    def _next_chunk(self, sample: Sample, count: int) -> ScheduledSample:
         assert sample.context
         start, wanted = len(sample.context.tokens), sample.first_wanted
         # Every sample may have one row; further rows share the step's budget.
-        end = min(len(sample.tokens), start + self._token_budget, wanted + 1 + self._row_budget)
+        end = min(len(sample.tokens), start + count, wanted + 1 + self._row_budget)
         return ScheduledSample(sample, sample.context, start, end, max(0, end - wanted))
 
-    def _admit(self) -> bool:
-        sample = self.next_waiting()
-        if not sample or sum(1 + len(s.request.unforked) for s in self._running) >= self._limits.max_running:
-            return False
-        request = sample.request
-        context = self.runner.open(sample.tokens[: sample.first_wanted], request.adapter)
-        # Room for all of its tokens, not just for a chunk, or it would soon be preempted.
-        pages = context.pages_needed(len(sample.tokens) - len(context.tokens))
-        if not self.runner.make_room(self._pages + pages):
-            self.runner.close(context)
-            return False
-        sample.context = context
+    def _admit(self) -> Iterator[Sample]:
+        """Start waiting samples one by one, while there is room. Only those that a long prompt delays are passed."""
+        # Other threads append to `waiting`, so it is indexed and not iterated.
+        requests = [self.waiting[place] for place in range(min(_LOOKAHEAD, len(self.waiting)))]
+        for sample in [*self._preempted, *(request.samples[0] for request in requests)]:
+            if sum(1 + len(other.request.unforked) for other in self._running) >= self._limits.max_running:
+                return
+            if any(_will_cache(leader, sample) for leader in self._long) and self.runner.caches_prefixes:
+                continue
+            context = self.runner.open(sample.tokens[: sample.first_wanted], sample.request.adapter)
+            count = len(sample.tokens) - len(context.tokens)
+            is_long = self._budget.cost(len(context.tokens), count) > self._budget.step
+            if is_long and len(self._long) == _MAX_LONG_PROMPTS:
+                self.runner.close(context)
+                continue
+            # Room for everyone's tokens, not just for their chunks, or it would soon be preempted.
+            promised = sum(s.context.pages_needed(s.uncomputed) for s in self._running if s.context)
+            if not self.runner.make_room(promised + context.pages_needed(count)):
+                self.runner.close(context)
+                return
+            self._start(sample, context)
+            if is_long:
+                self._long.append(sample)
+            yield sample
+
+    def _start(self, sample: Sample, context: Context) -> None:
+        request, sample.context = sample.request, context
         self._running.append(sample)
-        if self._preempted:
-            self._preempted.popleft()
+        if request in self.active:
+            self._preempted.remove(sample)
         else:
-            self.active.add(self.waiting.popleft())
+            self.active.add(request)
+            self.waiting.remove(request)
             request.cached_tokens = len(context.tokens)
             self.stats.prompt_tokens += len(request.prompt)
             self.stats.cached_tokens += request.cached_tokens
-        return True
 
     def _add_drafts(self, batch: list[ScheduledSample]) -> None:
         decoding = [item for item in batch if item.reaches_end and item.end > len(item.sample.request.prompt)]
@@ -190,3 +251,13 @@ class Scheduler:
         self.release(sample)
         self._preempted.appendleft(sample)
         self.stats.preemptions += 1
+
+
+def _will_cache(leader: Sample, sample: Sample) -> bool:
+    """Whether the page that `leader` computes next is one that `sample` could take from the prefix cache."""
+    end = (leader.computed // PAGE_TOKENS + 1) * PAGE_TOKENS
+    return (
+        end <= sample.first_wanted
+        and leader.request.adapter is sample.request.adapter
+        and leader.tokens[:end] == sample.tokens[:end]
+    )
