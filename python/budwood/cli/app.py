@@ -11,7 +11,7 @@ import typer
 
 from budwood import __version__
 from budwood.cli import batch, bench, chat, eval, finetune, generate, info, lora, serve
-from budwood.cli.groups import with_groups
+from budwood.cli.groups import GroupedCommand, with_groups
 from budwood.errors import BudwoodError
 from budwood.terminal import printable
 
@@ -25,7 +25,7 @@ app = typer.Typer(
 )
 
 for module in (generate, chat, finetune, eval, serve, batch, bench, info):
-    app.command(module.__name__.rpartition(".")[2])(with_groups(module.command))
+    app.command(module.__name__.rpartition(".")[2], cls=GroupedCommand)(with_groups(module.command))
 app.add_typer(lora.command, name="lora")
 for group in (app, lora.command):  # or a list of commands would cut each sentence at the terminal's width
     for command in group.registered_commands:
