@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 
 _SUBPACKAGES = (
     "autograd",
+    "conversion",
     "data",
     "errors",
     "generation",
@@ -27,6 +28,7 @@ _SUBPACKAGES = (
 
 # Every other name comes from `budwood.tensors.__all__`.
 _EXPORTS = {
+    "conversion": ("export",),
     "errors": ("BudwoodError",),
     "nn": ("Batch", "KVCache", "KVSpec"),
     "io": ("ModelMetadata", "load", "save"),

@@ -1,5 +1,6 @@
 from budwood import (
     autograd as autograd,
+    conversion as conversion,
     data as data,
     errors as errors,
     generation as generation,
@@ -13,6 +14,7 @@ from budwood import (
     server as server,
     training as training,
 )
+from budwood.conversion import export as export
 from budwood.errors import BudwoodError as BudwoodError
 from budwood.generation import (
     LLM as LLM,

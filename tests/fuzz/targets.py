@@ -4,23 +4,27 @@ A target takes the bytes and a scratch folder. Where another implementation exis
 """
 
 import json
+import shutil
 import struct
 from collections.abc import Callable
 from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import numpy as np
 import safetensors
 
-from budwood import lora
+from budwood import export, lora
 from budwood.errors import BudwoodError, FormatError
 from budwood.io import ModelMetadata, open_tensors, save
 from budwood.io.checkpoint import open_checkpoint
+from budwood.io.gguf.folder import folder_for
 from budwood.io.reader import read_layout
 from budwood.io.safetensors.metadata import HEADER_KEY, parse_header_value
 from budwood.io.text import MAX_JSON_DEPTH, parse_json, read_text
+from budwood.models import load_model_and_tokenizer
 from budwood.models.adapters import load_for_model
 from budwood.training.config import DataConfig
 from budwood.training.data.sources import open_source
@@ -36,6 +40,7 @@ from support.containers import (
     view,
     zip_checkpoint,
 )
+from support.tiny_models import make_model
 
 
 class Target(NamedTuple):
@@ -253,6 +258,22 @@ def adapter_tensors(data, folder):
         raise FormatError("not a description of tensors") from None
     if end < 1 << 16:
         report_on(put(folder / "lora.safetensors", safetensors_bytes(header, struct.pack("<f", 0.5) * end)))
+
+
+def gguf_seed(kind):
+    """A whole model of a few kilobytes, nearly all of which is header."""
+    with TemporaryDirectory() as folder:
+        sizes = {"hidden_size": 2, "intermediate_size": 32, "num_hidden_layers": 1}
+        heads = {"num_attention_heads": 1, "num_key_value_heads": 1}
+        model = make_model(Path(folder, "model"), tokenizer=kind, **sizes, **heads)
+        return export(model, Path(folder, "model.gguf"), type="q4_0").path.read_bytes()
+
+
+@target(gguf_seed("bytes"), gguf_seed("sentencepiece"))
+def gguf_model(data, folder):
+    shutil.rmtree(folder / "cache", ignore_errors=True)
+    _, tokenizer = load_model_and_tokenizer(folder_for(put(folder / "model.gguf", data), folder / "cache"))
+    tokenizer.decode(tokenizer.encode("the 🌱"))
 
 
 def read_every_row(path):

@@ -13,9 +13,11 @@ import huggingface_hub
 import huggingface_hub.constants
 import pytest
 
+from budwood import LLM, export
 from budwood.errors import DownloadError, FormatError, InvalidArgumentError, NotFoundError, WriteError
 from budwood.io.hub import cache_folder, find_adapter, find_config, find_model, find_model_and_adapter
 from budwood.io.tables import find_data
+from support.conversions import blocky_model, rewrite
 
 NEEDED = {
     "config.json": b"{}",
@@ -391,3 +393,20 @@ def test_a_data_sets_files_are_found_by_name_and_fetched_once(hub):
     assert hub.requests == []
     with pytest.raises(NotFoundError, match="nor a hub data set"):
         found("owner/absent", "train")
+
+
+def test_a_gguf_model_is_named_by_its_type(hub, tmp_path):
+    file = export(blocky_model(tmp_path / "base"), tmp_path / "model.gguf").path
+    (tmp_path / "Q8_0").mkdir()
+    rewrite(file, tmp_path / "Q8_0" / "m-Q8_0.gguf", split_max_tensors=12)
+    parts = {f"Q8_0/{part.name}": part.read_bytes() for part in (tmp_path / "Q8_0").iterdir()}
+    others = dict.fromkeys(["mmproj-F16.gguf", "m-BF16.gguf", "m-Q4_K_M.gguf"], b"x")
+    hub.publish("owner/local", parts | others | {"model.f16.gguf": file.read_bytes()})
+    assert LLM("owner/local:q8_0").model.model_type == LLM("owner/local:F16").model.model_type == "llama"
+    assert hub.downloads == [*sorted(parts), "model.f16.gguf"]
+    hub.requests.clear()
+    find_model("owner/local:Q8_0")
+    assert not hub.requests
+    for name in ("owner/local", "owner/local:Q4_K", "owner/local:K_M"):
+        with pytest.raises(NotFoundError, match="BF16, Q4_K_M, Q8_0, f16"):
+            find_model(name)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from budwood.errors import FormatError, NotFoundError
+from budwood.io.gguf.reader import MARKER
 from budwood.io.paths import StrPath, as_path, excerpt
 from budwood.io.reader import MissingTensorError, TensorFile, open_tensors
 from budwood.io.text import read_json_object
@@ -80,11 +81,12 @@ class Checkpoint:
 def open_checkpoint(path: StrPath, *, unwrap: bool = True) -> Checkpoint:
     """Open a model's folder, a shard index or a single file, reading only headers."""
     path = as_path(path)
+    if (path / MARKER).is_file():
+        return _whole(_open_gguf(path))
     if path.is_dir():
         path = _find_weights(path)
     if not path.name.endswith(INDEX_SUFFIX):
-        file = open_tensors(path, unwrap=unwrap)
-        return Checkpoint(path, [file], dict.fromkeys(file.entries, file))
+        return _whole(open_tensors(path, unwrap=unwrap))
 
     weight_map = read_index(path)
     shards = sorted(set(weight_map.values()))
@@ -104,6 +106,16 @@ def open_checkpoint(path: StrPath, *, unwrap: bool = True) -> Checkpoint:
             )
         owners[name] = files[shard]
     return Checkpoint(path, list(files.values()), owners)
+
+
+def _whole(file: TensorFile) -> Checkpoint:
+    return Checkpoint(file.path, [file], dict.fromkeys(file.entries, file))
+
+
+def _open_gguf(folder: Path) -> TensorFile:
+    from budwood.io.gguf.model import GGUFModel
+
+    return GGUFModel(Path(read_json_object(folder / MARKER)["path"]))
 
 
 def read_index(path: Path) -> dict[str, str]:
@@ -146,7 +158,7 @@ def _find_weights(folder: Path) -> Path:
     if any("-of-" in name for name in names):
         raise NotFoundError(f"{folder} has shards but no {WEIGHT_FILES[1]}; download or copy that too")
     if any(name.endswith(".gguf") for name in names):
-        raise NotFoundError(f"{folder} has only GGUF weights; use the model's safetensors release")
+        raise NotFoundError(f"{folder} has only GGUF weights, which are read as a model, not as tensors")
     raise NotFoundError(
         f"{folder} has no weights: expected {WEIGHT_FILES[0]}, {WEIGHT_FILES[2]} or their index"
     )

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 from budwood.errors import BudwoodError, DownloadError, InvalidArgumentError, NotFoundError, WriteError
 from budwood.io.atomic import write_json
 from budwood.io.checkpoint import INDEX_SUFFIX, WEIGHT_FILES, choose_weights, read_index
+from budwood.io.gguf.reader import MARKER, is_gguf, models_among, part_names
 from budwood.io.paths import StrPath, as_path
 from budwood.io.text import read_json_object
 
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 _NAME = re.compile(r"(?!.*(--|\.\.))(\w([\w.-]{0,94}\w)?/)?\w([\w.-]{0,94}\w)?", re.ASCII)
 _REVISION = re.compile(r"(?!.*\.\.)\w[\w.+/-]{0,200}")
+_TAGGED = re.compile(r"([^:/]+/[^:/]+):([\w.-]+)", re.ASCII)
 _COMMIT = re.compile("[0-9a-f]{40}")
 
 
@@ -72,6 +74,9 @@ def find_model(name_or_folder: StrPath, revision: str | None = None) -> Path:
 
     `revision`, or a name's `@revision`, is a branch, tag or commit. A cached model is used as it is, with
     no network call, even if its branch has moved on since.
+
+    A GGUF model is named by its file, or on the hub as `owner/name:Q4_K_M`. It is given a folder in the
+    cache.
     """
     return _find(name_or_folder, revision, _MODEL)
 
@@ -187,13 +192,16 @@ def cache_folder() -> Path:
 def _find(given: StrPath, revision: str | None, kind: _Kind) -> Path:
     path = as_path(given)
     if os.path.exists(path):  # noqa: PTH110  (Path's version raises for a name that is too long)
-        if kind is not _ADAPTER and not path.is_dir():
-            raise InvalidArgumentError(f"{path} is a file; name the model's folder, which holds config.json")
         if revision is not None:
             raise InvalidArgumentError(f"{path} is on disk, and only a hub {kind.noun} has revisions")
-        return path
+        return path if kind is _ADAPTER else _local_model(path)
 
     name, _, suffix = os.fspath(given).partition("@")
+    name, tag = (
+        tagged.groups() if kind is not _ADAPTER and (tagged := _TAGGED.fullmatch(name)) else (name, None)
+    )
+    if name.endswith(".gguf") and not tag:
+        raise NotFoundError(f"{given} does not exist; a GGUF file on the hub is named as owner/name:Q4_K_M")
     # Only a few early models have no owner, so an adapter without one is a mistyped folder.
     if not isinstance(given, str) or not _NAME.fullmatch(name) or (kind is _ADAPTER and "/" not in name):
         hint = "; name it as owner/name, without the address" if "://" in name else ""
@@ -201,6 +209,8 @@ def _find(given: StrPath, revision: str | None, kind: _Kind) -> Path:
     if suffix and revision not in (None, suffix):
         raise InvalidArgumentError(f"{given} names another revision than {revision!r}")
     revision, repository = _checked_revision(revision or suffix or "main"), _repository(name)
+    if tag:
+        return _local_model(_cached_gguf(repository, revision, tag) or _download_gguf(name, revision, tag))
     snapshot = _cached_snapshot(repository, revision, kind)
     if not snapshot:
         return _download(name, revision, repository, kind)
@@ -210,6 +220,73 @@ def _find(given: StrPath, revision: str | None, kind: _Kind) -> Path:
         except (DownloadError, NotFoundError, WriteError) as error:
             warnings.warn(f"{name} is used as it is cached, without {lacking}: {error}", stacklevel=3)
     return snapshot
+
+
+def _local_model(path: Path) -> Path:
+    """A model's folder as it is, or the one that stands for a GGUF file, or for a folder's only one."""
+    if path.is_dir():
+        names = [item.name for item in path.iterdir()]
+        if (
+            MARKER in names
+            or choose_weights(names)
+            or _ADAPTER.config in names
+            or not (models := models_among(names))
+        ):
+            return path
+        if len(models) > 1:
+            raise InvalidArgumentError(
+                f"{path} holds {len(models)} GGUF models; name one, such as {path / models[0]}"
+            )
+        path = path / models[0]
+    elif not (path.is_file() and (path.suffix == ".gguf" or is_gguf(path))):
+        raise InvalidArgumentError(
+            f"{path} is a file, and not GGUF; name the model's folder, which holds config.json"
+        )
+    from budwood.io.gguf.folder import folder_for
+
+    return folder_for(path, _assets() / "gguf")
+
+
+def _tagged(listed: Collection[str], tag: str) -> list[str]:
+    """The files of the GGUF model that a tag names: its type of quantisation, or its whole name."""
+    pattern = re.compile(
+        rf"(^|[-./]|(?<![A-Z]\d)_){re.escape(tag)}(-\d{{5}}-of-\d{{5}})?(\.gguf)?$", re.IGNORECASE
+    )
+    matches = [name for name in models_among(listed) if pattern.search(name)]
+    return part_names(min(matches, key=len)) if matches else []
+
+
+def _cached_gguf(repository: Path, revision: str, tag: str) -> Path | None:
+    with contextlib.suppress(OSError, UnicodeError):
+        snapshot = _snapshot(repository, revision)
+        present = _files_in(snapshot)
+        if (parts := _tagged(present, tag)) and present.issuperset(parts):
+            return snapshot / parts[0]
+    return None
+
+
+def _download_gguf(name: str, revision: str, tag: str) -> Path:
+    with _online(name, revision, _MODEL):
+        import huggingface_hub
+
+        info = huggingface_hub.HfApi().model_info(name, revision=revision, timeout=30)
+        listed = {sibling.rfilename for sibling in info.siblings or ()}
+        if not (parts := _tagged(listed, tag)):
+            raise NotFoundError(f"{name} has no GGUF file for {tag}{_gguf_choices(name, listed)}")
+        first = Path(
+            huggingface_hub.hf_hub_download(name, parts[0], revision=revision, cache_dir=cache_folder())
+        )
+        commit = first.parents[parts[0].count("/")].name
+        for part in parts[1:]:
+            huggingface_hub.hf_hub_download(name, part, revision=commit, cache_dir=cache_folder())
+    return first
+
+
+def _gguf_choices(name: str, listed: Collection[str]) -> str:
+    """Advice on naming one of a repository's GGUF models, if it has any."""
+    stems = (re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", file) for file in models_among(listed))
+    tags = sorted({re.split("[-./]", stem)[-1] for stem in stems})
+    return f"; name one of {', '.join(tags)}, as in {name}:{tags[0]}" if tags else ""
 
 
 def _checked_revision(revision: str) -> str:
@@ -222,11 +299,15 @@ def _repository(name: str, kind: str = "models") -> Path:
     return cache_folder() / f"{kind}--{name.replace('/', '--')}"
 
 
+def _snapshot(repository: Path, revision: str) -> Path:
+    commit = revision if _COMMIT.fullmatch(revision) else (repository / "refs" / revision).read_text()
+    return repository / "snapshots" / commit.strip()
+
+
 def _cached_snapshot(repository: Path, revision: str, kind: _Kind) -> Path | None:
     """The revision's folder, if it has the config and all of the weights."""
     try:
-        commit = revision if _COMMIT.fullmatch(revision) else (repository / "refs" / revision).read_text()
-        snapshot = repository / "snapshots" / commit.strip()
+        snapshot = _snapshot(repository, revision)
         present = _files_in(snapshot)
         weights = _weight_files(present, kind)
         if kind.config in present and (weights or not kind.weights):
@@ -257,10 +338,14 @@ def _lacking(snapshot: Path, kind: _Kind) -> str | None:
     return None
 
 
+def _assets() -> Path:
+    """Budwood's part of huggingface_hub's folder for other programs."""
+    return as_path(os.environ.get("HF_ASSETS_CACHE") or cache_folder().parent / "assets") / "budwood"
+
+
 def _listing_path(snapshot: Path) -> Path:
-    """Where Budwood notes a commit's files: in huggingface_hub's folder for other programs."""
-    assets = as_path(os.environ.get("HF_ASSETS_CACHE") or cache_folder().parent / "assets")
-    return assets / "budwood" / "listings" / f"{snapshot.name}.json"
+    """Where Budwood notes a commit's files."""
+    return _assets() / "listings" / f"{snapshot.name}.json"
 
 
 def _files_in(folder: Path) -> set[str]:
@@ -344,7 +429,7 @@ def _unusable(name: str, listed: set[str], kind: _Kind) -> NotFoundError:
             f"{name} is an adapter, not a model; name its base model, and it as the adapter"
         )
     if kind is _MODEL and any(file.endswith(".gguf") for file in listed):
-        return NotFoundError(f"{name} has only GGUF weights; use the model's safetensors release")
+        return NotFoundError(f"{name} has only GGUF weights{_gguf_choices(name, listed)}")
     lacking = kind.config if kind.config not in listed else kind.weights[0]
     return NotFoundError(
         f"{name} is on the hub, but is no {kind.noun} that Budwood reads: it has no {lacking}"

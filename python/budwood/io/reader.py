@@ -49,7 +49,7 @@ class TensorFile:
         self._bytes: NDArray[np.uint8] = np.asarray(mapping)
         self.path = path
         self.size = len(self._bytes)
-        self.format = layout.format
+        self.format: str = layout.format
         self.metadata = layout.metadata
         self.entries = dict(layout.entries)
         self.data_start = layout.data_start
@@ -85,6 +85,10 @@ class TensorFile:
             return _core.from_buffer(view, _core.DType[ELEMENTS[self._entry(name).dtype].name])
         except ShapeError as error:
             raise ShapeError(f"{self.path}: tensor {excerpt(name)}: {error}") from None
+
+    def stored(self, name: str) -> NDArray[Any]:
+        """The elements as they lie in the file, where that differs from `raw`."""
+        return self.raw(name)
 
     def release(self, name: str | None = None) -> None:
         """Give back the memory of a tensor, or of them all. Views stay valid, but may lose changes.

@@ -1,1 +1,6 @@
-"""llama.cpp's file format: the container, and the names that it gives a model's tensors."""
+"""llama.cpp's file format.
+
+`reader` and `writer` know the container. `architectures`, `rope` and `vocabulary` translate between its
+metadata and transformers' files, in both directions. `model` shows a file's tensors under transformers'
+names, and `folder` gives it the config and tokenizer files that every other model has.
+"""

@@ -6,7 +6,9 @@ seconds over a vocabulary, so the header is walked here.
 
 import math
 import os
+import re
 import struct
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ from budwood.io.mapping import FileMapping
 from budwood.io.paths import describe_failed_download, excerpt, open_input
 
 MAGIC = b"GGUF"
+MARKER = "budwood_gguf.json"  # in a folder that stands for a GGUF model
 MAX_HEADER_BYTES = 100_000_000
 MAX_ITEMS = 1 << 21  # strings and tensors in a header; the largest vocabularies, with merges, have 800,000
 
@@ -27,6 +30,7 @@ MAX_ITEMS = 1 << 21  # strings and tensors in a header; the largest vocabularies
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
+_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
 
 
 def is_gguf(path: Path) -> bool:
@@ -35,6 +39,19 @@ def is_gguf(path: Path) -> bool:
         return False
     with open_input(path) as file:
         return file.read(len(MAGIC)) == MAGIC
+
+
+def part_names(name: str) -> list[str]:
+    """The files of a model that is split, given the name of one; otherwise just that name."""
+    if not (match := _PART.fullmatch(name)) or not int(match[2]):
+        return [name]
+    return [f"{match[1]}-{part + 1:05}-of-{match[2]}.gguf" for part in range(int(match[2]))]
+
+
+def models_among(names: Iterable[str]) -> list[str]:
+    """The first file of each GGUF model in a folder or a repository. Vision towers are not models."""
+    files = (name for name in names if name.endswith(".gguf") and not name.rpartition("/")[2].startswith("."))
+    return sorted({_PART.sub(r"\1-00001-of-\2.gguf", name) for name in files if "mmproj" not in name})
 
 
 class GGUFFile:

@@ -11,6 +11,7 @@ import numpy as np
 from budwood.errors import InvalidArgumentError, UnsupportedError
 from budwood.io.checkpoint import Checkpoint, choose_weights, open_checkpoint
 from budwood.io.dtypes import is_float
+from budwood.io.gguf.reader import is_gguf
 from budwood.io.hub import find_model
 from budwood.io.paths import StrPath, as_path
 from budwood.io.text import read_json_object
@@ -261,7 +262,7 @@ class Base:
 def open_base(name_or_path: StrPath) -> Base:
     """Open a checkpoint file, a model's folder or a hub model, reading only headers."""
     path = as_path(name_or_path)
-    return Base(path if path.is_file() else find_model(local_if_file(name_or_path)))
+    return Base(path if path.is_file() and not is_gguf(path) else find_model(local_if_file(name_or_path)))
 
 
 def require_float(layer: Layer) -> None:

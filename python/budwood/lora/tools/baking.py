@@ -14,6 +14,7 @@ from budwood.errors import InvalidArgumentError, UnsupportedError
 from budwood.io.atomic import copy_file, write_json
 from budwood.io.checkpoint import INDEX_SUFFIX, Checkpoint
 from budwood.io.companions import copy_companions
+from budwood.io.converted import ConvertedFile
 from budwood.io.dtypes import ELEMENTS, is_float
 from budwood.io.paths import StrPath
 from budwood.io.reader import TensorFile
@@ -122,6 +123,10 @@ def bake(
     if not math.isfinite(strength):
         raise InvalidArgumentError(f"the strength must be finite, not {strength}")
     source, model = with_prefix(load(adapter, base=base), prefix), open_base(base)
+    if any(isinstance(layer.checkpoint.files[0], ConvertedFile) for layer in model.layers.values()):
+        raise UnsupportedError(
+            f"{base} is a converted model; use `budwood export --adapter` or `quantize --adapter`"
+        )
     source = model.accommodate(source)
     path = check_output(output, [source.path, model.path], overwrite)
     if path.suffix.lower() == ".gguf":

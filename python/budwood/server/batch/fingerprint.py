@@ -14,6 +14,7 @@ _MODEL_FILES = (
     "tokenizer.json",
     "chat_template.*",
     "*.safetensors",
+    "*.gguf",
     "*model*.bin",
     "budwood_prompt.json",
 )

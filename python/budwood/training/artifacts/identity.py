@@ -48,7 +48,7 @@ def _model_fingerprint(model: Path, tokenizer: Tokenizer) -> str:
     digest = hashlib.sha256(json.dumps(words, sort_keys=True).encode())
     weights = open_checkpoint(model)
     for name in sorted(weights.entries):
-        values = weights.raw(name)
+        values = weights.file_of(name).stored(name)
         row = values[len(values) // 2] if values.ndim > 1 else values
         digest.update(row.tobytes()[:_SAMPLE_BYTES])
         weights.release(name)

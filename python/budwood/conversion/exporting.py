@@ -1,0 +1,222 @@
+"""A model as one GGUF file, for llama.cpp, Ollama and LM Studio."""
+
+import dataclasses
+import json
+import math
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from budwood.chat.prompt_format import VERSION, PromptFormat
+from budwood.checks import refusal
+from budwood.conversion.prompting import PLAIN_TEMPLATE, modelfile, with_prompts
+from budwood.conversion.source import Source
+from budwood.errors import UnsupportedError, import_extra
+from budwood.io.atomic import protect_inputs, write_text
+from budwood.io.gguf.architectures import Architecture, Array, Stored, architecture_of
+from budwood.io.gguf.folder import PROMPT_KEY, SAMPLING
+from budwood.io.gguf.metadata import Fields
+from budwood.io.gguf.model import EMBEDDING, HEAD, model_config
+from budwood.io.gguf.rope import FACTORS, rope_parameters
+from budwood.io.gguf.vocabulary import write_vocabulary
+from budwood.io.gguf.writer import PlannedTensor, write_file
+from budwood.io.paths import StrPath, as_path
+from budwood.models.architectures import build
+from budwood.models.causal_lm import CausalLM
+from budwood.models.config import Config, generation_defaults
+from budwood.models.decoder import DecoderLM
+from budwood.models.rope import Rotary
+from budwood.models.tokenizer import Tokenizer
+from budwood.progress import ProgressCallback
+
+ExportType = Literal["f16", "bf16", "q8_0", "q4_0"]
+
+_FILE_TYPES = {"f16": 1, "bf16": 32, "q8_0": 7, "q4_0": 2}  # the values of `general.file_type`
+_BLOCK = 32  # weights that share a scale
+_KEPT_IN_F32 = ("position_embd.weight",)
+_HEADING = "# Written by budwood export.\n"
+
+
+@dataclass(frozen=True)
+class Exported:
+    """What `export` wrote: the model's `path` and `size` in bytes, and Ollama's `modelfile`."""
+
+    path: Path
+    size: int
+    modelfile: Path
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+def export(
+    model: StrPath,
+    out: StrPath,
+    adapter: StrPath | None = None,
+    type: ExportType = "q8_0",
+    *,
+    progress: ProgressCallback | None = None,
+) -> Exported:
+    """Write a whole model as a GGUF file, with an Ollama Modelfile beside it.
+
+    Args:
+        model: A model's name, folder or GGUF file, or an adapter's folder.
+        out: The file to write.
+        adapter: An adapter to bake in, before the weights are rounded.
+        type: The matrices' type. Under "q4_0", the embedding and the head are Q8_0.
+        progress: Called as tensors are written.
+    """
+    if not isinstance(type, str) or type.lower() not in _FILE_TYPES:
+        raise refusal("type", f"one of {', '.join(_FILE_TYPES)}", type)
+    import_extra("gguf", "gguf")
+    path, source = as_path(out), Source(model, adapter)
+    protect_inputs(path, source.inputs)
+    architecture = architecture_of(source.model.model_type)
+    tensors = _tensors(source, architecture, type.upper())
+    sampling = _sampling(source.model)
+    fields = {
+        "general.type": "model",
+        "general.name": path.stem,
+        "general.file_type": _FILE_TYPES[type.lower()],
+        "general.quantization_version": 2,
+        **{
+            f"general.sampling.{key}": sampling[name]
+            for key, (name, _) in SAMPLING.items()
+            if name in sampling
+        },
+        **_model_fields(source.model, architecture, tensors),
+        **_tokenizer_fields(source.tokenizer, source.model.vocab_size),
+    }
+    write_file(path, architecture.name, fields, tensors, progress)
+    recipe = _modelfile_path(path)
+    write_text(recipe, _HEADING + modelfile(path.name, source.tokenizer, sampling))
+    return Exported(path, path.stat().st_size, recipe)
+
+
+def _modelfile_path(model: Path) -> Path:
+    """`Modelfile`, unless that is another model's or the user's own."""
+    path = model.with_name("Modelfile")
+    if path.exists():
+        start = path.read_bytes().replace(b'"', b"") if path.is_file() else b""
+        if not start.startswith(f"{_HEADING}FROM ./{model.name}\n".encode(errors="replace")):
+            return model.with_name(f"{model.name}.Modelfile")
+    return path
+
+
+def _tensors(source: Source, architecture: Architecture, dtype: str) -> dict[str, PlannedTensor]:
+    config = source.model.config
+
+    def values(name: str) -> Array:
+        array = source.values(name)
+        if architecture.converts(name, config):
+            array = architecture.to_file(name, array, config)
+        order = architecture.row_order(name, len(array), config)
+        return array if order is None else array[order]
+
+    tensors = {}
+    for name, slot in source.slots.items():
+        if not (own := architecture.file_name(name)):
+            raise UnsupportedError(f"GGUF cannot express {name}: {architecture.name} has no such tensor")
+        if own != HEAD or not source.tied:
+            shape = tuple(slot.value.shape)
+            tensors[own] = PlannedTensor(_tensor_type(own, shape, dtype), shape, partial(values, name))
+    if isinstance(source.model, DecoderLM) and (rope := rope_parameters(config))["rope_type"] == "llama3":
+        scaled = next(filter(None, source.model.describe(config).rotaries)).frequencies.numpy()
+        factors = (rope["rope_theta"] ** -(np.arange(len(scaled)) / len(scaled)) / scaled).astype(np.float32)
+        tensors[FACTORS] = PlannedTensor("F32", factors.shape, factors.view)
+    return tensors
+
+
+def _tensor_type(name: str, shape: tuple[int, ...], dtype: str) -> str:
+    if len(shape) == 1 or name.endswith(_KEPT_IN_F32):
+        return "F32"
+    if dtype.startswith("Q") and shape[-1] % _BLOCK:
+        return "F16"
+    # The errors of the embedding and the head reach the logits with nothing to average them out.
+    return "Q8_0" if dtype == "Q4_0" and name in (EMBEDDING, HEAD) else dtype
+
+
+def _model_fields(
+    model: CausalLM, architecture: Architecture, tensors: Mapping[str, PlannedTensor]
+) -> Fields:
+    """The model's settings, after checking that they read back as the same model."""
+    prefix = architecture.name
+    fields = {f"{prefix}.{key}": value for key, value in architecture.metadata(model.config).items()}
+    fields[f"{prefix}.context_length"] = model.context_length
+    if not isinstance(model, DecoderLM):
+        return fields
+    rope = {name: tensor.values() for name, tensor in tensors.items() if name.startswith("rope_")}
+    stored = Stored({name: tensor.shape for name, tensor in tensors.items()}, rope)
+    again = build(Config(model_config(architecture, fields, stored), "the GGUF metadata"), model.folder)
+    assert isinstance(again, DecoderLM)
+    ours, theirs = vars(model.describe(model.config)), vars(again.describe(again.config))
+    lost = [name for name in ours if name in theirs and not _same(ours[name], theirs[name])]
+    if lost == ["windows"] and not any(theirs["windows"]):  # which changes nothing within one window
+        if (window := min(filter(None, ours["windows"]))) < model.context_length:
+            warnings.warn(
+                f"llama.cpp has no sliding window for {prefix}, so the context is cut to {window:,} tokens",
+                stacklevel=3,
+            )
+            fields[f"{prefix}.context_length"] = window
+    elif lost:
+        raise UnsupportedError(
+            f"GGUF cannot express this {model.model_type} model: llama.cpp's {prefix} would run it "
+            "with other "
+            f"values of {', '.join(lost)}"
+        )
+    return fields
+
+
+def _same(ours: Any, theirs: Any) -> bool:
+    """Equal, to the precision of f32."""
+    if isinstance(ours, Rotary) and isinstance(theirs, Rotary):
+        return _same(*([rotary.scale, *rotary.frequencies.numpy().tolist()] for rotary in (ours, theirs)))
+    if isinstance(ours, list | tuple) and isinstance(theirs, list | tuple):
+        return len(ours) == len(theirs) and all(map(_same, ours, theirs))
+    if isinstance(ours, float) and isinstance(theirs, float):
+        return math.isclose(ours, theirs, rel_tol=1e-4)
+    return bool(ours == theirs)
+
+
+def _sampling(model: CausalLM) -> Fields:
+    saved = generation_defaults(model.folder)
+    saved["temperature"] = saved.get("temperature", 1) if saved.get("do_sample") else None
+    numbers = {name: value for name, value in saved.items() if type(value) in (int, float) and value >= 0}
+    return {name: kind(numbers[name]) for name, kind in SAMPLING.values() if name in numbers}
+
+
+def _tokenizer_fields(tokenizer: Tokenizer, size: int) -> Fields:
+    keys = write_vocabulary(json.loads(tokenizer.to_json()), size)
+    ends = [tokenizer.eos_token_id, *sorted(tokenizer.stop_token_ids - {tokenizer.eos_token_id})]
+    ends = [token for token in ends if token is not None and token < size]
+    padding = tokenizer.token_id(tokenizer.templates.named_tokens.get("pad_token", ""))
+    ids = {
+        "bos": tokenizer.bos_token_id,
+        "padding": padding,
+        **dict(zip(("eos", "eot", "eom"), ends, strict=False)),
+    }
+    keys |= {f"{role}_token_id": token for role, token in ids.items() if token is not None and token < size}
+    added = tokenizer.encode("")
+    keys["add_bos_token"] = starts = added[:1] == [tokenizer.bos_token_id]
+    keys["add_eos_token"] = added[starts:] == [tokenizer.eos_token_id]
+    if len(ends) > 1:
+        keys["eos_token_ids"] = ends  # Ollama reads this, and llama.cpp the three above
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _template_fields(tokenizer)
+
+
+def _template_fields(tokenizer: Tokenizer) -> Fields:
+    format, templates, key = tokenizer.templates.format, tokenizer.chat_templates, "tokenizer.chat_template"
+    fields: Fields = {}
+    if format != PromptFormat():
+        fields[PROMPT_KEY] = json.dumps({"version": VERSION, **dataclasses.asdict(format)})
+        templates = templates if format.chat_template and templates else {"default": PLAIN_TEMPLATE}
+    for name, template in templates.items():
+        fields[key if name == "default" else f"{key}.{name}"] = with_prompts(template, format)
+    if others := [name for name in templates if name != "default"]:
+        fields[f"{key}s"] = others
+    return fields

@@ -1,0 +1,139 @@
+"""A GGUF model, in one file or split, with its tensors under transformers' names."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from budwood.errors import FormatError, NotFoundError, UnsupportedError
+from budwood.io.converted import ConvertedFile
+from budwood.io.gguf.architectures import ARCHITECTURES, Architecture, Stored
+from budwood.io.gguf.metadata import Fields, Metadata
+from budwood.io.gguf.reader import GGUFFile, dequantize, part_names
+from budwood.io.paths import excerpt
+
+EMBEDDING, HEAD = "token_embd.weight", "output.weight"
+_FLOATS = ("F32", "F16", "BF16")
+
+
+def model_config(architecture: Architecture, fields: Mapping[str, Any], stored: Stored) -> Fields:
+    """The config.json for a file's metadata and tensors, but for its special tokens."""
+    if len(stored.shapes.get(EMBEDDING, ())) != 2:
+        raise FormatError(f"it has no matrix {EMBEDDING}")
+    config = architecture.config(Metadata(fields).section(architecture.name), stored)
+    return config | {
+        "vocab_size": stored.shapes[EMBEDDING][0],
+        "tie_word_embeddings": HEAD not in stored.shapes,
+    }
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Say which file the block's complaint is about."""
+    try:
+        yield
+    except (FormatError, UnsupportedError) as error:
+        raise type(error)(f"{path}: {error}") from None
+
+
+class GGUFModel(ConvertedFile):
+    """Opened by the path of any of its parts.
+
+    Attributes:
+        parts: Each file, in order. The first has the metadata.
+        architecture: What the metadata names.
+        config: What config.json would hold.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.parts = _open_parts(path)
+        self._owners = {name: part for part in self.parts for name in part.entries}
+        with naming(path):
+            metadata = Metadata(self.parts[0].fields)
+            self._check_parts(metadata)
+            self.architecture = _architecture(metadata)
+            shapes = {name: part.entries[name].shape for name, part in self._owners.items()}
+            rope = {
+                name: part.float32(name) for name, part in self._owners.items() if name.startswith("rope_")
+            }
+            self.config = model_config(self.architecture, self.parts[0].fields, Stored(shapes, rope))
+            self._sources = {self._model_name(name): name for name in shapes if name not in rope}
+            super().__init__(path, "gguf", {name: self._describe(name) for name in self._sources})
+
+    def release(self, name: str | None = None) -> None:
+        """Give back the memory of the pages that have been read."""
+        for part in self.parts:
+            part.release()
+
+    def stored(self, name: str) -> NDArray[Any]:
+        """The file's own elements, in its own order."""
+        return self._owners[self._sources[name]].raw(self._sources[name])
+
+    def _check_parts(self, metadata: Metadata) -> None:
+        if (count := metadata.get("split.count", int, 1)) > len(self.parts):
+            raise FormatError(
+                f"it is one of {count} parts, which must keep their names, ending in "
+                f"-0000N-of-{count:05}.gguf"
+            )
+        listed = sum(len(part.entries) for part in self.parts)
+        if not listed == len(self._owners) == metadata.get("split.tensors.count", int, listed):
+            raise FormatError(
+                "its parts do not hold the tensors that the first promises; download them all again"
+            )
+
+    def _model_name(self, source: str) -> str:
+        if not (name := self.architecture.model_name(source)):
+            raise UnsupportedError(
+                f"its tensor {excerpt(source)} has no place in a {self.architecture.name} model"
+            )
+        return name
+
+    def _dtype(self, name: str) -> str:
+        return self._owners[self._sources[name]].entries[self._sources[name]].dtype
+
+    def _describe(self, name: str) -> tuple[str, tuple[int, ...]]:
+        dtype, shape, nbytes = self._owners[self._sources[name]].entries[self._sources[name]]
+        if not shape or not nbytes or re.fullmatch(r"I\d+", dtype):
+            raise FormatError(f"its tensor {excerpt(self._sources[name])} is empty, or holds whole numbers")
+        self.architecture.row_order(name, shape[0], self.config)  # checks the rows against the heads
+        as_stored = dtype in _FLOATS and not self.architecture.converts(name, self.config)
+        return dtype if as_stored else "F32", shape[:: -1 if self.architecture.is_transposed(name) else 1]
+
+    def _rows(self, name: str) -> NDArray[Any]:
+        """The file's rows, in the model's order."""
+        rows = self.stored(name)
+        order = self.architecture.row_order(name, len(rows), self.config)
+        return rows if order is None else rows[np.argsort(order)]
+
+    def _convert(self, name: str) -> NDArray[Any]:
+        values, dtype = self._rows(name), self._dtype(name)
+        if self.entries[name].dtype != dtype:
+            with naming(self.path):
+                values = dequantize(values, dtype)
+        if self.architecture.converts(name, self.config):
+            values = self.architecture.to_model(name, values, self.config)
+        return values.T if self.architecture.is_transposed(name) else values
+
+
+def _open_parts(path: Path) -> list[GGUFFile]:
+    paths = [path.with_name(name) for name in part_names(path.name)]
+    if len(paths) > 1 and (missing := [part for part in paths if not part.is_file()]):
+        raise NotFoundError(
+            f"{path} lacks {len(missing)} of its {len(paths)} parts, among them {missing[0].name}; "
+            "download or copy them to the same folder"
+        )
+    return [GGUFFile(part) for part in paths]
+
+
+def _architecture(metadata: Metadata) -> Architecture:
+    if metadata.get("general.type", str, "model") == "adapter":
+        raise UnsupportedError("it is an adapter, not a model; name its base model, and it as the adapter")
+    if (name := metadata.get("general.architecture", str)) not in ARCHITECTURES:
+        raise UnsupportedError(
+            f"its architecture, {excerpt(name)}, is not read; Budwood has {', '.join(ARCHITECTURES)}"
+        )
+    return ARCHITECTURES[name]

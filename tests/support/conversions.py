@@ -1,0 +1,97 @@
+"""Models whose rows are whole blocks, and ways to run and to edit GGUF files."""
+
+import ctypes
+from functools import cache
+
+import gguf
+import numpy as np
+import pytest
+
+import budwood as bw
+from budwood.models import load_model
+from budwood.models.adapters import bind_adapter, load_for_model
+from support.tiny_models import make_model
+
+IDS = np.random.default_rng(0).integers(3, 260, 24).tolist()
+AWKWARD = [
+    "Hello, world! It's 2024; we'll pay $1,234,567.89.",
+    "def f(x):\n\tif x >= 10:\r\n        return {'a': [1, 2]}  # WHY'S\n\n\n",
+    "🌱🌳 👩‍👩‍👧 接ぎ木は植物の技術です。 привой naïve",
+    "   three   spaces,     five and a tail    ",
+    " ",
+    "<|im_start|>user\nthe answer<|im_end|>\n<|im_start|> <|im_end|><|im_end",
+]
+# What llama.cpp runs of each architecture.
+SETTINGS = {
+    "gpt2": {"n_embd": 64},
+    "mistral": {"sliding_window": None},
+    "qwen2": {"use_sliding_window": False},
+    "smollm3": {"no_rope_layer_interval": 4, "num_hidden_layers": 4},
+    "gemma3_text": {"query_pre_attn_scalar": 16},
+}
+
+
+def blocky_model(folder, architecture="llama", **settings):
+    sizes = {} if architecture == "gpt2" else {"hidden_size": 64, "intermediate_size": 96}
+    return make_model(folder, architecture, **sizes | SETTINGS.get(architecture, {}) | settings)
+
+
+def logits(model, adapter=None, ids=IDS, **options):
+    model, bound = load_model(model, **options), None
+    if adapter:
+        model, bound = bind_adapter(model, load_for_model(adapter, model.folder))
+    with bw.no_grad():
+        return model(bw.Batch([ids], adapters=[bound])).numpy()
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def llama_cpp(path, **options):
+    settings = {"logits_all": True, "n_ctx": 256, "n_threads": 1, "n_threads_batch": 1, "verbose": False}
+    return pytest.importorskip("llama_cpp").Llama(str(path), **settings | options)
+
+
+def llama_cpp_logits(path, ids=IDS):
+    model = llama_cpp(path)
+    model.eval(ids)
+    return model.scores[: len(ids)].copy()
+
+
+@cache
+def _quiet():
+    return pytest.importorskip("llama_cpp").llama_log_callback(lambda level, text, user: None)
+
+
+def llama_cpp_quantize(source, target, kind):
+    library = pytest.importorskip("llama_cpp")
+    library.llama_log_set(_quiet(), None)
+    settings = library.llama_model_quantize_default_params()
+    settings.ftype, settings.nthread = getattr(library, f"LLAMA_FTYPE_MOSTLY_{kind}"), 1
+    assert library.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(settings)) == 0
+    return target
+
+
+def rewrite(source, target, fields=None, tensors=None, **options):
+    """Copy a file through the gguf package, with other fields and f32 tensors. None removes one."""
+    reader, fields, tensors = gguf.GGUFReader(source), fields or {}, tensors or {}
+    name = fields.get("general.architecture", reader.fields["general.architecture"].contents())
+    writer = gguf.GGUFWriter(target, name, **options)
+    for key, field in reader.fields.items():
+        if key not in fields and not key.startswith(("GGUF.", "general.architecture")):
+            writer.add_key_value(key, field.contents(), *field.types)
+    for key, value in fields.items():
+        if value is not None and key != "general.architecture":
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for tensor in reader.tensors:
+        if tensor.name not in tensors:
+            writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    for name, values in tensors.items():
+        if values is not None:
+            writer.add_tensor(name, values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return target
