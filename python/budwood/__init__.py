@@ -13,6 +13,7 @@ _SUBPACKAGES = (
     "autograd",
     "conversion",
     "data",
+    "encoding",
     "errors",
     "generation",
     "inference",
@@ -47,6 +48,7 @@ _EXPORTS = {
         "generate",
         "generate_speculative",
     ),
+    "encoding": ("Encoder",),
     "training": ("FinetuneConfig", "evaluate", "finetune"),
 }
 _HOMES = {name: home for home, names in _EXPORTS.items() for name in names}

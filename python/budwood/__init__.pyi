@@ -2,6 +2,7 @@ from budwood import (
     autograd as autograd,
     conversion as conversion,
     data as data,
+    encoding as encoding,
     errors as errors,
     generation as generation,
     inference as inference,
@@ -15,6 +16,7 @@ from budwood import (
     training as training,
 )
 from budwood.conversion import export as export
+from budwood.encoding import Encoder as Encoder
 from budwood.errors import BudwoodError as BudwoodError
 from budwood.generation import (
     LLM as LLM,

@@ -464,7 +464,6 @@ class Adapter:
         An embedding's `in` is its vocabulary.
         """
 
-@final
 class Batch:
     """The ragged input of one forward pass: the sequences' new tokens, laid end to end."""
 

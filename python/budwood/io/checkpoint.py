@@ -1,6 +1,7 @@
 """A model folder's weights, in one file or in shards, read as if they were one file."""
 
-from collections.abc import Collection, Iterator
+import copy
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
@@ -39,6 +40,7 @@ class Checkpoint:
 
     def __init__(self, path: Path, files: list[TensorFile], owners: dict[str, TensorFile]) -> None:
         self._owners = owners
+        self._stored_names: dict[str, str] = {}
         self.path = path
         self.files = files
         self.format = files[0].format
@@ -54,6 +56,17 @@ class Checkpoint:
     def __repr__(self) -> str:
         return f"<Checkpoint {str(self.path)!r}: {len(self.entries)} tensors in {len(self.files)} files>"
 
+    def renamed(self, names: Mapping[str, str]) -> "Checkpoint":
+        """Some of the tensors. `names` maps the name that each is to have to its present one."""
+        view = copy.copy(self)
+        view._owners = {new: self.file_of(old) for new, old in names.items()}
+        view._stored_names = {new: self._stored(old) for new, old in names.items()}
+        view.entries = {new: self.entries[old] for new, old in names.items()}
+        return view
+
+    def _stored(self, name: str) -> str:
+        return self._stored_names.get(name, name)
+
     def file_of(self, name: str) -> TensorFile:
         """The file that holds a tensor."""
         if name not in self._owners:
@@ -62,20 +75,20 @@ class Checkpoint:
 
     def raw(self, name: str) -> NDArray[Any]:
         """A read-only view of the stored elements, with bf16 and f8 as unsigned integers."""
-        return self.file_of(name).raw(name)
+        return self.file_of(name).raw(self._stored(name))
 
     def float32(self, name: str) -> NDArray[np.float32]:
         """The values, in a new C-ordered f32 array."""
-        return self.file_of(name).float32(name)
+        return self.file_of(name).float32(self._stored(name))
 
     def tensor(self, name: str) -> "Tensor":
         """A tensor over the mapped bytes, copied only if misaligned. Changes never reach the file."""
-        return self.file_of(name).tensor(name)
+        return self.file_of(name).tensor(self._stored(name))
 
     def release(self, name: str | None = None) -> None:
         """Give back the memory of a tensor, or of them all. Views stay valid, but may lose changes."""
         for file in self.files if name is None else [self.file_of(name)]:
-            file.release(name)
+            file.release(name and self._stored(name))
 
 
 def open_checkpoint(path: StrPath, *, unwrap: bool = True) -> Checkpoint:

@@ -13,6 +13,7 @@ COMPANIONS = (
     "tokenizer.model",
     "vocab.json",
     "merges.txt",
+    "vocab.txt",
     "chat_template.jinja",
     f"{TEMPLATE_FOLDER}/*.jinja",
     "budwood_prompt.json",

@@ -40,7 +40,7 @@ class _Kind(NamedTuple):
     tokenizers: tuple[tuple[str, ...], ...] = ()  # only the first set that a repository has is needed
 
 
-_TOKENIZERS = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("tokenizer.model",))
+_TOKENIZERS = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("tokenizer.model",), ("vocab.txt",))
 _TEMPLATES = ("chat_template.jinja", "chat_template.json")
 _EXTRAS = (
     "generation_config.json",
@@ -50,6 +50,12 @@ _EXTRAS = (
     *_TEMPLATES,
     "additional_chat_templates/*.jinja",
     "budwood_*",
+    # sentence-transformers
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "[0-9]_*/config.json",
+    "[0-9]_Dense/model.safetensors",
 )
 _MODEL = _Kind("model", "config.json", WEIGHT_FILES, _EXTRAS, _TOKENIZERS)
 _CONFIG = _Kind("model", "config.json", weights=())
@@ -365,11 +371,10 @@ def _shards(weights: Path) -> list[str]:
 
 def _small_files(listed: Collection[str], kind: _Kind) -> list[str]:
     tokenizer = next((names for names in kind.tokenizers if all(name in listed for name in names)), ())
-    return [
-        name
-        for pattern in (kind.config, *kind.extras, *tokenizer)
-        for name in fnmatch.filter(listed, pattern)
-    ]
+    patterns = [kind.config, *kind.extras, *tokenizer]
+    if kind.extras and not fnmatch.filter(listed, "[0-9]_Dense/model.safetensors"):
+        patterns.append("[0-9]_Dense/pytorch_model.bin")
+    return [name for pattern in patterns for name in fnmatch.filter(listed, pattern)]
 
 
 @contextlib.contextmanager

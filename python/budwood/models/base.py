@@ -6,12 +6,14 @@ from typing import ClassVar, Self
 
 from budwood import nn
 from budwood.models.config import Config
+from budwood.models.heads import Dense, PooledHead
 from budwood.models.layers import ForwardContext
+from budwood.models.pooling import Pooling, TextBatch
 from budwood.tensors import Tensor
 
 
 class PreTrainedModel(nn.Module):
-    """A body, with the module paths that transformers gives it. A subclass adds a head.
+    """A body, with the module paths that transformers gives it. `CausalLM` or `set_head` adds a head.
 
     Attributes:
         config: config.json, over the architecture's defaults.
@@ -19,6 +21,7 @@ class PreTrainedModel(nn.Module):
         num_layers: How many layers the body has.
         context_length: The most tokens that a sequence may have.
         checkpointing: Keep only each layer's input for the backward pass, and compute the rest again.
+        pooled_head: What `set_head` gave it.
     """
 
     model_type: ClassVar[str]
@@ -26,6 +29,7 @@ class PreTrainedModel(nn.Module):
     # The paths of the body, which is everything but the head, and of its token embedding.
     body_name: str
     embedding_path: str
+    pooled_head: PooledHead | None = None
 
     def __init__(self, config: Config, folder: Path, num_layers: int, context_length: int) -> None:
         super().__init__()
@@ -38,7 +42,36 @@ class PreTrainedModel(nn.Module):
     def with_config(self, config: Config) -> Self:
         """A model of this architecture, with placeholders for its weights."""
         architecture: Callable[..., Self] = type(self)
-        return architecture(config, self.folder)
+        model = architecture(config, self.folder)
+        if self.pooled_head:
+            model.set_head(self.pooled_head)
+        return model
+
+    @property
+    def width(self) -> int:
+        """The length of a hidden state."""
+        table = self.get_submodule(self.embedding_path)
+        assert isinstance(table, nn.Embedding)
+        return table.embedding_dim
+
+    def set_head(self, head: PooledHead | None) -> None:
+        """Put a pooled head, or none, in place of the present one. Its weights are still to be loaded."""
+        paths = [step.path for step in self.pooled_head.steps] if self.pooled_head else []
+        for parent, _, name in (path.rpartition(".") for path in (*paths, "lm_head")):
+            vars(self.get_submodule(parent)).pop(name, None)
+        self.pooled_head = head
+        if head:
+            head.add_layers(self)
+
+    def classifier_head(self, labels: tuple[str, ...]) -> PooledHead:
+        """The head of transformers' classifier for this architecture. A decoder's reads the last token."""
+        pooling = Pooling(("lasttoken",), self.config.get("pad_token_id"))
+        return PooledHead(pooling, (Dense("score", self.width, len(labels), bias=False),), labels=labels)
+
+    def pooled(self, batch: TextBatch) -> Tensor:
+        """The pooled head's row for each text."""
+        assert self.pooled_head
+        return self.pooled_head(self, self.hidden(batch), batch)
 
     def hidden(self, batch: nn.Batch, cache: nn.KVCache | None = None) -> Tensor:
         """The body's output for `batch.logit_rows`, as [rows, width]."""

@@ -5,12 +5,15 @@ from pathlib import Path
 from typing import get_args
 
 from budwood.errors import InvalidArgumentError, NotFoundError, UnsupportedError, explain_memory
-from budwood.io.checkpoint import open_checkpoint
+from budwood.io.checkpoint import Checkpoint, open_checkpoint
 from budwood.io.hub import find_model
-from budwood.models.architectures import build
+from budwood.models.architectures import build, build_any
+from budwood.models.base import PreTrainedModel
 from budwood.models.causal_lm import CausalLM
-from budwood.models.config import read_config
+from budwood.models.config import Config, read_config
+from budwood.models.loading.pooled import body_tensors
 from budwood.models.loading.weights import WeightFormat, load_weights
+from budwood.models.replacing import M
 from budwood.models.tokenizer import Tokenizer
 
 
@@ -37,6 +40,22 @@ def load_model_and_tokenizer(
     return _load(folder, weights, trainable), Tokenizer(folder)
 
 
+def load_body(folder: Path, weights: WeightFormat = "auto", trainable: bool = False) -> PreTrainedModel:
+    """An encoder or a decoder, without whatever head its checkpoint has."""
+    _check_options(weights, trainable)
+    return _filled(outline_body(folder), body_tensors(open_checkpoint(folder)), weights, trainable)
+
+
+def outline_body(folder: Path) -> PreTrainedModel:
+    """`load_body`, with placeholders for the weights."""
+    config = _read_model_config(folder)
+    if not config.flag("is_causal", True):
+        raise UnsupportedError(f"{config.source}: is_causal = False is not supported")
+    body = build_any(Config({**config, "tie_word_embeddings": False}, config.source), folder)
+    body.set_head(None)
+    return body
+
+
 def _check_options(weights: str, trainable: bool) -> None:
     if weights not in get_args(WeightFormat):
         raise InvalidArgumentError(
@@ -49,6 +68,11 @@ def _check_options(weights: str, trainable: bool) -> None:
 
 
 def _load(folder: Path, weights: WeightFormat, trainable: bool) -> CausalLM:
+    model = build(_read_model_config(folder), folder)
+    return _filled(model, open_checkpoint(folder), weights, trainable)
+
+
+def _read_model_config(folder: Path) -> Config:
     if not (folder / "config.json").exists():
         open_checkpoint(folder)  # recognises an adapter, or GGUF, given as a model
         raise NotFoundError(f"{folder} has weights but no config.json; copy that from the same model")
@@ -59,8 +83,10 @@ def _load(folder: Path, weights: WeightFormat, trainable: bool) -> CausalLM:
             f"{folder} is already quantised ({method!a:.40}), which Budwood cannot read; "
             "load the original model with weights int8 or int4"
         )
-    model = build(config, folder)
-    checkpoint = open_checkpoint(folder)
+    return config
+
+
+def _filled(model: M, checkpoint: Checkpoint, weights: WeightFormat, trainable: bool) -> M:
     size = sum(entry.nbytes for entry in checkpoint.entries.values()) >> 20
     with explain_memory(f"loading {size:,} MiB of weights", "--weights int8 or int4 takes less"):
         load_weights(model, checkpoint, weights, trainable)

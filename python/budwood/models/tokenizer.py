@@ -7,7 +7,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
@@ -138,6 +138,46 @@ class Tokenizer:
         with library_errors(_CANNOT_ENCODE):
             encodings = self._backend.encode_batch_fast(checked, add_special_tokens=special)
         return [encoding.ids[self._extra_starts(encoding) :] for encoding in encodings]
+
+    def encode_within(
+        self, texts: Sequence[str | tuple[str, str]], limit: int, keep_end: bool = False
+    ) -> list[tuple[list[int], list[int] | None, bool]]:
+        """Texts or pairs with the tokenizer's own tokens, cut as transformers' `truncation=True` cuts them.
+
+        Each gives its ids, a pair's token types, and whether it was cut.
+        """
+        inputs = [
+            self._enough_of(text, limit, keep_end)
+            if isinstance(text, str)
+            else tuple(self._enough_of(each, limit, keep_end) for each in text)
+            for text in texts
+        ]
+        results = []
+        with library_errors(_CANNOT_ENCODE):
+            for text, encoding in zip(inputs, self._backend.encode_batch_fast(inputs), strict=True):
+                if cut := len(encoding) > limit:
+                    encoding = self._truncated([text] if isinstance(text, str) else text, limit, keep_end)
+                results.append((encoding.ids, None if isinstance(text, str) else encoding.type_ids, cut))
+        return results
+
+    def _enough_of(self, text: str, limit: int, keep_end: bool) -> str:
+        """Of a text that is far beyond `limit` tokens, one end, which is still beyond it."""
+        length = 8 * (limit + _UNSETTLED_TOKENS) + 4096
+        while length < len(text):
+            part = text[-length:] if keep_end else text[:length]
+            if len(self.encode_batch([part])[0]) > limit + _UNSETTLED_TOKENS:
+                return part
+            length *= 4
+        return _checked(text)
+
+    def _truncated(self, texts: Sequence[str], limit: int, keep_end: bool) -> Any:
+        """The shorter text of a pair keeps up to half of the room, and the longer one gets the rest."""
+        parts = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
+        room = max(0, limit - self._backend.num_special_tokens_to_add(len(parts) == 2))
+        for part, sharers in zip(sorted(parts, key=len), range(len(parts), 0, -1), strict=True):
+            part.truncate(room // sharers, direction="left" if keep_end else "right")
+            room -= len(part)
+        return self._backend.post_process(*parts)
 
     def encode_with_offsets(self, text: str, special: bool = True) -> tuple[list[int], list[Span]]:
         """The ids, and each one's span of characters in `text`; (0, 0) for a token that `special` added."""

@@ -17,7 +17,10 @@ from budwood.terminal import printable
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # Tokens that transformers' tokenizer classes name, so that their files need not.
+_BERT_TOKENS = {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")}
 _IMPLIED_TOKENS = {
+    "bert": _BERT_TOKENS,
+    "distilbert": _BERT_TOKENS,
     "gpt2": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
     "llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
 }
@@ -78,6 +81,8 @@ def read_backend(folder: Path, settings: Config, named_tokens: Iterable[str]) ->
         backend = _from_json(folder / "tokenizer.json")
     elif _family(folder, settings) == "gpt2" and (folder / "vocab.json").exists():
         backend = _from_gpt2_files(folder, settings)
+    elif _family(folder, settings) in ("bert", "distilbert") and (folder / "vocab.txt").exists():
+        backend = _from_bert_file(folder / "vocab.txt", settings)
     else:
         raise NotFoundError(
             f"{folder} has no tokenizer.json; copy the base model's there, or write one with transformers: "
@@ -119,6 +124,26 @@ def _from_gpt2_files(folder: Path, settings: Config) -> Any:
         add_prefix_space=settings.flag("add_prefix_space")
     )
     backend.decoder = tokenizers.decoders.ByteLevel()
+    return backend
+
+
+def _from_bert_file(path: Path, settings: Config) -> Any:
+    words = read_text(path).replace("\r\n", "\n").removesuffix("\n").split("\n")
+    vocabulary, named = (
+        {word: index for index, word in enumerate(words)},
+        read_named_tokens(path.parent, settings),
+    )
+    with library_errors(f"{path} is not BERT's vocabulary"):
+        backend = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, unk_token=named["unk_token"]))
+        ends = ((named[role], vocabulary[named[role]]) for role in ("sep_token", "cls_token"))
+        backend.post_processor = tokenizers.processors.BertProcessing(*ends)
+    backend.normalizer = tokenizers.normalizers.BertNormalizer(
+        handle_chinese_chars=settings.flag("tokenize_chinese_chars", True),
+        strip_accents=settings.flag("strip_accents") if settings.has("strip_accents") else None,
+        lowercase=settings.flag("do_lower_case", True),
+    )
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+    backend.decoder = tokenizers.decoders.WordPiece()
     return backend
 
 

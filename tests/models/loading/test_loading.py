@@ -174,7 +174,7 @@ def test_a_cut_weights_file(tmp_path):
 @pytest.mark.parametrize(
     ("architecture", "fields", "message"),
     [
-        ("llama", {"model_type": "bert"}, "'bert' is not supported; Budwood has gpt2, llama"),
+        ("llama", {"model_type": "t5"}, "'t5' is not supported; Budwood has gpt2, llama"),
         ("llama", {"model_type": "gemma3"}, "'gemma3' is not supported"),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, "already quantised.*gptq"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic' is not supported"),
@@ -187,7 +187,7 @@ def test_a_cut_weights_file(tmp_path):
             {"rope_parameters": {"sliding_attention": {"rope_type": "x"}}},
             "'x' is not supported",
         ),
-        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "describes an encoder"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
     ],
 )

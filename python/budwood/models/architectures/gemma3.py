@@ -46,13 +46,17 @@ class Gemma3(DecoderLM):
     @staticmethod
     def describe(config: Config) -> DecoderSpec:
         """Local layers have a window and a rotation of their own."""
-        config.refuse("attn_logit_softcapping", "use_bidirectional_attention")
+        config.refuse("attn_logit_softcapping")
         spec = DecoderSpec.read(config, "hidden_activation")
         period = config.count("sliding_window_pattern", 6)
         windows = read_windows(config, lambda layer: (layer + 1) % period != 0)
+        causal = not config.flag("use_bidirectional_attention")
+        if not causal:  # as in EmbeddingGemma; the window is then shared between the two sides
+            windows = [window and window // 2 + 1 for window in windows]
         local = read_rotary(config, spec.head_dim, local=True)
         return replace(
             spec.with_attention_bias(config),
+            causal=causal,
             windows=windows,
             rotaries=[local if window else spec.rotaries[0] for window in windows],
             attention_scale=config.number("query_pre_attn_scalar", 256) ** -0.5,

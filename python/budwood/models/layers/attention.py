@@ -45,5 +45,6 @@ class Attention(Renamable):
             q, k = self.q_norm(q), self.k_norm(k)
         if rotary := spec.rotaries[index]:
             q, k = ctx.rotate(q, rotary), ctx.rotate(k, rotary)
-        mixed = ctx.attend(q, k, v, index, spec.head_dim, spec.attention_scale, spec.windows[index])
+        attend = ctx.attend if spec.causal else ctx.attend_both_ways
+        mixed = attend(q, k, v, index, spec.head_dim, spec.attention_scale, spec.windows[index])
         return ctx.project_onto(residual, mixed, self.o_proj)

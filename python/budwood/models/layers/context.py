@@ -53,6 +53,21 @@ class ForwardContext:
         mixed = _core.attention(q, k, v, self.batch, self.cache, layer, head_dim, scale, window)
         return self.after_mixer(mixed, layer)
 
+    def attend_both_ways(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layer: int,
+        head_dim: int,
+        scale: float,
+        window: int = 0,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        """An encoder's attention, over whole sequences or to the tokens less than `window` away."""
+        mixed = _core.bidirectional_attention(q, k, v, self.batch, head_dim, scale, window, bias)
+        return self.after_mixer(mixed, layer)
+
     def after_mixer(self, mixed: Tensor, layer: int) -> Tensor:
         """The `needed` rows of a layer's attention or recurrence. The rest of the layer sees only those."""
         return self.needed(mixed, layer)

@@ -25,6 +25,16 @@ def embedding(rows: int, width: int) -> nn.Embedding:
     return nn.Embedding.from_weight(placeholder(rows, width))
 
 
+def place(root: nn.Module, path: str, module: nn.Module) -> None:
+    """Put a module at a dotted path, inside plain modules where the path has none yet."""
+    *parents, name = path.split(".")
+    for parent in parents:
+        if not isinstance(vars(root).get(parent), nn.Module):
+            setattr(root, parent, nn.Module())
+        root = getattr(root, parent)
+    setattr(root, name, module)
+
+
 class Renamable(nn.Module):
     """A module whose code uses Llama's names for its children, which `names` maps to another family's."""
 

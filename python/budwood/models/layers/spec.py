@@ -44,6 +44,7 @@ class DecoderSpec:
     norm_offset: float = 0.0
     embedding_scale: float | None = None
     logit_softcap: float | None = None
+    causal: bool = True
 
     @classmethod
     def read(cls, config: Config, activation_key: str = "hidden_act") -> Self:

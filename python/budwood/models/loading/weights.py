@@ -153,7 +153,7 @@ def _match(model: PreTrainedModel, slots: dict[str, Slot], checkpoint: Checkpoin
     if problems:
         raise FormatError(
             f"the weights in {model.folder} do not fit its config.json ({'; '.join(problems)}); "
-            "check that both come from the same causal language model"
+            "check that both come from the same model"
         )
     return sources
 
