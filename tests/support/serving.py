@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from budwood.server.encoders import ServedEncoders
 from budwood.server.http.lifecycle import Server
 from budwood.server.http.listener import bind
 from budwood.server.http.settings import HttpSettings
@@ -131,14 +132,17 @@ class Running(Address):
 
 
 @contextlib.contextmanager
-def serving(llm, limits=None, api_key=None, defaults=None, **settings):
+def serving(llm, limits=None, api_key=None, defaults=None, encoders=None, **settings):
     """Serve `llm` as "base". At the end, nothing may be left in the scheduler."""
     scheduler, ready = llm.scheduler(limits), threading.Event()
     with bind(HOST, 0) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16 << 10)  # soon full, for a slow reader
         running = Running(listener.getsockname()[1], scheduler)
         running.server = Server(
-            ServedModel(llm, "base", scheduler, defaults), HttpSettings(api_key, **settings), ready.set
+            ServedModel(llm, "base", scheduler, defaults),
+            HttpSettings(api_key, **settings),
+            ready.set,
+            ServedEncoders(encoders or {}),
         )
         running.thread = threading.Thread(target=running.server.run, args=([listener],), daemon=True)
         running.thread.start()

@@ -1,6 +1,7 @@
 """`budwood serve`."""
 
 import gc
+from dataclasses import fields
 from typing import Annotated
 
 from typer import Option
@@ -14,6 +15,12 @@ def command(
         list[str] | None,
         Option(
             metavar="NAME=PATH", help="A PEFT adapter, which requests choose as `model`; may be repeated."
+        ),
+    ] = None,
+    encoder: Annotated[
+        list[str] | None,
+        Option(
+            metavar="[NAME=]MODEL", help="An embedding model or a reranker to serve too; may be repeated."
         ),
     ] = None,
     name: Annotated[str | None, Option(help="What requests call the model.  [default: --model]")] = None,
@@ -39,25 +46,34 @@ def command(
     capacity: serving_options.Capacity,
     engine: options.Engine,
 ) -> None:
-    """Serve a model and its adapters through the OpenAI API.
+    """Serve a model and its adapters through the OpenAI API. An encoder embeds or reranks.
 
     Example: budwood serve --model HuggingFaceTB/SmolLM2-135M-Instruct --adapter sql=adapters/sql
     """
+    from budwood.encoding import Encoder
     from budwood.generation import LLM
+    from budwood.models.pretrained import reads_whole_texts
     from budwood.server.http.listener import bind, serve_on
     from budwood.server.http.settings import HttpSettings
 
     settings, defaults = HttpSettings(api_key, log_requests), sampling.config(**output.settings())
     adapters = serving_options.named_adapters(adapter)
+    named_encoders = serving_options.named_encoders(encoder)
     limits = capacity.limits(max_queued=max_queued, max_step_tokens=max_step_tokens)
     with bind(host, port) as listener:
-        llm = LLM(
-            model,
-            adapters=adapters,
-            prefix_cache=prefix_cache,
-            limits=limits,
-            **vars(engine),
-            **prompting.settings(),
-        )
+        compute = {field.name: getattr(engine, field.name) for field in fields(options.Compute)}
+        served: LLM | Encoder
+        if reads_whole_texts(model):
+            served = Encoder(model, adapters=adapters, max_length=capacity.max_length, **compute)
+        else:
+            served = LLM(
+                model,
+                adapters=adapters,
+                prefix_cache=prefix_cache,
+                limits=limits,
+                **vars(engine),
+                **prompting.settings(),
+            )
+        encoders = {own: Encoder(path, **compute) for own, path in named_encoders.items()}
         gc.freeze()  # or each full collection would walk the libraries' objects while every stream waits
-        serve_on(listener, llm, name or model, settings, defaults)
+        serve_on(listener, served, name or model, settings, defaults, encoders)

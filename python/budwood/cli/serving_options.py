@@ -47,3 +47,14 @@ def named_adapters(given: list[str] | None) -> dict[str, str]:
             raise InvalidArgumentError(f"two adapters are called {name!r}; give each its own NAME=PATH")
         adapters[name] = path
     return adapters
+
+
+def named_encoders(given: list[str] | None) -> dict[str, str]:
+    """The model in each NAME=MODEL, by name. A bare model is its own name."""
+    encoders: dict[str, str] = {}
+    for text in given or ():
+        name, equals, model = text.partition("=")
+        if not name or (equals and not model) or name in encoders:
+            raise InvalidArgumentError(f"--encoder takes MODEL or NAME=MODEL, each name once; got {text!r}")
+        encoders[name] = model or name
+    return encoders

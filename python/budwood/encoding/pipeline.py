@@ -123,6 +123,19 @@ class Pipeline:
         cosines: Rows = (vectors[1:] * vectors[0]).sum(1).numpy()
         return cosines
 
+    def relevance(self, scores: Rows) -> Rows:
+        """`search_scores` as sentence-transformers reports them: through a sigmoid, unless told otherwise."""
+        config = self.model.config
+        named = (
+            self.tokenizer.settings.activation
+            or config.section("sentence_transformers").get("activation_fn")
+            or config.get("sbert_ce_default_activation_function")
+        )
+        if not self.head.labels or str(named).endswith("Identity"):
+            return scores
+        squashed: Rows = from_numpy(np.ascontiguousarray(scores)).sigmoid().numpy()
+        return squashed
+
     def probabilities(self, logits: Rows) -> Rows:
         """What transformers' pipeline makes of a classifier's logits."""
         problem, x = self.model.config.get("problem_type"), from_numpy(np.ascontiguousarray(logits))

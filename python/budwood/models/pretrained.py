@@ -6,8 +6,8 @@ from typing import get_args
 
 from budwood.errors import InvalidArgumentError, NotFoundError, UnsupportedError, explain_memory
 from budwood.io.checkpoint import Checkpoint, open_checkpoint
-from budwood.io.hub import find_model
-from budwood.models.architectures import build, build_any
+from budwood.io.hub import find_model, find_model_and_adapter
+from budwood.models.architectures import build, build_any, is_encoder
 from budwood.models.base import PreTrainedModel
 from budwood.models.causal_lm import CausalLM
 from budwood.models.config import Config, read_config
@@ -44,6 +44,19 @@ def load_body(folder: Path, weights: WeightFormat = "auto", trainable: bool = Fa
     """An encoder or a decoder, without whatever head its checkpoint has."""
     _check_options(weights, trainable)
     return _filled(outline_body(folder), body_tensors(open_checkpoint(folder)), weights, trainable)
+
+
+def reads_whole_texts(name_or_folder: str | os.PathLike[str]) -> bool:
+    """Whether a model, or an adapter on its base, embeds or classifies rather than generates."""
+    base, adapter = find_model_and_adapter(name_or_folder)
+    if not os.path.isfile(base):  # noqa: PTH113
+        folder = find_model(base)
+        config = read_config(folder / "config.json", optional=True)
+        classifies = "ForSequenceClassification" in str(config.get("architectures"))
+        if is_encoder(config) or classifies or (folder / "modules.json").is_file():
+            return True
+    task = adapter and read_config(adapter / "adapter_config.json", optional=True).get("task_type")
+    return task in ("SEQ_CLS", "FEATURE_EXTRACTION")
 
 
 def outline_body(folder: Path) -> PreTrainedModel:

@@ -9,3 +9,6 @@ MAX_MESSAGES = 4096
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_TOP_LOGPROBS = 20
+MAX_INPUTS = 2048  # texts to embed, or documents to rerank
+MAX_INPUT_TOKENS = 1 << 19  # in all of them
+MAX_ENCODER_REQUESTS = 1024  # that wait or run

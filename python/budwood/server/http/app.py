@@ -11,61 +11,81 @@ from starlette.types import ASGIApp
 
 from budwood.errors import BudwoodError
 from budwood.io.text import parse_json
+from budwood.server.encoders import ServedEncoders
 from budwood.server.errors import ApiError, shown
+from budwood.server.http.encoding import EncoderQueue
 from budwood.server.http.engine import AsyncEngine
 from budwood.server.http.metrics import CONTENT_TYPE, Metrics
 from budwood.server.http.middleware import AccessMiddleware
 from budwood.server.http.settings import HttpSettings
 from budwood.server.http.transport import error_response, json_response, read_body
 from budwood.server.model import ServedModel
-from budwood.server.openai import COMPLETION_ROUTES, info
+from budwood.server.openai import COMPLETION_ROUTES, ENCODER_ROUTES, info
 from budwood.server.openai.choices import ChoicesRequest
+from budwood.server.openai.embeddings import EncoderRequest
 from budwood.server.writer import Json
 
-_GET_ROUTES: dict[str, Callable[..., Json]] = {
-    "/v1/models": info.list_models,
-    "/v1/models/{name:path}": info.describe_model,
-    "/tokenizer_info": info.describe_tokenizer,
-    "/health": lambda _: {"status": "ok"},
-}
 _POST_ROUTES = {"/tokenize": info.tokenize, "/detokenize": info.detokenize}
 
 
-def create_app(model: ServedModel, settings: HttpSettings) -> ASGIApp:
-    """The ASGI application. Its lifespan runs the engine.
+def create_app(
+    model: ServedModel | None, encoders: ServedEncoders, settings: HttpSettings
+) -> tuple[ASGIApp, Callable[[], bool]]:
+    """The ASGI application, whose lifespan runs the engine, and a test of whether it computes nothing.
 
     A body is JSON whatever its content type says, since curl's default is a form.
     """
-    metrics = Metrics(model.loop.scheduler)
-    engine = AsyncEngine(model, metrics)
+    metrics = Metrics(model.loop.scheduler if model else None)
+    engine, queue = AsyncEngine(model, metrics) if model else None, EncoderQueue(metrics)
     app = FastAPI(
         openapi_url=None,
-        lifespan=lambda _: engine.running(),
+        lifespan=(lambda _: engine.running()) if engine else None,
         exception_handlers=dict.fromkeys((BudwoodError, HTTPException, Exception), _handle_error),
     )
 
+    def language_model() -> ServedModel:
+        if model is None:
+            message = "this server has only encoders; its routes are /v1/embeddings and /v1/rerank"
+            raise ApiError(message, "model", "model_not_found", status=404)
+        return model
+
     async def generate(schema: type[ChoicesRequest], request: Request) -> Any:
+        body, served = await read_body(request), language_model()
+        assert engine
+        return await engine.respond(lambda: schema.parse(parse_json(body, "the body")).prepare(served))
+
+    async def encode(schema: type[EncoderRequest], request: Request) -> Any:
         body = await read_body(request)
-        return await engine.respond(lambda: schema.parse(parse_json(body, "the body")).prepare(model))
+        return queue.respond(lambda: schema.parse(parse_json(body, "the body")).prepare(encoders))
 
     async def post(answer: Callable[[ServedModel, Any], Json], request: Request) -> Response:
-        body = await read_body(request)
-        return await asyncio.to_thread(lambda: json_response(answer(model, parse_json(body, "the body"))))
+        body, served = await read_body(request), language_model()
+        return await asyncio.to_thread(lambda: json_response(answer(served, parse_json(body, "the body"))))
 
     async def get(answer: Callable[..., Json], request: Request) -> Response:
-        return json_response(answer(model, **request.path_params))
+        return json_response(answer(**request.path_params))
 
     async def scrape(request: Request) -> Response:
         return Response(metrics.render(), media_type=CONTENT_TYPE)
 
+    get_routes: dict[str, Callable[..., Json]] = {
+        "/v1/models": partial(info.list_models, model, encoders),
+        "/v1/models/{name:path}": partial(info.describe_model, model, encoders),
+        "/tokenizer_info": lambda: info.describe_tokenizer(language_model()),
+        "/health": lambda: {"status": "ok"},
+    }
     for path, schema in COMPLETION_ROUTES.items():
         app.add_route(path, partial(generate, schema), ["POST"])
+    for path, encoder_schema in ENCODER_ROUTES.items():
+        app.add_route(path, partial(encode, encoder_schema), ["POST"])
     for path, answer in _POST_ROUTES.items():
         app.add_route(path, partial(post, answer), ["POST"])
-    for path, answer in _GET_ROUTES.items():
+    for path, answer in get_routes.items():
         app.add_route(path, partial(get, answer))
     app.add_route("/metrics", scrape)
-    return AccessMiddleware(app, settings, metrics)
+    return AccessMiddleware(
+        app, settings, metrics
+    ), lambda: queue.idle and (not model or model.loop.scheduler.idle)
 
 
 async def _handle_error(request: Request, error: Exception) -> Response:
@@ -73,5 +93,5 @@ async def _handle_error(request: Request, error: Exception) -> Response:
         return error_response(error)
     message = f"there is no route {request.method} {shown(request.scope['path'])}"
     if error.status_code == 404:
-        message += "; this server has /v1/chat/completions, /v1/completions and /v1/models"
+        message += "; this server has /v1/chat/completions, /v1/completions, /v1/embeddings and /v1/models"
     return error_response(ApiError(message, code="unknown_url", status=error.status_code), error.headers)

@@ -10,6 +10,7 @@ from types import FrameType
 
 import uvicorn
 
+from budwood.server.encoders import ServedEncoders
 from budwood.server.http.app import create_app
 from budwood.server.http.settings import HttpSettings
 from budwood.server.model import ServedModel
@@ -27,9 +28,16 @@ def _is_news(record: logging.LogRecord) -> bool:
 class Server(uvicorn.Server):
     """The first signal stops new requests and finishes the others. A second drops them."""
 
-    def __init__(self, model: ServedModel, settings: HttpSettings, on_ready: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        model: ServedModel | None,
+        settings: HttpSettings,
+        on_ready: Callable[[], None],
+        encoders: ServedEncoders | None = None,
+    ) -> None:
+        app, self._is_idle = create_app(model, encoders or ServedEncoders({}), settings)
         config = uvicorn.Config(
-            create_app(model, settings),
+            app,
             http="h11",  # httptools refuses a request that offers an upgrade, as Java's client does
             lifespan="on",
             ws="none",
@@ -40,7 +48,6 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
         logging.getLogger("uvicorn.error").addFilter(_is_news)
-        self._scheduler = model.loop.scheduler
         self._on_ready = on_ready
         self._impatient = False
 
@@ -56,7 +63,7 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Wait for the requests, then stop the engine."""
-        if not self._scheduler.idle:
+        if not self._is_idle():
             print("finishing the running requests; a second signal drops them", file=sys.stderr, flush=True)
         reaper = asyncio.create_task(self._drop_stragglers())
         try:
@@ -68,7 +75,7 @@ class Server(uvicorn.Server):
         busy_at = time.monotonic()
         while not self._impatient and time.monotonic() - busy_at < READER_GRACE_SECONDS:
             await asyncio.sleep(0.05)
-            if not self._scheduler.idle:
+            if not self._is_idle():
                 busy_at = time.monotonic()
         for connection in list(self.server_state.connections):
             connection.transport.abort()

@@ -4,16 +4,19 @@ import errno
 import ipaddress
 import socket
 import sys
+from collections.abc import Mapping
 
+from budwood.encoding import Encoder
 from budwood.errors import InvalidArgumentError
 from budwood.generation import LLM, GenerateConfig
+from budwood.server.encoders import ServedEncoders
 from budwood.server.http.settings import HttpSettings
 from budwood.server.model import ServedModel
 from budwood.terminal import printable
 
 
 def serve(
-    llm: LLM,
+    llm: LLM | Encoder,
     name: str,
     *,
     host: str = "127.0.0.1",
@@ -21,21 +24,23 @@ def serve(
     api_key: str | None = None,
     defaults: GenerateConfig | None = None,
     log_requests: bool = False,
+    encoders: Mapping[str, Encoder] | None = None,
 ) -> None:
     """Serve a model and its adapters through the OpenAI API, until SIGTERM or Ctrl-C.
 
     Args:
-        llm: The model, with its adapters, its draft and its limits.
+        llm: The model, with its adapters, its draft and its limits; or an encoder.
         name: What requests call the model. Its adapters go by their own names.
         host: The address to listen on.
         port: The port; 0 takes a free one.
         api_key: What requests must present as their bearer token.
         defaults: Settings for the requests that leave them out.
         log_requests: Print a line on stderr for each request, without its text.
+        encoders: Further models for /v1/embeddings and /v1/rerank, by name.
     """
     settings = HttpSettings(api_key, log_requests)
     with bind(host, port) as listener:
-        serve_on(listener, llm, name, settings, defaults)
+        serve_on(listener, llm, name, settings, defaults, encoders)
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -61,21 +66,35 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 def serve_on(
-    listener: socket.socket, llm: LLM, name: str, settings: HttpSettings, defaults: GenerateConfig | None
+    listener: socket.socket,
+    llm: LLM | Encoder,
+    name: str,
+    settings: HttpSettings,
+    defaults: GenerateConfig | None,
+    encoders: Mapping[str, Encoder] | None = None,
 ) -> None:
     """`serve`, on a socket that is bound already."""
     from budwood.server.http.lifecycle import Server
 
-    model = ServedModel(llm, name, llm.scheduler(), defaults)
-    model.loop.scheduler.inputs.make_request(
-        [0], model.defaults, None, stream=False
-    )  # or each request would fail
+    model, encoders = None, encoders or {}
+    if name in encoders:
+        raise InvalidArgumentError(f"two models are called {name!r}; rename one")
+    if isinstance(llm, Encoder):
+        encoders = {name: llm, **encoders}
+    else:
+        model = ServedModel(llm, name, llm.scheduler(), defaults)
+        # Defaults that cannot work would fail each request.
+        model.loop.scheduler.inputs.make_request([0], model.defaults, None, stream=False)
+    names = model.names if model else ()
+    served = ServedEncoders(encoders, names)
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
 
     def announce() -> None:
-        print(printable(f"serving {', '.join(model.names)} at {url}"), file=sys.stderr, flush=True)
+        print(
+            printable(f"serving {', '.join((*names, *served.targets))} at {url}"), file=sys.stderr, flush=True
+        )
 
     if settings.api_key is None and not ipaddress.ip_address(host).is_loopback:
         print("warning: anyone who can reach this address may use the model; set an API key", file=sys.stderr)
-    Server(model, settings, announce).run([listener])
+    Server(model, settings, announce, served).run([listener])

@@ -16,7 +16,7 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 class Metrics:
     """One server's metrics, in a registry of their own."""
 
-    def __init__(self, scheduler: BatchScheduler) -> None:
+    def __init__(self, scheduler: BatchScheduler | None) -> None:
         self._scheduler = scheduler
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -24,6 +24,15 @@ class Metrics:
         self.responses = Counter(
             "budwood_http_responses", "Responses, by status.", ["status"], registry=self._registry
         )
+        self.encoder = {
+            name: Counter(f"budwood_encoder_{name}", meaning, registry=self._registry)
+            for name, meaning in (
+                ("passes", "Passes through an encoder."),
+                ("texts", "Texts and pairs that encoders have read."),
+                ("tokens", "Their tokens."),
+                ("truncated_texts", "Those that were cut to a model's limit."),
+            )
+        }
         self._first_token = self._histogram("time_to_first_token", "to its first token")
         self._duration = self._histogram("request_duration", "to its last token")
 
@@ -42,6 +51,8 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         """The scheduler's part, which the registry asks for."""
+        if self._scheduler is None:
+            return
         stats = self._scheduler.stats()
         for name, value, meaning in (
             ("prompt_tokens", stats.prompt_tokens, "Tokens in the prompts that have started."),

@@ -3,9 +3,16 @@
 from budwood.server.openai.chat import ChatCompletionRequest
 from budwood.server.openai.choices import ChoicesRequest
 from budwood.server.openai.completions import CompletionRequest
+from budwood.server.openai.embeddings import EmbeddingsRequest, EncoderRequest, RerankRequest
 
 # The server and OpenAI batch files both name these by path.
 COMPLETION_ROUTES: dict[str, type[ChoicesRequest]] = {
     "/v1/chat/completions": ChatCompletionRequest,
     "/v1/completions": CompletionRequest,
+}
+ENCODER_ROUTES: dict[str, type[EncoderRequest]] = {
+    "/v1/embeddings": EmbeddingsRequest,
+    "/v1/rerank": RerankRequest,
+    "/v2/rerank": RerankRequest,  # where Cohere's client looks
+    "/rerank": RerankRequest,
 }

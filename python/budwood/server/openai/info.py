@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from budwood.server.encoders import ServedEncoders
+from budwood.server.errors import ApiError, shown
 from budwood.server.model import ServedModel
 from budwood.server.openai.fields import ConversationFields
 from budwood.server.schema import Schema
@@ -56,15 +58,20 @@ def describe_tokenizer(model: ServedModel) -> Json:
     }
 
 
-def list_models(model: ServedModel) -> Json:
+def list_models(model: ServedModel | None, encoders: ServedEncoders) -> Json:
     """GET /v1/models."""
-    return {"object": "list", "data": [describe_model(model, name) for name in model.names]}
+    names = (*(model.names if model else ()), *encoders.targets)
+    return {"object": "list", "data": [describe_model(model, encoders, name) for name in names]}
 
 
-def describe_model(model: ServedModel, name: str) -> Json:
+def describe_model(model: ServedModel | None, encoders: ServedEncoders, name: str) -> Json:
     """GET /v1/models/NAME."""
-    card = {"id": name, "object": "model", "created": model.created, "owned_by": "budwood"}
-    return card | {
-        "parent": model.name if model.target(name).adapter else None,
-        "max_model_len": model.max_length,
-    }
+    if target := encoders.targets.get(name):
+        created, parent, length = encoders.created, target.parent, target.pipeline.tokenizer.max_length
+    elif model:
+        created, parent, length = model.created, model.target(name).adapter and model.name, model.max_length
+    else:
+        message = f"the model {shown(name)} does not exist; choose from {', '.join(encoders.targets)}"
+        raise ApiError(message, "model", "model_not_found", status=404)
+    card = {"id": name, "object": "model", "created": created, "owned_by": "budwood"}
+    return card | {"parent": parent, "max_model_len": length}
