@@ -81,6 +81,13 @@ void bind_layers(py::module_& m) {
       .def("fill", &PackedWeight::fill, "first_row"_a, "rows"_a)
       .def_property_readonly("shape", [](const PackedWeight& w) { return shape_of(w); })
       .def_property_readonly("format", [](const PackedWeight& w) { return format_name(w.format()); })
+      .def_property_readonly("compute", [](const PackedWeight& w) { return compute_name(w.compute()); })
+      .def(
+          "with_compute",
+          [](const PackedWeight& w, std::string_view compute) {
+            return w.with_compute(parse_compute(compute));
+          },
+          "compute"_a)
       .def_property_readonly("nbytes", &PackedWeight::bytes)
       .def("unpack", &PackedWeight::unpack);
 

@@ -31,6 +31,7 @@ struct Tiles {
   const float* scales;  // per row, for the integer formats
   int64_t rows;
   int64_t height;
+  TileFormat format;
 };
 
 // What a frozen adapter adds to one row: sums = (sums + hidden . up) * gain.
@@ -129,10 +130,13 @@ struct Kernels {
   int64_t panel_width;
   int64_t tile_rows;
 
+  TileFormat (*tile_format)(Format weights, Compute compute);
+
   // Layouts
   void (*widen)(Format format, const void* source, int64_t count, float* out);  // from f32, bf16 or f16
   void (*pack_tile)(const MatrixView& rows, float* tile);
   void (*quantize_tile)(const MatrixView& rows, float* tile, float* scales);  // needs column_stride 1
+  void (*quantize_byte_tile)(const MatrixView& rows, Format weights, float* tile, float* scales);  // likewise
   void (*pack_panel)(const MatrixView& depth_by_outputs, int64_t padded_depth, float* panel);
   void (*encode_panel)(const float* panel, Format format, int64_t blocks, std::byte* out, float* scales);
   void (*decode_panel)(const Panel& panel, float* out);

@@ -16,6 +16,14 @@
 // The integer formats have one float scale per output, and their activations one per row. Those scales hold
 // the 2-norms of the integers under kWeightNorm and kActivationNorm, so by Cauchy-Schwarz a whole dot product
 // fits an int32. It is therefore exact, in any order and at any depth.
+//
+// A product is a pair: the Format in which weights are stored, and the TileFormat in which activations are
+// prepared for them. Under Compute::kFast, integer weights may meet 8-bit activations:
+//
+//   byte tile    [block][row] ByteGroup; then the remainders, in order of place; then a place of UINT32_MAX
+//
+// A few channels are far larger than the rest, and coarsen their block's scale. Such a block gets a second
+// group, its *remainder*, which holds what the first rounded away. That depends on the row alone.
 #pragma once
 
 #include <cstddef>
@@ -24,6 +32,11 @@
 namespace budwood {
 
 enum class Format : uint8_t { kF32, kBF16, kF16, kInt8, kInt4, kInt16 };
+
+enum class TileFormat : uint8_t { kF32, kInt16, kInt8 };
+
+// Whether a product may round its activations further, where that is faster.
+enum class Compute : uint8_t { kPrecise, kFast };
 
 inline constexpr int kBlockSteps = 16;
 inline constexpr int kMaxTileRows = 12;
@@ -42,6 +55,26 @@ inline constexpr float kWeightNorm = 65'000;
 [[gnu::always_inline]] constexpr int64_t block_bytes(Format format) {
   constexpr int64_t kBytes[] = {64, 32, 32, 33, 18, 64};
   return kBytes[static_cast<int>(format)];
+}
+
+// The 32 activations of one block of one row.
+struct ByteGroup {
+  uint32_t codes[8];  // int8; each eight in the order 0 4 1 5 2 6 3 7, in which int4's nibbles come apart
+  uint32_t start;     // of the integer sum
+  float scale;
+  float sum;       // of the activations, as rounded
+  uint32_t place;  // of a remainder: block * kMaxByteTileRows + row
+};
+
+inline constexpr int64_t kMaxByteTileRows = 64;  // decoding a block costs what two or three rows do
+
+// A block has a remainder if its scale is this many times the row's mean; so fewer than half do.
+inline constexpr float kOutlierRatio = 2;
+
+// The room that one row takes in a tile.
+[[gnu::always_inline]] constexpr int64_t row_words(TileFormat format, int64_t blocks) {
+  return format == TileFormat::kInt8 ? (blocks + blocks / 2 + 2) * int64_t{sizeof(ByteGroup) / 4}
+                                     : blocks * kBlockSteps;
 }
 
 // Where word `step` of a row lies in a tile of `rows` rows.

@@ -12,6 +12,7 @@
 #include "kernels/loops/packing.h"
 #include "kernels/loops/planes.h"
 #include "kernels/loops/quantize.h"
+#include "kernels/loops/quantize_bytes.h"
 #include "kernels/loops/sampling.h"
 #include "kernels/loops/vectors.h"
 
@@ -22,13 +23,15 @@ constinit const Kernels kTable = {
     .name = BUDWOOD_ISA_NAME,
     .panel_width = kWidth,
     .tile_rows = kTileRows,
+    .tile_format = tile_format,
     .widen = widen,
     .pack_tile = pack_tile,
     .quantize_tile = quantize_tile,
+    .quantize_byte_tile = quantize_byte_tile,
     .pack_panel = pack_panel,
     .encode_panel = encode_panel,
     .decode_panel = decode_panel,
-    .expand_panel = kByteProducts ? nullptr : expand_panel,
+    .expand_panel = kSplitsInt16 ? nullptr : expand_panel,
     .gemm = gemm,
     .gemv = gemv,
     .dot_rows = dot_rows,

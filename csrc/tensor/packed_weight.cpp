@@ -73,6 +73,14 @@ Format parse_format(std::string_view name) {
 
 const char* format_name(Format format) { return kFormatNames.at(static_cast<size_t>(format)); }
 
+Compute parse_compute(std::string_view name) {
+  require(name == "precise" || name == "fast", Fault::kArgument, "compute must be precise or fast, not '",
+          name, "'");
+  return name == "fast" ? Compute::kFast : Compute::kPrecise;
+}
+
+const char* compute_name(Compute compute) { return compute == Compute::kFast ? "fast" : "precise"; }
+
 PackedWeight::PackedWeight(const Tensor& weight, Format format) : PackedWeight(weight.shape(), format) {
   fill(0, weight);
 }
@@ -133,6 +141,12 @@ float* PackedWeight::scales_of(std::byte* panel) const {
 Panel PackedWeight::panel(int64_t index) const {
   std::byte* data = memory_.get() + index * panel_bytes_;
   return {data, format_, blocks_, scales_of(data)};
+}
+
+PackedWeight PackedWeight::with_compute(Compute compute) const {
+  PackedWeight copy = *this;
+  copy.compute_ = compute;
+  return copy;
 }
 
 Tensor PackedWeight::gather(std::span<const int64_t> rows) const {

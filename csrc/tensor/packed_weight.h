@@ -13,6 +13,8 @@ namespace budwood {
 
 Format parse_format(std::string_view name);
 const char* format_name(Format format);
+Compute parse_compute(std::string_view name);
+const char* compute_name(Compute compute);
 
 class PackedWeight {
  public:
@@ -28,10 +30,14 @@ class PackedWeight {
   int64_t outputs() const { return outputs_; }
   int64_t inputs() const { return inputs_; }
   Format format() const { return format_; }
+  Compute compute() const { return compute_; }
   int64_t panels() const { return panels_; }
   int64_t bytes() const { return panels_ * panel_bytes_; }
   std::span<const std::byte> memory() const { return {memory_.get(), static_cast<size_t>(bytes())}; }
   Panel panel(int64_t index) const;
+
+  // The same memory, for products of another precision.
+  PackedWeight with_compute(Compute compute) const;
 
   // The chosen rows as f32 [rows, inputs]. The indices must be in range.
   Tensor gather(std::span<const int64_t> rows) const;
@@ -50,6 +56,7 @@ class PackedWeight {
   int64_t outputs_;
   int64_t inputs_;
   Format format_;
+  Compute compute_ = Compute::kPrecise;
   int64_t panels_;
   int64_t blocks_;
   int64_t panel_bytes_;  // its blocks, then an integer format's scales, which stream in with them

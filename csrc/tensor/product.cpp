@@ -21,6 +21,8 @@ constexpr int64_t kDepthSlice = 1024;
 // From this many tiles, decoding an integer panel once is cheaper than decoding it for each.
 constexpr int64_t kExpandFromTiles = 3;
 
+constexpr int64_t kByteTileRows = kMaxByteTileRows / 12 * 12;
+
 // A few rows cost what streaming the weights does; many cost their arithmetic.
 double product_nanoseconds(int64_t rows, int64_t depth, int64_t outputs) {
   return static_cast<double>(depth) * static_cast<double>(outputs) *
@@ -43,13 +45,21 @@ class PanelScratch {
   Buffer large_;
 };
 
+// Byte tiles are as tall as leaves every thread one to round. Their rows are taken in threes or fours.
+int64_t tile_height(TileFormat format, int64_t rows) {
+  if (format != TileFormat::kInt8) return ceil_div(rows, ceil_div(rows, kernels().tile_rows));
+  const int64_t tiles = std::max(ceil_div(rows, kByteTileRows), std::min<int64_t>(launch_width(), rows / 24));
+  return round_up(ceil_div(rows, tiles), 12);
+}
+
 // A matrix's rows, copied into tiles of equal height and grouped into row blocks.
 class TiledRows {
  public:
-  TiledRows(const MatrixView& x, bool quantized, int64_t row_block_bytes, int64_t panels)
-      : rows_(x.rows),
-        row_words_(ceil_div(x.columns, block_depth(quantized ? Format::kInt16 : Format::kF32)) * kBlockSteps),
-        height_(ceil_div(rows_, ceil_div(rows_, kernels().tile_rows))),
+  TiledRows(const MatrixView& x, Format weights, Compute compute, int64_t row_block_bytes, int64_t panels)
+      : format_(kernels().tile_format(weights, compute)),
+        rows_(x.rows),
+        row_words_(row_words(format_, ceil_div(x.columns, block_depth(weights)))),
+        height_(tile_height(format_, rows_)),
         memory_(Buffer::of<float>(rows_ * (row_words_ + 1))) {
     const int64_t tiles = ceil_div(rows_, height_);
     // With few panels, it is the row blocks that give every thread some work.
@@ -57,12 +67,19 @@ class TiledRows {
                                     ceil_div(2 * int64_t{launch_width()} - 1, panels));
     block_rows_ = ceil_div(tiles, std::min(wanted, tiles)) * height_;
 
-    parallel_for(tiles, (quantized ? 0.3 : 0.15) * static_cast<double>(rows_ * x.columns), [&](int64_t tile) {
-      const int64_t row = tile * height_;
-      const MatrixView rows = row_range(x, row, std::min(height_, rows_ - row));
-      quantized ? kernels().quantize_tile(rows, words(row), scales(row))
-                : kernels().pack_tile(rows, words(row));
-    });
+    parallel_for(tiles, (is_quantized(weights) ? 0.3 : 0.15) * static_cast<double>(rows_ * x.columns),
+                 [&](int64_t tile) {
+                   const int64_t row = tile * height_;
+                   const MatrixView rows = row_range(x, row, std::min(height_, rows_ - row));
+                   switch (format_) {
+                     case TileFormat::kF32:
+                       return kernels().pack_tile(rows, words(row));
+                     case TileFormat::kInt16:
+                       return kernels().quantize_tile(rows, words(row), scales(row));
+                     case TileFormat::kInt8:
+                       return kernels().quantize_byte_tile(rows, weights, words(row), scales(row));
+                   }
+                 });
   }
 
   int64_t row_blocks() const { return ceil_div(rows_, block_rows_); }
@@ -70,13 +87,14 @@ class TiledRows {
 
   Tiles row_block(int64_t index) const {
     const int64_t row = first_row(index);
-    return {words(row), scales(row), std::min(block_rows_, rows_ - row), height_};
+    return {words(row), scales(row), std::min(block_rows_, rows_ - row), height_, format_};
   }
 
  private:
   float* words(int64_t row) const { return memory_.data<float>() + row * row_words_; }
   float* scales(int64_t row) const { return words(rows_) + row; }
 
+  TileFormat format_;
   int64_t rows_;
   int64_t row_words_;
   int64_t height_;
@@ -96,26 +114,51 @@ Epilogue epilogue_for(const Destination& to, int64_t row, int64_t panel, int64_t
           .adapters = to.adapters != nullptr ? to.adapters + row : nullptr};
 }
 
+void gemm(const Tiles& tiles, Panel panel, const Panel& next, const Epilogue& epilogue) {
+  const Kernels& k = kernels();
+  const bool expands = tiles.format == TileFormat::kInt16 && k.expand_panel != nullptr &&
+                       ceil_div(tiles.rows, tiles.height) >= kExpandFromTiles;
+  PanelScratch expanded(Format::kInt16, expands ? panel.blocks : 0);
+  if (expands) {
+    k.expand_panel(panel, expanded.bytes());
+    panel = {expanded.bytes(), Format::kInt16, panel.blocks, panel.scales};
+  }
+  k.gemm(tiles, panel, next, epilogue);
+}
+
 // Writes depth [first, first + count) of the panel that starts at `column`.
 using PanelPacker = FunctionRef<void(int64_t first, int64_t count, int64_t column, float* panel)>;
 
-void multiply_packing(const MatrixView& a, int64_t outputs, int64_t slice, PanelPacker pack, Destination to) {
+// Under Compute::kFast, each panel is rounded to int8 as it is packed.
+void multiply_packing(const MatrixView& a, int64_t outputs, int64_t slice, PanelPacker pack, Compute compute,
+                      Destination to) {
   if (a.rows == 0 || outputs == 0) return;
   const Kernels& k = kernels();
+  const Format format = compute == Compute::kFast ? Format::kInt8 : Format::kF32;
   const int64_t panels = ceil_div(outputs, k.panel_width);
   for (int64_t first = 0; first == 0 || first < a.columns; first += slice) {
     const int64_t depth = std::min(slice, a.columns - first);
-    const int64_t blocks = ceil_div(depth, kBlockSteps);
-    const TiledRows rows(column_range(a, first, depth), false, kPlainRowBlockBytes, panels);
-    parallel_for(rows.row_blocks() * panels, product_nanoseconds(a.rows, depth, panels * k.panel_width),
-                 [&](int64_t task) {
-                   const int64_t row_block = task / panels;
-                   PanelScratch scratch(Format::kF32, blocks);
-                   pack(first, depth, task % panels * k.panel_width, scratch.floats());
-                   const Panel panel = {scratch.bytes(), Format::kF32, blocks, nullptr};
-                   k.gemm(rows.row_block(row_block), panel, panel,
-                          epilogue_for(to, rows.first_row(row_block), task % panels, outputs));
-                 });
+    const int64_t blocks = ceil_div(depth, block_depth(format));
+    const int64_t padded_depth = blocks * block_depth(format);
+    const TiledRows rows(column_range(a, first, depth), format, compute, kPlainRowBlockBytes, panels);
+    const double nanoseconds = product_nanoseconds(a.rows, depth, panels * k.panel_width);
+    parallel_for(rows.row_blocks() * panels, nanoseconds, [&](int64_t task) {
+      const int64_t row_block = task / panels;
+      PanelScratch plain(Format::kF32, padded_depth / kBlockSteps);
+      pack(first, depth, task % panels * k.panel_width, plain.floats());
+      Panel panel = {plain.bytes(), format, blocks, nullptr};
+
+      PanelScratch rounded(format, is_quantized(format) ? blocks : 0);
+      std::array<float, kMaxPanelWidth> scales;
+      if (is_quantized(format)) {
+        std::fill(plain.floats() + depth * k.panel_width, plain.floats() + padded_depth * k.panel_width,
+                  0.0F);
+        k.encode_panel(plain.floats(), format, blocks, rounded.bytes(), scales.data());
+        panel = {rounded.bytes(), format, blocks, scales.data()};
+      }
+      gemm(rows.row_block(row_block), panel, panel,
+           epilogue_for(to, rows.first_row(row_block), task % panels, outputs));
+    });
     to.bias = nullptr;
     to.residual = to.out;
   }
@@ -127,18 +170,27 @@ void multiply_plain(const MatrixView& a, const MatrixView& b, int64_t slice, con
     kernels().pack_panel(column_range(row_range(b, first, count), column, columns),
                          round_up(count, kBlockSteps), panel);
   };
-  multiply_packing(a, b.columns, slice, pack, to);
+  multiply_packing(a, b.columns, slice, pack, Compute::kPrecise, to);
 }
 
-// The panels of those frozen weights that have one format, numbered right through.
+const PackedWeight* frozen_weight(const WeightProduct& product) {
+  const auto* const* weight = std::get_if<const PackedWeight*>(&product.weight);
+  return weight != nullptr ? *weight : nullptr;
+}
+
+bool is_like(const WeightProduct& product, const PackedWeight& other) {
+  const PackedWeight* weight = frozen_weight(product);
+  return weight != nullptr && weight->format() == other.format() && weight->compute() == other.compute();
+}
+
+// The panels of those frozen weights that take the same tiles as `first`, numbered right through.
 class FrozenPanels {
  public:
-  FrozenPanels(std::span<const WeightProduct> products, Format format) {
+  FrozenPanels(std::span<const WeightProduct> products, const PackedWeight& first) {
     for (const WeightProduct& product : products) {
-      const auto* const* weight = std::get_if<const PackedWeight*>(&product.weight);
-      if (weight == nullptr || (*weight)->format() != format) continue;
-      parts_.push_back({*weight, &product.destination, count_});
-      count_ += (*weight)->panels();
+      if (!is_like(product, first)) continue;
+      parts_.push_back({frozen_weight(product), &product.destination, count_});
+      count_ += frozen_weight(product)->panels();
     }
   }
 
@@ -183,28 +235,17 @@ void gemv(const Tiles& row, const FrozenPanels& panels, double nanoseconds) {
   });
 }
 
-void multiply_frozen(const MatrixView& x, const FrozenPanels& panels) {
-  if (panels.count() == 0) return;
+void multiply_frozen(const MatrixView& x, const FrozenPanels& panels, Compute compute) {
   const Kernels& k = kernels();
-  const bool quantized = is_quantized(panels[0].format);
-  const TiledRows rows(x, quantized, kFrozenRowBlockBytes, panels.count());
+  const TiledRows rows(x, panels[0].format, compute, kFrozenRowBlockBytes, panels.count());
   const double nanoseconds = product_nanoseconds(x.rows, x.columns, panels.count() * k.panel_width);
   if (weight_streams(x.rows) == 2) return gemv(rows.row_block(0), panels, nanoseconds);
 
   parallel_for(rows.row_blocks() * panels.count(), nanoseconds, [&](int64_t task) {
     const int64_t row_block = task / panels.count();
     const int64_t index = task % panels.count();
-    const Tiles tiles = rows.row_block(row_block);
-    Panel panel = panels[index];
-    const bool expands =
-        quantized && k.expand_panel != nullptr && ceil_div(tiles.rows, tiles.height) >= kExpandFromTiles;
-    PanelScratch expanded(Format::kInt16, expands ? panel.blocks : 0);
-    if (expands) {
-      k.expand_panel(panel, expanded.bytes());
-      panel = {expanded.bytes(), Format::kInt16, panel.blocks, panel.scales};
-    }
-    k.gemm(tiles, panel, panels[(index + 1) % panels.count()],
-           panels.epilogue(rows.first_row(row_block), index));
+    gemm(rows.row_block(row_block), panels[index], panels[(index + 1) % panels.count()],
+         panels.epilogue(rows.first_row(row_block), index));
   });
 }
 
@@ -212,8 +253,12 @@ void multiply_frozen(const MatrixView& x, const FrozenPanels& panels) {
 
 void multiply_by_weights(const MatrixView& x, std::span<const WeightProduct> products) {
   if (x.rows == 0) return;
-  for (const Format format : {Format::kF32, Format::kBF16, Format::kF16, Format::kInt8, Format::kInt4}) {
-    multiply_frozen(x, FrozenPanels(products, format));
+  for (size_t i = 0; i < products.size(); ++i) {
+    const PackedWeight* weight = frozen_weight(products[i]);
+    if (weight == nullptr) continue;
+    const bool done =
+        std::ranges::any_of(products.first(i), [&](const auto& each) { return is_like(each, *weight); });
+    if (!done) multiply_frozen(x, FrozenPanels(products, *weight), weight->compute());
   }
   for (const WeightProduct& product : products) {
     if (const auto* plain = std::get_if<MatrixView>(&product.weight)) {
@@ -231,7 +276,8 @@ void multiply(const MatrixView& a, const PackedWeight& weight, const Destination
   const auto pack = [&](int64_t first, int64_t count, int64_t column, float* panel) {
     weight.transposed_panel(first, count, column, panel);
   };
-  multiply_packing(a, weight.inputs(), kDepthSlice, pack, destination);
+  const Compute compute = is_quantized(weight.format()) ? weight.compute() : Compute::kPrecise;
+  multiply_packing(a, weight.inputs(), kDepthSlice, pack, compute, destination);
 }
 
 }  // namespace budwood

@@ -42,7 +42,7 @@ inline int weight_streams(int64_t rows) { return rows == 1 ? 2 : 1; }
 // a b, for any strides.
 void multiply(const MatrixView& a, const MatrixView& b, const Destination& destination);
 
-// a W, which carries a gradient back through x W^T.
+// a W, which carries a gradient back through x W^T. a's columns must be contiguous.
 void multiply(const MatrixView& a, const PackedWeight& weight, const Destination& destination);
 
 }  // namespace budwood

@@ -303,6 +303,11 @@ class PackedWeight:
     @property
     def format(self) -> str: ...
     @property
+    def compute(self) -> Literal["precise", "fast"]: ...
+    def with_compute(self, compute: Literal["precise", "fast"]) -> PackedWeight:
+        """The same memory, for products of another precision."""
+
+    @property
     def nbytes(self) -> int: ...
     def unpack(self) -> Tensor: ...  # f32
 

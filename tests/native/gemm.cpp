@@ -36,6 +36,15 @@ double rms_error(const Tensor& w, Format format) {
   return std::sqrt(squares / static_cast<double>(w.numel()));
 }
 
+PackedWeight fast(const Tensor& w, Format format) {
+  return PackedWeight(w, format).with_compute(Compute::kFast);
+}
+
+Tensor with_outliers(const Tensor& x) {
+  for (int64_t i = 0; i < x.numel(); i += 211) x.data()[i] *= 30;
+  return x;
+}
+
 TEST(packing_loses_only_what_the_format_must) {
   const Tensor w = normal({70, 200}, 1);
   constexpr std::array kMostError = {0.0, 0.002, 0.0003, 0.006, 0.072};
@@ -66,6 +75,55 @@ TEST(products_match_a_plain_loop_at_odd_sizes) {
       const Tensor dx = Tensor::empty(x.shape());
       multiply(rows_of(dy), packed, into(dx));
       expect_product(dx, dy, swap_axes(packed.unpack(), 0, 1), 1e-6);
+    }
+  }
+}
+
+// Rounding to a 254th of a block's range misses by about a 200th of |x| |w| / sqrt(depth).
+TEST(fast_products_match_a_plain_loop_at_odd_sizes) {
+  for (const Format format : kFormats) {
+    for (const auto [rows, depth, outputs] :
+         {std::array{1, 1, 1}, {3, 33, 7}, {13, 1100, 37}, {130, 65, 70}, {5, 40, 1100}}) {
+      const Tensor x = with_outliers(normal({rows, depth}, 2));
+      const Tensor dy = with_outliers(normal({rows, outputs}, 3));
+      const PackedWeight packed = fast(normal({outputs, depth}, 4), format);
+      const double share = is_quantized(format) ? 0.04 : 1e-5;
+      expect_product(linear(x, packed, {}), x, packed.unpack(), share / std::sqrt(depth));
+      const Tensor dx = Tensor::empty(x.shape());
+      multiply(rows_of(dy), packed, into(dx));
+      expect_product(dx, dy, swap_axes(packed.unpack(), 0, 1), share / std::sqrt(outputs));
+    }
+  }
+}
+
+// With one byte, every other activation of the outlier's block would round to zero.
+TEST(an_outlier_does_not_erase_its_block) {
+  const Tensor x = normal({1, 256}, 20);
+  const Tensor w = normal({40, 256}, 21);
+  for (int64_t row = 0; row < 40; ++row) w.data()[row * 256 + 70] = 0;
+  x.data()[70] = 0;
+  const Tensor wanted = linear(x, PackedWeight(w, Format::kInt8), {});
+  x.data()[70] = 1000;
+  const Tensor y = linear(x, fast(w, Format::kInt8), {});
+  for (int64_t i = 0; i < 40; ++i) EXPECT_NEAR(y.data()[i], wanted.data()[i], 0.5);
+}
+
+// Codes of the largest magnitude on both sides, where a saturating instruction would show.
+TEST(byte_sums_never_saturate) {
+  const Tensor w = normal({33, 96}, 22);
+  for (int64_t i = 0; i < w.numel(); ++i) w.data()[i] = i / 96 % 2 == 0 ? 1 : -1;
+  for (const Format format : {Format::kInt8, Format::kInt4}) {
+    expect_product(linear(w, fast(w, format), {}), w, fast(w, format).unpack(), 1e-3);
+  }
+}
+
+TEST(a_row_has_the_same_bits_in_any_fast_batch) {
+  const Tensor x = with_outliers(normal({150, 300}, 7));
+  for (const Format format : {Format::kInt8, Format::kInt4}) {
+    const PackedWeight packed = fast(normal({170, 300}, 8), format);
+    const Tensor all = linear(x, packed, {});
+    for (const int64_t rows : {1, 2, 3, 4, 5, 7, 12, 13, 47, 60, 61, 121}) {
+      EXPECT(same_bits(linear(slice(x, 0, 5, 5 + rows, 1), packed, {}), slice(all, 0, 5, 5 + rows, 1)), rows);
     }
   }
 }
@@ -131,9 +189,11 @@ TEST(a_nan_is_not_rounded_away) {
   const Tensor w = normal({2, 40}, 11);
   x.data()[3] = w.data()[5] = NAN;
   for (const Format format : kFormats) {
-    const Tensor y = linear(x, PackedWeight(w, format), {});
-    EXPECT(std::isnan(at(y, 0, 1)) && std::isnan(at(y, 1, 0)) && std::isfinite(at(y, 1, 1)),
-           format_name(format));
+    for (const PackedWeight& packed : {PackedWeight(w, format), fast(w, format)}) {
+      const Tensor y = linear(x, packed, {});
+      EXPECT(std::isnan(at(y, 0, 1)) && std::isnan(at(y, 1, 0)) && std::isfinite(at(y, 1, 1)),
+             format_name(format));
+    }
   }
 }
 

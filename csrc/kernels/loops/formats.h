@@ -87,6 +87,18 @@ struct BlockReader<Format::kInt4> {
   }
 };
 
+// The codes of depths 0 4 1 5 (half 0) or 2 6 3 7 (half 1) of a quad: the order in which nibbles come apart.
+template <Format kFormat>
+BUDWOOD_INLINE Words byte_codes(const BlockReader<kFormat>& reader, int64_t quad, int64_t half,
+                                int64_t vector) {
+  if constexpr (kFormat == Format::kInt4) {
+    return as<Words>(reader.nibbles(quad, vector)) >> static_cast<int>(4 * half) & 0x0f0f0f0f;
+  } else {
+    const std::byte* step = reader.codes + (4 * quad + half) * kWidth * 2;
+    return interleave_bytes(load<Words>(step), load<Words>(step + 2 * kWidth * 2), vector);
+  }
+}
+
 template <Format kValue>
 struct FormatTag {
   static constexpr Format kFormat = kValue;

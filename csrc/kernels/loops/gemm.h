@@ -5,23 +5,17 @@
 
 #include "kernels/kernels.h"
 #include "kernels/loops/formats.h"
+#include "kernels/loops/gemm_bytes.h"
 #include "runtime/arithmetic.h"
 
-#if defined(BUDWOOD_BYTE_PRODUCTS)
+#if defined(BUDWOOD_SPLITS_INT16)
 #include "kernels/loops/gemm_sdot.h"
 #endif
 
 namespace budwood::BUDWOOD_ISA {
 
-inline constexpr int64_t kCacheLine = 64;
-
 // How far ahead a single tile prefetches: memory's latency times one core's bandwidth, with room to spare.
 inline constexpr int64_t kPrefetchDistance = 4096;
-
-// The address is a number, since it may lie past the end of everything.
-BUDWOOD_INLINE void prefetch(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address));
-}
 
 // Consecutive blocks of a panel, and the address to prefetch from while they are read.
 struct Segment {
@@ -181,6 +175,28 @@ BUDWOOD_INLINE void finish_sums(float* sums, const Tiles& tiles, int64_t first_r
   write_sums(sums, first_row, rows, epilogue);
 }
 
+inline TileFormat tile_format(Format weights, Compute compute) {
+  if (!is_quantized(weights)) return TileFormat::kF32;
+  const bool has_bytes = kByteCodeBits >= (weights == Format::kInt4 ? 4 : 8);
+  return compute == Compute::kFast && has_bytes ? TileFormat::kInt8 : TileFormat::kInt16;
+}
+
+// Leaves sums [rows][kWidth].
+BUDWOOD_INLINE void multiply_tile(const float* tile, TileFormat format, int64_t rows, const Panel& panel,
+                                  int64_t columns, uintptr_t ahead, int64_t prefetch_stride, float* sums) {
+  if (format == TileFormat::kInt8) {
+    return visit_byte_format(panel.format, [&](auto tag) {
+      byte_microkernel<tag.kFormat>(tile, rows, panel, ahead, prefetch_stride, sums);
+    });
+  }
+#if defined(BUDWOOD_SPLITS_INT16)
+  if (panel.format == Format::kInt8) return sdot_microkernel<Format::kInt8>(tile, rows, panel, sums);
+  if (panel.format == Format::kInt4) return sdot_microkernel<Format::kInt4>(tile, rows, panel, sums);
+#endif
+  const Segment segment = {panel.data, panel.blocks, ahead};
+  tile_kernel(panel.format, rows, columns)({tile, &segment, 1, prefetch_stride, sums, kWidth});
+}
+
 inline void gemm(const Tiles& tiles, const Panel& panel, const Panel& next, const Epilogue& epilogue) {
   // A single tile streams its own panel. Several read theirs from cache, and each fetches a share of the
   // next.
@@ -188,25 +204,18 @@ inline void gemm(const Tiles& tiles, const Panel& panel, const Panel& next, cons
   const int64_t share = next.blocks * block_bytes(next.format) * kWidth / tile_count;
   const int64_t panel_lines = ceil_div(panel.blocks * block_bytes(panel.format) * kWidth, kCacheLine);
   const bool streaming = tile_count == 1 && panel.data != next.data;
-  Segment segment = {panel.data, panel.blocks,
-                     streaming ? reinterpret_cast<uintptr_t>(panel.data) + kPrefetchDistance
-                               : reinterpret_cast<uintptr_t>(next.data)};
+  uintptr_t ahead = streaming ? reinterpret_cast<uintptr_t>(panel.data) + kPrefetchDistance
+                              : reinterpret_cast<uintptr_t>(next.data);
   const int64_t prefetch_stride = streaming ? kCacheLine : ceil_div(share, max<int64_t>(panel_lines, 1));
 
-  alignas(kCacheLine) float sums[kTileRows * kWidth];
+  alignas(kCacheLine) float sums[kMaxByteTileRows * kWidth];
   for (int64_t row = 0; row < tiles.rows; row += tiles.height) {
     const int64_t rows = min(tiles.height, tiles.rows - row);
-    const float* tile = tiles.words + row * panel.blocks * kBlockSteps;
+    const float* tile = tiles.words + row * row_words(tiles.format, panel.blocks);
     prefetch_adapters(epilogue, row, rows);
-#if defined(BUDWOOD_BYTE_PRODUCTS)
-    if (panel.format == Format::kInt8) sdot_microkernel<Format::kInt8>(tile, rows, panel, sums);
-    if (panel.format == Format::kInt4) sdot_microkernel<Format::kInt4>(tile, rows, panel, sums);
-#endif
-    if (!kByteProducts || !is_quantized(panel.format)) {
-      tile_kernel(panel.format, rows, epilogue.columns)({tile, &segment, 1, prefetch_stride, sums, kWidth});
-    }
+    multiply_tile(tile, tiles.format, rows, panel, epilogue.columns, ahead, prefetch_stride, sums);
     finish_sums(sums, tiles, row, rows, panel, epilogue);
-    segment.ahead += share;
+    ahead += share;
   }
 }
 

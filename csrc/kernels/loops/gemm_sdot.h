@@ -6,18 +6,6 @@
 
 namespace budwood::BUDWOOD_ISA {
 
-// The codes of depths 0 4 1 5 (half 0) or 2 6 3 7 (half 1) of a quad: the order in which nibbles come apart.
-template <Format kFormat>
-BUDWOOD_INLINE Words byte_codes(const BlockReader<kFormat>& reader, int64_t quad, int64_t half,
-                                int64_t vector) {
-  if constexpr (kFormat == Format::kInt4) {
-    return as<Words>(reader.nibbles(quad, vector)) >> static_cast<int>(4 * half) & 0x0f0f0f0f;
-  } else {
-    const std::byte* step = reader.codes + (4 * quad + half) * kWidth * 2;
-    return interleave_bytes(load<Words>(step), load<Words>(step + 2 * kWidth * 2), vector);
-  }
-}
-
 // A block's codes stay in 16 registers while the rows pass by.
 template <Format kFormat>
 void sdot_microkernel(const float* words, int64_t rows, const Panel& panel, float* out) {

@@ -73,14 +73,37 @@ void gemv_as(const float* words, const Panel (&panels)[2], float (&out)[2][kWidt
   for (int64_t i = 0; i < 4; ++i) store(out[i / 2] + i % 2 * kLanes, value_of(sums[i / 2][i % 2]));
 }
 
+template <Format kFormat>
+void byte_gemv_as(const float* tile, const Panel (&panels)[2], float (&out)[2][kWidth]) {
+  constexpr int64_t kBlockBytes = block_bytes(kFormat) * kWidth;
+  __builtin_memset(out, 0, sizeof out);
+  ByteTileReader reader(tile, 1, panels[0].blocks);
+  for (int64_t index = 0; index < panels[0].blocks; ++index) {
+    reader.seek(index);
+    for (int panel = 0; panel < 2; ++panel) {
+      const std::byte* block = panels[panel].data + index * kBlockBytes;
+#pragma GCC unroll 32
+      for (int64_t line = 0; line < kBlockBytes; line += kCacheLine) {
+        prefetch(reinterpret_cast<uintptr_t>(block) + kGemvPrefetchDistance + line);
+      }
+      reader.multiply<kFormat>(block, out[panel]);
+    }
+  }
+}
+
 inline void gemv(const Tiles& row, const Panel (&panels)[2], const Epilogue (&epilogues)[2]) {
-  if (kByteProducts && is_quantized(panels[0].format)) {
+  if (kSplitsInt16 && row.format == TileFormat::kInt16) {
     for (int i = 0; i < 2; ++i) gemm(row, panels[i], panels[i], epilogues[i]);
     return;
   }
   alignas(kCacheLine) float sums[2][kWidth];
   for (const Epilogue& epilogue : epilogues) prefetch_adapters(epilogue, 0, 1);
-  visit_format(panels[0].format, [&](auto tag) { gemv_as<tag.kFormat>(row.words, panels, sums); });
+  if (row.format == TileFormat::kInt8) {
+    visit_byte_format(panels[0].format,
+                      [&](auto tag) { byte_gemv_as<tag.kFormat>(row.words, panels, sums); });
+  } else {
+    visit_format(panels[0].format, [&](auto tag) { gemv_as<tag.kFormat>(row.words, panels, sums); });
+  }
   for (int i = 0; i < 2; ++i) finish_sums(sums[i], row, 0, 1, panels[i], epilogues[i]);
 }
 

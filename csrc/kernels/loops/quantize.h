@@ -32,7 +32,7 @@ inline void quantize_tile(const MatrixView& rows, float* tile, float* scales) {
             __builtin_convertvector(round_to_words(v * inverse), Halves));
     }
   }
-#if defined(BUDWOOD_BYTE_PRODUCTS)
+#if defined(BUDWOOD_SPLITS_INT16)
   for (int64_t i = 0; i < height * round_up(depth, kGroup) / 2; i += kLanes) {
     store(tile + i, split_bytes(load<Pairs>(tile + i)));
   }

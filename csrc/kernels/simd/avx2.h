@@ -29,6 +29,28 @@ BUDWOOD_INLINE Words add_pair_products(Words sums, Pairs a, Pairs b) {
   return sums;
 }
 
+inline constexpr int kByteVectors = 1;
+inline constexpr uint32_t kInt8CodeOffset = 128;
+
+// vpmaddubsw saturates on wider codes, and avoiding that takes as many instructions as int16 does.
+inline constexpr int kByteCodeBits = 4;
+BUDWOOD_INLINE Words add_quad_products(Words sums, Words codes, Words x) {
+  asm("vpaddw %1, %0, %0" : "+x"(sums) : "x"(_mm256_maddubs_epi16(as<__m256i>(codes), as<__m256i>(x))));
+  return sums;
+}
+
+BUDWOOD_INLINE Words interleave_bytes(Words a, Words b, int64_t half) {
+  const __m256i x = _mm256_permute4x64_epi64(as<__m256i>(a), 0b11'01'10'00);
+  const __m256i y = _mm256_permute4x64_epi64(as<__m256i>(b), 0b11'01'10'00);
+  return as<Words>(half == 0 ? _mm256_unpacklo_epi8(x, y) : _mm256_unpackhi_epi8(x, y));
+}
+
+BUDWOOD_INLINE Bytes low_bytes(Words x) {
+  const __m256i fours = _mm256_shuffle_epi8(as<__m256i>(x), _mm256_set1_epi32(0x0c080400));
+  const __m128i both = _mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1));
+  return as<Bytes>(_mm_cvtsi128_si64(both));
+}
+
 // The mask stays in memory: in a register, it pushes one of a tile's sums out.
 BUDWOOD_INLINE Words high_halves(Words x) {
   static constexpr Words kMask = Words{} + 0xffff0000;

@@ -34,6 +34,33 @@ BUDWOOD_INLINE Words add_pair_products(Words sums, Pairs a, Pairs b) {
   return sums;
 }
 
+inline constexpr int kByteVectors = 2;
+inline constexpr uint32_t kInt8CodeOffset = 128;
+
+#if defined(__AVX512VNNI__)
+inline constexpr int kByteCodeBits = 8;
+BUDWOOD_INLINE Words add_quad_products(Words sums, Words codes, Words x) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(x));
+  return sums;
+}
+#else
+inline constexpr int kByteCodeBits = 4;  // vpmaddubsw saturates on wider codes
+BUDWOOD_INLINE Words add_quad_products(Words sums, Words codes, Words x) {
+  asm("vpaddw %1, %0, %0" : "+v"(sums) : "v"(_mm512_maddubs_epi16(as<__m512i>(codes), as<__m512i>(x))));
+  return sums;
+}
+#endif
+
+// The unpacking instructions work within 16 bytes, so the halves are first dealt out among those.
+BUDWOOD_INLINE Words interleave_bytes(Words a, Words b, int64_t half) {
+  const __m512i order = _mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7);
+  const __m512i x = _mm512_permutexvar_epi64(order, as<__m512i>(a));
+  const __m512i y = _mm512_permutexvar_epi64(order, as<__m512i>(b));
+  return as<Words>(half == 0 ? _mm512_unpacklo_epi8(x, y) : _mm512_unpackhi_epi8(x, y));
+}
+
+BUDWOOD_INLINE Bytes low_bytes(Words x) { return as<Bytes>(_mm512_cvtepi32_epi8(as<__m512i>(x))); }
+
 BUDWOOD_INLINE Words high_halves(Words x) { return x & 0xffff0000; }
 
 BUDWOOD_INLINE Pairs load_int8_pairs(const void* source) {

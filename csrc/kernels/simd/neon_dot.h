@@ -1,7 +1,7 @@
 // NEON with the dot-product extension (Armv8.2), which multiplies four pairs of bytes in each lane.
 #pragma once
 
-#define BUDWOOD_BYTE_PRODUCTS
+#define BUDWOOD_SPLITS_INT16
 #include "kernels/simd/neon.h"
 
 namespace budwood::neon_dot {
@@ -10,13 +10,6 @@ namespace budwood::neon_dot {
 template <int kLane>
 BUDWOOD_INLINE Ints add_byte_products(Ints sums, Words a, Words b) {
   return vdotq_laneq_s32(sums, as<int8x16_t>(a), as<int8x16_t>(b), kLane);
-}
-
-// The bytes of half `half` of a and b, alternately.
-BUDWOOD_INLINE Words interleave_bytes(Words a, Words b, int64_t half) {
-  const auto x = as<uint8x16_t>(a);
-  const auto y = as<uint8x16_t>(b);
-  return as<Words>(half == 0 ? vzip1q_u8(x, y) : vzip2q_u8(x, y));
 }
 
 // Eight int16 x as 256 high + low, both int8: the highs, then the lows, each in the order 0 4 1 5 2 6 3 7.

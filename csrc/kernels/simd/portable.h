@@ -35,6 +35,30 @@ BUDWOOD_INLINE Words add_pair_products(Words sums, Pairs a, Pairs b) {
 #endif
 }
 
+// The widest weight codes for which byte products beat those of int16: 8, 4, or 0 for none.
+inline constexpr int kByteCodeBits = 0;
+inline constexpr int kByteVectors = 1;          // how many vectors of a block's codes the registers hold
+inline constexpr uint32_t kInt8CodeOffset = 0;  // 128 where the instruction takes its codes unsigned
+
+// Adds to each lane the dot product of its four codes and four int8. Where kByteCodeBits is 4, a lane holds
+// two int16 sums of two products each.
+BUDWOOD_INLINE Words add_quad_products(Words sums, Words codes, Words x) {
+  for (int shift = 0; shift < 32; shift += 8) {
+    sums += as<Words>((as<Ints>(codes << shift) >> 24) * (as<Ints>(x << shift) >> 24));
+  }
+  return sums;
+}
+
+// The bytes of half `half` of a and b, alternately.
+BUDWOOD_INLINE Words interleave_bytes(Words a, Words b, int64_t half) {
+  using Octets = uint8_t __attribute__((vector_size(16)));
+  Octets mixed{};
+  for (int i = 0; i < 16; ++i) mixed[i] = as<Octets>(i % 2 == 0 ? a : b)[8 * half + i / 2];
+  return as<Words>(mixed);
+}
+
+BUDWOOD_INLINE Bytes low_bytes(Words x) { return __builtin_convertvector(x, Bytes); }
+
 BUDWOOD_INLINE Words high_halves(Words x) { return x & 0xffff0000; }
 
 // Two int8 for each lane, sign-extended.

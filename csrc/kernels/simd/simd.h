@@ -10,11 +10,18 @@ namespace budwood::BUDWOOD_ISA {
 inline constexpr int64_t kWidth = 2 * kLanes;  // of a panel
 inline constexpr float kInfinity = __builtin_inff();
 
-#if defined(BUDWOOD_BYTE_PRODUCTS)
-inline constexpr bool kByteProducts = true;
+#if defined(BUDWOOD_SPLITS_INT16)
+inline constexpr bool kSplitsInt16 = true;
 #else
-inline constexpr bool kByteProducts = false;
+inline constexpr bool kSplitsInt16 = false;
 #endif
+
+inline constexpr int64_t kCacheLine = 64;
+
+// The address is a number, since it may lie past the end of everything.
+BUDWOOD_INLINE void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
+}
 
 template <class T>
 BUDWOOD_INLINE T min(T a, T b) {
@@ -80,6 +87,29 @@ BUDWOOD_INLINE auto fold_lanes(Vector x, Combine combine) {
   } else {
     const auto swapped = as<Vector>(swap_lanes<kDistance>(as<Floats>(x), kEachLane));
     return fold_lanes<kDistance / 2>(combine(x, swapped), combine);
+  }
+}
+
+template <int kFirst, int... kLane>
+BUDWOOD_INLINE Floats alternate_lanes(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
+  return shuffle<(kFirst + 2 * kLane)...>(a, b);
+}
+
+// Lane i of the result is the fold of vectors[i], which are used up. It takes a third of the instructions of
+// folding each alone.
+template <int kCount = kLanes, class Vector, class Combine>
+BUDWOOD_INLINE Vector fold_each(Vector (&vectors)[kLanes], Combine combine) {
+  if constexpr (kCount == 1) {
+    return vectors[0];
+  } else {
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < kCount / 2; ++i) {
+      const auto a = as<Floats>(vectors[2 * i]);
+      const auto b = as<Floats>(vectors[2 * i + 1]);
+      vectors[i] = combine(as<Vector>(alternate_lanes<0>(a, b, kEachLane)),
+                           as<Vector>(alternate_lanes<1>(a, b, kEachLane)));
+    }
+    return fold_each<kCount / 2>(vectors, combine);
   }
 }
 
