@@ -58,6 +58,10 @@ class AutogradError(StateError):
     """A gradient cannot be computed correctly."""
 
 
+class RewardError(StateError):
+    """A reward function raised an exception, or gave something other than finite numbers."""
+
+
 class QueueFullError(StateError):
     """A scheduler's queue has no room for another request."""
 

@@ -56,6 +56,6 @@ def command(
     settings = {
         name: value for name, value in context.params.items() if name not in ("as_json", "choices_file")
     }
-    result = training.evaluate(**settings | prompting.settings() | output.settings())
+    result = training.evaluate(**settings | prompting.settings() | goal.settings() | output.settings())
     if result.is_first_rank:
         print(json.dumps(result.to_dict(), allow_nan=False) if as_json else result)

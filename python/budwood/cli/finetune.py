@@ -30,6 +30,12 @@ def command(
     rows: Rows,
     prompting: options.Prompting,
     goal: Objective,
+    num_generations: Annotated[int, Option(help="grpo: samples for each prompt.")] = 8,
+    max_tokens: Annotated[int, Option(help="grpo and distill: most tokens of a sample.")] = 256,
+    kv: Annotated[
+        Literal["f16", "f32"],
+        Option(help="grpo and distill: the sampler's cache; f32 matches training."),
+    ] = "f32",
     rank: Annotated[int | None, Option(help="LoRA's rank.  [default: 8]")] = None,
     alpha: Annotated[float | None, Option(help="LoRA's alpha.  [default: twice the rank]")] = None,
     dropout: Annotated[float, Option(help="Dropout on LoRA's input.")] = 0.0,
@@ -89,7 +95,8 @@ def command(
     """Train a LoRA adapter, or a whole model, on your own data.
 
     Rows hold `text`, `prompt` and `completion`, `messages`, ShareGPT's `conversations` or Alpaca's
-    `instruction` and `output`, in JSONL, JSON, CSV, TSV, Parquet or plain text. Under mpiexec, the ranks
+    `instruction` and `output`, in JSONL, JSON, CSV, TSV, Parquet or plain text. Under --objective dpo
+    they hold `prompt`, `chosen` and `rejected`; grpo and distill need only prompts. Under mpiexec, the ranks
     share each batch.
 
     \b
@@ -100,7 +107,7 @@ def command(
     own = ("model", "data", "out", "valid", "dry_run")
     settings: dict[str, Any] = {name: value for name, value in context.params.items() if name not in own}
     settings["target_modules"] = ",".join(target_modules) if target_modules else None
-    settings |= prompting.settings()
+    settings |= prompting.settings() | goal.settings()
     if dry_run:
         print(training.preview_data(model, data, valid=valid, **settings))
         return

@@ -13,6 +13,7 @@ from budwood.lora.algebra.module import Module
 from budwood.lora.formats.peft import save_peft
 from budwood.models import CausalLM
 from budwood.models.adapters import check_adapter
+from budwood.models.loading.weights import find_slots
 from budwood.models.replacing import replaces_weights
 from budwood.tensors.random import keyed
 from budwood.training.config import FinetuneConfig, flag
@@ -71,6 +72,14 @@ def continue_adapter(model: CausalLM, config: FinetuneConfig, adapter: Adapter) 
                 parameter.detach().numpy()[...] = values
                 digest.update(values.tobytes())
     return {"adapter": digest.hexdigest()}
+
+
+def share_weights(model: CausalLM) -> CausalLM:
+    """A second model on the same weights, which an adapter attached to the first leaves as it is."""
+    twin, slots = model.with_config(model.config), find_slots(model)
+    for name, slot in find_slots(twin).items():
+        setattr(slot.module, slot.attribute, slots[name].value)
+    return twin
 
 
 def save_adapter(

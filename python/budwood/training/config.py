@@ -1,9 +1,9 @@
 """The settings of fine-tuning. Each has the name of its command-line flag."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 from budwood.checks import real_number, refusal, whole_number
 from budwood.errors import InvalidArgumentError
@@ -12,6 +12,14 @@ from budwood.training.data.config import DataConfig, flag
 __all__ = ["DataConfig", "FinetuneConfig", "flag"]
 
 _LORA_SHAPE = ("rank", "alpha", "target_modules", "layers", "rslora", "dora")
+_SAMPLING = ("max_tokens", "kv")
+_OWN_SETTINGS = {
+    "dpo": ("beta", "loss_type", "sft_weight", "reference"),
+    "grpo": ("beta", "reward", "reward_weights", "num_generations", "temperature", *_SAMPLING),
+    "distill": ("beta", "teacher", "teacher_weights", "on_policy", "temperature", *_SAMPLING),
+}
+
+RewardChoice: TypeAlias = str | Callable[..., Any]
 
 
 class Recipe(NamedTuple):
@@ -57,6 +65,20 @@ class FinetuneConfig(DataConfig):
     adapter: str | os.PathLike[str] | None = None
     full: bool = False
     weights: Literal["auto", "f32", "int8", "int4"] = "auto"
+    # The objective's own
+    beta: float | None = None  # 0.1 for dpo, 0 for grpo, 1 for distill
+    loss_type: Literal["sigmoid", "ipo"] = "sigmoid"
+    sft_weight: float = 0.0
+    reference: str | os.PathLike[str] | None = None
+    reward: RewardChoice | Sequence[RewardChoice] | None = None
+    reward_weights: Sequence[float] | None = None
+    num_generations: int = 8
+    teacher: str | os.PathLike[str] | None = None
+    teacher_weights: Literal["auto", "f32", "int8", "int4"] = "auto"
+    on_policy: bool = True
+    temperature: float = 1.0
+    max_tokens: int = 256
+    kv: Literal["f16", "f32"] = "f32"
     # How
     lr: float | None = None  # this, the batch and the length of the run default to the objective's recipe
     batch_size: int | None = None
@@ -113,6 +135,7 @@ class FinetuneConfig(DataConfig):
             )
         if self.allow_changes and not self.resume:
             raise InvalidArgumentError("--allow-changes needs --resume")
+        self._check_objective()
         if self.full:
             self._refuse((*_LORA_SHAPE, "dropout", "adapter"), "--full trains the weights themselves")
             if self.weights in ("int8", "int4"):
@@ -127,6 +150,21 @@ class FinetuneConfig(DataConfig):
             keywords = {"batch_size": None, **keywords}
         return super().from_keywords(config, keywords)
 
+    def _check_objective(self) -> None:
+        own = _OWN_SETTINGS.get(self.objective, ())
+        others = [name for names in _OWN_SETTINGS.values() for name in names if name not in own]
+        self._refuse(others, f"the objective {self.objective} has no such setting")
+        if not self.on_policy:
+            self._refuse(_SAMPLING, "--no-on-policy samples nothing")
+        self._check(real_number, "beta", "sft_weight", least=0)
+        self._check(_positive, "temperature")
+        self._check(whole_number, "max_tokens", least=1)
+        self._check(whole_number, "num_generations", least=2)
+        if self.objective == "dpo" and self.beta == 0:
+            raise refusal("beta", "above 0", self.beta)
+        if self.objective == "distill" and (self.beta or 0) > 1:
+            raise refusal("beta", "from 0 (forward KL) to 1 (reverse KL)", self.beta)
+
     def _refuse(self, names: Sequence[str], reason: str) -> None:
         for name in names:
             if getattr(self, name) != getattr(type(self), name):
@@ -136,6 +174,11 @@ class FinetuneConfig(DataConfig):
     def recipe(self) -> Recipe:
         """The objective's defaults."""
         return RECIPES[self.objective]
+
+    @property
+    def samples(self) -> bool:
+        """Whether the model writes the replies that it is trained on."""
+        return self.objective in ("grpo", "distill") and self.on_policy
 
     @property
     def peak_lr(self) -> float:

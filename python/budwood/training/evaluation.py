@@ -135,6 +135,8 @@ def evaluate(
         name: value for name in _GENERATION_SETTINGS if (value := settings.pop(name, None)) is not None
     }
     config = FinetuneConfig.from_keywords(None, settings | {"adapter": adapter, "weights": weights})
+    if config.samples and "max_tokens" in generation:  # it bounds the samples, and asks for no answers
+        config = dataclasses.replace(config, max_tokens=generation.pop("max_tokens"))
     if split is not None and split not in get_args(Split):
         raise InvalidArgumentError(f"split must be train, valid or test; got {split!r}")
     with (

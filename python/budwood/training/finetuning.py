@@ -104,9 +104,10 @@ def finetune(
         result = FinetuneResult(folder.path, state.step, finished, *losses, run.records, ranks.is_first)
         if run.skipped:
             report.say(f"{run.skipped:,} more rows were skipped, having no reply within the length limit")
+        headline = run.objective.headline
         del run  # so that the plotting library does not add to the model's memory
         if plotting and result.metrics:
-            plot_losses(result.metrics, folder.plot, state.initial_loss)
+            plot_losses(result.metrics, folder.plot, state.initial_loss, headline)
     if signal:
         report.say(str(result))
         raise_for(signal)
@@ -129,6 +130,8 @@ def _prepare(
     objective = OBJECTIVES[config.objective](name, config, datetime.fromisoformat(state.date or ""))
     start = objective.start and (objective.start.folder or objective.start.path)
     inputs = [objective.folder, *_paths_among(start), *filter(Path.is_file, _paths_among(data, valid))]
+    for second in objective.second_models:
+        inputs += [second.folder, *_paths_among(second.adapter and second.adapter.folder)]
     if ranks.is_first:
         folder.check(inputs)
     train, validation = objective.open_corpora(data, valid)
@@ -156,6 +159,7 @@ def _prepare(
                 checkpoint.require_same(run.identity)
         elif config.resume:
             progress.say(f"{folder.path} has no checkpoint yet; starting from the beginning")
+    objective.before_training([train, *filter(None, [validation])], ranks, progress)
     run.restore(checkpoint)
     if config.max_minutes and not run.state.fitted_steps and not run.state.step:
         run.fit_to_time(60 * config.max_minutes - (time.perf_counter() - began))

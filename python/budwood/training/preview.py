@@ -1,12 +1,9 @@
 """A dry run: what the model would read, shown without loading its weights."""
 
-import itertools
 from dataclasses import dataclass
 from typing import Any
 
-from budwood.chat.loss_masks import TokenRow
 from budwood.io.paths import StrPath
-from budwood.models import Tokenizer
 from budwood.terminal import printable
 from budwood.training.config import FinetuneConfig
 from budwood.training.data.corpus import Survey, warn_of
@@ -57,17 +54,8 @@ def preview_data(
     row = next(row for row in map(train.__getitem__, range(len(train))) if row.sequences)
     return DataPreview(
         row.place,
-        _pieces(row.sequences[0], objective.tokenizer),
+        objective.preview(row),
         train.survey,
         validation.survey if validation else None,
         planned_steps(config, len(train)),
     )
-
-
-def _pieces(row: TokenRow, tokenizer: Tokenizer) -> list[tuple[str, bool]]:
-    targets = set(row.targets)
-    runs = itertools.groupby(enumerate(row.tokens), key=lambda item: item[0] in targets)
-    return [
-        (b"".join(tokenizer.token_bytes(token) for _, token in run).decode(errors="replace"), has_loss)
-        for has_loss, run in runs
-    ]

@@ -28,6 +28,8 @@ _FINGERPRINTED = {
     "tokens": "tokens (the chat template, or how rows are rendered, has changed)",
     "model": "model",
     "adapter": "--adapter",
+    "teacher": "--teacher",
+    "reference": "--reference",
     "targets": "target modules",
 }
 
@@ -83,6 +85,7 @@ class Checkpoint:
             self.identity: dict[str, Any] = dict(parse_json(metadata["identity"], "its identity"))
         except (KeyError, TypeError, ValueError):
             raise FormatError(f"{path} is damaged: its header is incomplete; {_AGAIN}") from None
+        self.identity.setdefault("objective", "sft")  # once the only one
 
     def require_same(self, identity: Mapping[str, Any]) -> None:
         """Refuse to go on as another run."""

@@ -19,13 +19,14 @@ _MODEL_WEIGHTS = ("model.safetensors*", "model-*.safetensors", "pytorch_model*")
 
 
 class RunFolder:
-    """The result at the top, beside metrics.jsonl, checkpoint.safetensors, loss.png and best/."""
+    """The result at the top, beside the logs, checkpoint.safetensors, loss.png and best/."""
 
     def __init__(self, path: Path, config: FinetuneConfig) -> None:
         self.path = path
         self._config = config
         self.checkpoint = path / "checkpoint.safetensors"
         self.metrics = path / "metrics.jsonl"
+        self.samples = path / "samples.jsonl"
         self.plot = path / "loss.png"
         self.best = path / "best"
 
@@ -118,7 +119,7 @@ class RunFolder:
 
     def _earlier_work(self) -> list[Path]:
         # The checkpoint is last: until it goes, a half-cleared folder still resumes as the earlier run.
-        own = (self.best, self.plot, self.metrics, self.checkpoint)
+        own = (self.best, self.plot, *[self.samples] * self._config.samples, self.metrics, self.checkpoint)
         return self._results() + [
             path for path in own if path.is_dir() or (path.exists() and path.stat().st_size)
         ]

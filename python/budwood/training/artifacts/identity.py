@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from budwood.io.checkpoint import open_checkpoint
+from budwood.models.adapters import adapter_digest
 from budwood.models.config import read_config
 from budwood.models.tokenizer import Tokenizer
 from budwood.training.data.corpus import Corpus
@@ -13,7 +14,7 @@ from budwood.training.objectives import Objective
 
 # The settings that need no normalising.
 _DECISIVE = (
-    *("full", "weights", "dropout", "chat_template", "batch_size", "accumulate"),
+    *("objective", "full", "weights", "dropout", "chat_template", "batch_size", "accumulate"),
     *("schedule", "warmup", "weight_decay", "clip", "shuffle", "seed", "eval_rows"),
     *("system", "prompt_template", "chat_template_kwargs", "valid_fraction"),
 )
@@ -39,6 +40,11 @@ def run_identity(
             "model": _model_fingerprint(objective.folder, objective.tokenizer),
         }
         | objective.identity
+        | {
+            second.role: _model_fingerprint(second.folder, second.tokenizer)
+            + (adapter_digest(second.adapter) if second.adapter else "")
+            for second in objective.second_models
+        }
     )
 
 

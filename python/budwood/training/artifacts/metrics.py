@@ -1,4 +1,4 @@
-"""metrics.jsonl: a line for each step, written as the step ends."""
+"""metrics.jsonl and samples.jsonl: lines of JSON that are written as their step ends."""
 
 import json
 from pathlib import Path

@@ -61,13 +61,16 @@ def sequence_id(row: int, sequence: int) -> int:
     return sequence << 20 | row
 
 
-def micro_batches(sequences: Mapping[int, TokenRow], most: int, share_prefixes: bool) -> Iterator[MicroBatch]:
-    """The sequences in groups of at most so many. The gradient is the same however they are grouped."""
+def micro_batches(
+    sequences: Mapping[int, TokenRow], most: int, share_prefixes: bool, budget: int | None = None
+) -> Iterator[MicroBatch]:
+    """Groups of at most so many sequences, and about `budget` computed tokens. The gradient is the same."""
+    budget = budget or MICRO_BATCH_TOKENS
     group: dict[int, TokenRow] = {}
     computed = 0
     for id, row in sequences.items():
         shared = shareable(row, next(iter(group.values()))) if group and share_prefixes else 0
-        if group and (len(group) == most or computed + len(row.tokens) - shared > MICRO_BATCH_TOKENS):
+        if group and (len(group) == most or computed + len(row.tokens) - shared > budget):
             yield collate(group, share_prefixes)
             group, computed, shared = {}, 0, 0
         group[id] = row

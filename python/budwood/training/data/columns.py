@@ -14,7 +14,16 @@ from budwood.io.text import parse_json
 
 E = TypeVar("E")
 
-NAMEABLE = ("text", "prompt", "completion", "messages", "system")  # each has a --PART-column
+# Each has a --PART-column.
+NAMEABLE = (
+    "text",
+    "prompt",
+    "completion",
+    "messages",
+    "system",
+    "chosen",
+    "rejected",
+)
 _JSON_NAMES = {bool: "true or false", int: "a number", float: "a number", list: "a list", dict: "an object"}
 
 

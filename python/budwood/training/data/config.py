@@ -21,7 +21,7 @@ class DataConfig:
     Attributes:
         format: The file's format; by default, told from its name and first lines.
         sample_by: What makes one row of a plain text file.
-        text_column: The column of plain text, if it is not `text`. The other four are alike.
+        text_column: The column of plain text, if it is not `text`. The others are alike.
         system, prompt_template, chat_template_kwargs: Those of `PromptFormat`, over what the model keeps.
         max_length: The most tokens of a row; by default 2,048, or the model's context if that is less.
         chat_template: Whether to use the model's, if it has one. Without, a completion follows its prompt.
@@ -34,6 +34,8 @@ class DataConfig:
     completion_column: str | None = None
     messages_column: str | None = None
     system_column: str | None = None
+    chosen_column: str | None = None
+    rejected_column: str | None = None
     system: str | None = None
     prompt_template: str | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None

@@ -51,6 +51,7 @@ class Survey:
     targets: int
     longest: int
     max_length: int
+    empty_rows: str = "empty"  # what is said of those
 
     @property
     def skipped(self) -> int:
@@ -60,7 +61,7 @@ class Survey:
     def __str__(self) -> str:
         sample = f"; of a sample of {self.surveyed:,}" if self.surveyed < self.rows else ""
         reasons = [f"{self.too_long:,} with no reply within that limit"] * bool(self.too_long)
-        reasons += [f"{self.empty:,} empty"] * bool(self.empty)
+        reasons += [f"{self.empty:,} {self.empty_rows}"] * bool(self.empty)
         return (
             f"{self.rows:,} row{'s' * (self.rows != 1)}{sample}: "
             f"{self.cut:,} cut to {self.max_length:,} tokens, "
@@ -76,7 +77,9 @@ class Corpus(Generic[E]):
         fingerprint: A hash of the surveyed rows' tokens and targets.
     """
 
-    def __init__(self, source: Source[E], encode: Callable[[E], Encoding], max_length: int) -> None:
+    def __init__(
+        self, source: Source[E], encode: Callable[[E], Encoding], max_length: int, empty_rows: str = "empty"
+    ) -> None:
         self.source = source
         self._encode = encode
         for index in source.shapes:
@@ -84,7 +87,7 @@ class Corpus(Generic[E]):
         self._omitted = Counter[str]()
         self._digest = hashlib.sha256()
         self._kept = np.ones(len(source), bool)
-        self.survey = self._survey(max_length)
+        self.survey = self._survey(max_length, empty_rows)
         self.fingerprint = self._digest.hexdigest()
         self._indices = np.flatnonzero(self._kept) if self.survey.skipped else range(len(source))
         if not len(self._indices):
@@ -120,7 +123,7 @@ class Corpus(Generic[E]):
         except BudwoodError as error:
             raise type(error)(f"{self.source.place(index)}: {error}") from None
 
-    def _survey(self, max_length: int) -> Survey:
+    def _survey(self, max_length: int, empty_rows: str) -> Survey:
         rows = len(self.source)
         stride = min(rows, math.ceil(max(rows / SURVEY_ROWS, self.source.characters / SURVEY_CHARACTERS)))
         counts = Counter(dict.fromkeys(("surveyed", "cut", "too_long", "empty", "tokens", "targets"), 0))
@@ -141,7 +144,7 @@ class Corpus(Generic[E]):
                     longest = max(longest, len(sequence.tokens))
             if counts["tokens"]:  # otherwise go on, to be sure that no row is left
                 break
-        return Survey(rows=rows, longest=longest, max_length=max_length, **counts)
+        return Survey(rows=rows, longest=longest, max_length=max_length, empty_rows=empty_rows, **counts)
 
 
 def warn_of(*corpora: Corpus[E] | None) -> None:

@@ -54,24 +54,28 @@ def conversation(cells: Cells, context: list[Message], rest: list[Message]) -> E
     """A row's conversation, with its system prompt and tools. No turn of `context` carries loss."""
     if not any(message["role"] == "assistant" for message in rest):
         raise FormatError("the conversation has no assistant turn, so there is nothing to learn from it")
-    system = cells.text("system", optional=True)
-    if system and not any(message["role"] == "system" for message in context + rest):
-        context = [{"role": "system", "content": system}, *context]
-    whole = context + rest
+    example = in_context(cells, context + rest)
+    whole = example.messages
     weights = [message.pop("weight", 1) if message.pop("train", True) else 0 for message in whole]
     if not all(weight in (0, 1) for weight in weights):
         raise FormatError("the weight of a message must be 0 (no loss) or 1")
     replies = tuple(
         index
-        for index, message in enumerate(rest, len(context))
+        for index, message in enumerate(rest, len(whole) - len(rest))
         if message["role"] == "assistant"
         and weights[index]
         and (message["content"].strip() or message.get("tool_calls"))
     )
+    return example._replace(messages=whole[: replies[-1] + 1] if replies else whole, replies=replies)
+
+
+def in_context(cells: Cells, said: list[Message]) -> Example:
+    """Messages with a row's system prompt, tools and template variables. None of them carries loss."""
+    system = cells.text("system", optional=True)
+    if system and not any(message["role"] == "system" for message in said):
+        said = [{"role": "system", "content": system}, *said]
     tools = cells.items("tools") if cells.get("tools") else None
-    return Example(
-        "", tuple(whole[: replies[-1] + 1] if replies else whole), replies, tools, _variables(cells)
-    )
+    return Example("", tuple(said), (), tools, _variables(cells))
 
 
 def _variables(cells: Cells) -> dict[str, Any] | None:
@@ -89,13 +93,22 @@ def _variables(cells: Cells) -> dict[str, Any] | None:
 
 def turns(cells: Cells, part: str, role: str) -> list[Message]:
     """A part that is a list of messages, or the text of one."""
+    return _as_messages(cells, part) or [{"role": role, "content": cells.text(part)}]
+
+
+def is_conversation(cells: Cells, part: str) -> bool:
+    """Whether a part is a list of messages, rather than text."""
+    return bool(_as_messages(cells, part))
+
+
+def _as_messages(cells: Cells, part: str) -> list[Message] | None:
     value = cells.get(part)
     if isinstance(value, list) and value and isinstance(value[0], dict):
         return messages(cells, part)
     if isinstance(value, str) and _MESSAGE_LIST.match(value):
         with suppress(FormatError):  # otherwise it is JSON for the model to read or write
             return messages(cells, part)
-    return [{"role": role, "content": cells.text(part)}]
+    return None
 
 
 def messages(cells: Cells, part: str) -> list[Message]:
@@ -114,9 +127,13 @@ def _standard_keys(message: dict[Any, Any]) -> Message:
     return dict(sorted(fields.items()))
 
 
+def alpaca_request(cells: Cells) -> str:
+    """The instruction, and after it the input."""
+    return "\n\n".join(filter(None, (cells.text("instruction"), cells.text("input", optional=True))))
+
+
 def _alpaca(cells: Cells) -> list[Message]:
-    request = "\n\n".join(filter(None, (cells.text("instruction"), cells.text("input", optional=True))))
-    found = []
+    request, found = alpaca_request(cells), []
     for pair in (*(cells.items("history") if cells.get("history") else ()), [request, cells.text("output")]):
         if not (isinstance(pair, list) and len(pair) == 2 and all(isinstance(text, str) for text in pair)):
             raise FormatError("`history` must be a list of [request, reply] pairs")

@@ -1,7 +1,7 @@
 """Which rows make each step, and which rank takes each."""
 
 import threading
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Generic
 
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from budwood.chat.loss_masks import TokenRow
 from budwood.data import DataLoader, Subset
 from budwood.mpi import Ranks
+from budwood.training.data.batching import sequence_id
 from budwood.training.data.columns import E
 from budwood.training.data.corpus import Corpus, EncodedRow
 from budwood.training.data.sharding import shard_rows
@@ -25,6 +26,16 @@ class Shard(Generic[E]):
     rows: dict[int, EncodedRow[E]]  # by their number in the step
     skipped: int  # more were this rank's, and proved empty
     batch_size: int  # the most rows of a micro-batch
+    whole_step: Sequence[EncodedRow[E]] = ()  # every rank's rows
+
+    @property
+    def sequences(self) -> dict[int, TokenRow]:
+        """The rows' sequences, by their ids."""
+        return {
+            sequence_id(number, index): sequence
+            for number, row in self.rows.items()
+            for index, sequence in enumerate(row.sequences)
+        }
 
 
 class Steps(Generic[E]):
@@ -71,7 +82,7 @@ class Steps(Generic[E]):
         ]
         mine = shard_rows(longest, self._ranks.size, self._share_prefixes)[self._ranks.rank]
         usable = {number: rows[number] for number in mine if rows[number].sequences}
-        return Shard(usable, len(mine) - len(usable), self._batch_size)
+        return Shard(usable, len(mine) - len(usable), self._batch_size, rows)
 
     def prefetch(self, indices: range, workers: int) -> Generator[Shard[E], None, None]:
         """Those steps, read and tokenised ahead of their use. Close it to stop the workers."""

@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, NoReturn
 
-from budwood.errors import StateError, WriteError, explain_memory
+from budwood.errors import RewardError, StateError, WriteError, explain_memory
 from budwood.mpi import Ranks
 from budwood.progress import ProgressDisplay
 from budwood.training.artifacts.card import write_card
@@ -19,7 +19,7 @@ from budwood.training.data.corpus import Corpus
 from budwood.training.data.steps import Steps
 from budwood.training.loop.schedule import learning_rate, planned_steps
 from budwood.training.loop.signals import StopRequests
-from budwood.training.loop.totals import measure
+from budwood.training.loop.totals import Totals, measure
 from budwood.training.loop.trainer import Trainer
 from budwood.training.objectives import Objective
 
@@ -65,6 +65,7 @@ class Run:
         self.skipped = 0  # rows found empty only when their turn came
         self._saved_step: int | None = None
         self._metrics: MetricsLog | None = None
+        self._samples: MetricsLog | None = None
 
     @property
     def records(self) -> list[Record]:
@@ -125,6 +126,8 @@ class Run:
         try:
             if self.ranks.is_first:
                 self._metrics = MetricsLog(self.folder.metrics, self.state.step)
+                if self.config.samples:
+                    self._samples = MetricsLog(self.folder.samples, self.state.step)
             if self.state.fitted_steps and self._saved_step is None:
                 self._save()  # or a run that is killed early would choose its steps anew
             with explain_memory("training", _LESS_MEMORY):
@@ -134,6 +137,13 @@ class Run:
                 self.folder.publish_result(self._write_weights)
         except WriteError as error:
             raise WriteError(f"{error}. {self._what_is_left()}; go on with --resume") from error
+        except RewardError as error:
+            if not self.state.step:
+                raise
+            self._save()  # the step that failed has changed nothing
+            self.ranks.barrier()
+            advice = f"{self._what_is_left()}; mend the reward, and go on with --resume"
+            raise RewardError(f"{error}. {advice}") from error.__cause__
         return signal
 
     def _loop(self, last: int) -> int:
@@ -168,10 +178,15 @@ class Run:
                 seconds += time.perf_counter() - started
 
                 loss = totals.loss / totals.count if totals.count else None
+                if self._samples:
+                    for sample in totals.samples:
+                        self._samples.append({"step": state.step} | sample)
                 if self._metrics:
                     record = {"step": state.step, "loss": loss, "tokens": totals.tokens, "seconds": seconds}
                     record |= {"lr": lr, "grad_norm": norm, "epoch": self._epochs_done()}
-                    self._metrics.append(record | totals.means())
+                    self._metrics.append(
+                        record | {k: v for k, v in totals.means().items() if k not in record}
+                    )
                 self.progress("step", state.step, self.total, tokens=totals.tokens, loss=loss)
                 if signal := self._validate_if_due():
                     return signal
@@ -195,7 +210,7 @@ class Run:
         )
         if not totals.signal and totals.count and math.isfinite(totals.loss):
             self.state.initial_loss = totals.loss / totals.count
-            self.progress.say(f"step 0: validation loss {self.state.initial_loss:.4f}")
+            self._report_validation(totals)
         return totals.signal
 
     def _validate_if_due(self) -> int:
@@ -211,13 +226,20 @@ class Run:
             self._diverge("validation loss", state.step)
         if self._metrics:
             self._metrics.amend({"valid_loss": loss} | {f"valid_{k}": v for k, v in totals.means().items()})
-        self.progress.say(f"step {state.step}: validation loss {loss:.4f}")
+        self._report_validation(totals)
         state.validated_step, state.valid_loss = state.step, loss
         if state.best_loss is None or loss < state.best_loss:
             state.best_step, state.best_loss = state.step, loss
             if config.keep_best and self.ranks.is_first:
                 self.folder.publish_best(self._write_weights)
         return 0
+
+    def _report_validation(self, totals: Totals) -> None:
+        name, means = self.objective.headline, totals.means()
+        headline = f", {name.replace('_', ' ')} {means[name]:.3f}" if name and name in means else ""
+        self.progress.say(
+            f"step {self.state.step}: validation loss {totals.loss / totals.count:.4f}{headline}"
+        )
 
     def _write_weights(self, folder: Path) -> None:
         facts: dict[str, object] = {

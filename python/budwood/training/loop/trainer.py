@@ -55,6 +55,9 @@ class Trainer:
         """Turn the ranks' sums into the mean loss's clipped gradient; returns its unclipped norm."""
         if self._ranks.size > 1:
             self._sum_gradients()
+        for value in self._parameters:
+            if value.grad is None:  # AdamW would leave it out, and its step count would fall behind the run's
+                value.grad = from_numpy(np.zeros(value.shape, np.float32))
         norm = _core.grad_norm(self._parameters) / count
         clipping = min(1.0, self._config.clip / (norm + 1e-6)) if self._config.clip else 1.0
         if math.isfinite(norm):

@@ -3,11 +3,20 @@
 To add one, subclass `Objective` in a file of its own, and list it here.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from budwood.training.objectives.base import Loss, Objective
+from budwood.training.objectives.distill import distillation
+from budwood.training.objectives.dpo import PreferenceOptimization
+from budwood.training.objectives.grpo import GroupRelativePolicyOptimization
 from budwood.training.objectives.sft import SupervisedTuning
 
-OBJECTIVES: dict[str, type[Objective[Any]]] = {"sft": SupervisedTuning}
+OBJECTIVES: dict[str, Callable[..., Objective[Any]]] = {
+    "sft": SupervisedTuning,
+    "dpo": PreferenceOptimization,
+    "grpo": GroupRelativePolicyOptimization,
+    "distill": distillation,
+}
 
 __all__ = ["OBJECTIVES", "Loss", "Objective"]

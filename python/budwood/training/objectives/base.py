@@ -1,6 +1,7 @@
 """The contract between an objective and the training loop."""
 
 import dataclasses
+import itertools
 import os
 import sys
 from abc import ABC, abstractmethod
@@ -8,10 +9,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeAlias
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeAlias
 
 from budwood import _core
-from budwood.chat.loss_masks import Encoding
+from budwood.chat.loss_masks import Encoding, TokenRow
 from budwood.errors import InvalidArgumentError
 from budwood.generation import BatchScheduler, GenerateConfig, SchedulerLimits
 from budwood.generation.engine.runner import BoundAdapter
@@ -26,18 +27,34 @@ from budwood.models.adapters import adapter_tokenizer, bind_adapter, load_for_mo
 from budwood.models.architectures import build
 from budwood.models.config import read_config
 from budwood.models.loading.weights import WeightFormat
+from budwood.mpi import Ranks
+from budwood.progress import ProgressDisplay
 from budwood.tensors import Tensor
-from budwood.training.adapters import add_adapter, choose_layers, continue_adapter, save_adapter
+from budwood.training.adapters import (
+    add_adapter,
+    choose_layers,
+    continue_adapter,
+    save_adapter,
+    share_weights,
+)
 from budwood.training.config import FinetuneConfig
 from budwood.training.data.columns import E, RowParser
 from budwood.training.data.corpus import Corpus, EncodedRow
 from budwood.training.data.sources import Data, Source, open_files, open_source
 from budwood.training.data.steps import Shard
 from budwood.training.labels import LABELS_FILE
+from budwood.training.objectives.policy import SecondModel
 
 Metrics: TypeAlias = Mapping[str, tuple[float, float]]  # each is a sum, and the count that makes it a mean
 
 DEFAULT_MAX_LENGTH = 2048
+
+
+class Series(NamedTuple):
+    """Values that are gathered over a step and its ranks, and the statistic that is reported of them."""
+
+    statistic: Literal["mean", "min", "max", "std"]
+    values: Sequence[float]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +65,8 @@ class Loss:
     count: int
     tokens: int  # all that it read, for the speed
     metrics: Metrics = dataclasses.field(default_factory=dict)
+    series: Mapping[str, Series] = dataclasses.field(default_factory=dict)
+    samples: Sequence[dict[str, Any]] = ()  # for samples.jsonl
 
 
 class Prediction(NamedTuple):
@@ -68,10 +87,15 @@ class Objective(ABC, Generic[E]):
         labels: Every answer, if they are few.
         start: The adapter that is measured, or trained further.
         adapter: Its frozen form, once it is to be measured.
+        second_models: A teacher or a reference that it reads too.
+        empty_rows: What is said of the rows that have no sequence though they fit the length limit.
+        headline: The metric that is shown beside the validation loss, and plotted.
     """
 
     parser: RowParser[E]
     model: CausalLM
+    empty_rows: ClassVar[str] = "empty"
+    headline: ClassVar[str | None] = None
 
     def __init__(self, model: StrPath, config: FinetuneConfig, now: datetime | None = None) -> None:
         """`now` is the time that a chat template prints."""
@@ -91,6 +115,7 @@ class Objective(ABC, Generic[E]):
         self.adapter: _core.Adapter | None = None
         self.bound: dict[str | None, BoundAdapter] = {}
         self.identity: dict[str, Any] = {}
+        self.second_models: list[SecondModel] = []
         kept = tokenizer.folder / LABELS_FILE
         self.labels = read_text(kept).splitlines() if kept.is_file() else None
         outline = build(read_config(folder / "config.json"), folder)
@@ -115,6 +140,19 @@ class Objective(ABC, Generic[E]):
         Random numbers must follow from the seed and `step`, which is 0 in evaluation. The caller may leave
         off after any loss, so collectives belong before the first.
         """
+
+    def preview(self, row: EncodedRow[E]) -> list[tuple[str, bool]]:
+        """What a dry run shows of a row."""
+        return self.pieces(row.sequences[0])
+
+    def pieces(self, sequence: TokenRow) -> list[tuple[str, bool]]:
+        """A sequence as runs of text, each with whether it carries loss."""
+        targets, spell = set(sequence.targets), self.tokenizer.token_bytes
+        runs = itertools.groupby(enumerate(sequence.tokens), key=lambda item: item[0] in targets)
+        return [
+            (b"".join(spell(token) for _, token in run).decode(errors="replace"), has_loss)
+            for has_loss, run in runs
+        ]
 
     def predict(self, rows: Sequence[EncodedRow[E]], config: GenerateConfig) -> list[Prediction]:
         """The model's answers to some rows."""
@@ -144,6 +182,16 @@ class Objective(ABC, Generic[E]):
         elif not self.config.full:
             self.identity |= add_adapter(self.model, self.config)
 
+    def starting_model(self) -> CausalLM:
+        """Before `make_trainable`: a model that stays as training finds it, on the same frozen weights."""
+        twin = share_weights(self.model)
+        if self.start:
+            continue_adapter(twin, self.config, self.start)
+        return twin.eval()
+
+    def before_training(self, corpora: Sequence[Corpus[E]], ranks: Ranks, progress: ProgressDisplay) -> None:
+        """Take what is needed of the weights before a checkpoint or a step changes them."""
+
     def save(self, folder: Path, facts: Mapping[str, object]) -> None:
         """Write the adapter or the model into an empty folder, with the facts of its training."""
         if self.config.full:
@@ -157,11 +205,7 @@ class Objective(ABC, Generic[E]):
 
     def open(self, data: Data, *splits: Split, max_rows: int | None = None) -> Corpus[E]:
         """Check and survey rows, a file, or a folder's file for the first of `splits` that it has."""
-        return Corpus(
-            open_source(data, self.config, *splits, parser=self.parser).thinned(max_rows),
-            self.encode,
-            self.max_length,
-        )
+        return self._corpus(open_source(data, self.config, *splits, parser=self.parser).thinned(max_rows))
 
     def open_corpora(self, data: Data, valid: Data | None) -> tuple[Corpus[E], Corpus[E] | None]:
         """The training rows, and the validation rows that are named or lie beside them in a folder."""
@@ -174,8 +218,10 @@ class Objective(ABC, Generic[E]):
         elif not held and isinstance(data, str | os.PathLike) and (files := find_split(data, "valid")):
             held = open_files(files, self.config, self.parser)
         self.prepare(source)
-        train = Corpus(source, self.encode, self.max_length)
-        return train, Corpus(held, self.encode, self.max_length) if held else None
+        return self._corpus(source), self._corpus(held) if held else None
+
+    def _corpus(self, source: Source[E]) -> Corpus[E]:
+        return Corpus(source, self.encode, self.max_length, self.empty_rows)
 
     def prepare(self, train: Source[E]) -> None:
         """Learn what must be known of the training rows before any is encoded."""

@@ -12,7 +12,7 @@ from budwood.io.atomic import write_text
 from budwood.io.paths import StrPath
 from budwood.tensors.random import keyed
 from budwood.training.config import FinetuneConfig
-from budwood.training.data.batching import micro_batches, sequence_id
+from budwood.training.data.batching import micro_batches
 from budwood.training.data.corpus import EncodedRow
 from budwood.training.data.layouts import ExampleParser
 from budwood.training.data.sources import Source
@@ -61,12 +61,7 @@ class SupervisedTuning(Objective[Example]):
 
     def losses(self, shard: Shard[Example], step: int) -> Iterator[Loss]:
         """The summed cross-entropy of each micro-batch."""
-        sequences = {
-            sequence_id(number, index): sequence
-            for number, row in shard.rows.items()
-            for index, sequence in enumerate(row.sequences)
-        }
-        for part in micro_batches(sequences, shard.batch_size, self.share_prefixes):
+        for part in micro_batches(shard.sequences, shard.batch_size, self.share_prefixes):
             targets = part.targets
             with keyed(self.config.seed, step, row_keys=part.row_keys):
                 total = self.model.loss(part.batch(self.adapter), targets)
