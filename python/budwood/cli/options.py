@@ -36,6 +36,12 @@ class Compute:
         Literal["auto", "f32", "int8", "int4"],
         Option(help="How to hold the weights; auto keeps them as stored."),
     ] = "auto"
+    compute: Annotated[
+        Literal["precise", "fast"],
+        Option(
+            help="fast multiplies int8 and int4 weights by 8-bit activations, a little less exactly."
+        ),
+    ] = "precise"
     threads: Annotated[
         int | None, Option(min=1, help="Most threads to use.  [default: every usable CPU]")
     ] = None

@@ -88,7 +88,7 @@ class Encoder:
         base, self.default_adapter = find_model_and_adapter(model)
         folder = find_model(base)
         with thread_limit(self.threads):
-            self._body = load_body(folder, weights)
+            self._body = load_body(folder, weights, compute=compute)
         self._tokenizer = Tokenizer(folder)
         self._pipelines: dict[str | None, Pipeline] = {None: self._bind(self.default_adapter)}
         if dimensions is not None:

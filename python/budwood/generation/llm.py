@@ -24,6 +24,7 @@ from budwood.io.hub import find_model_and_adapter
 from budwood.models import CausalLM, load_model_and_tokenizer, load_tokenizer
 from budwood.models.loading.weights import WeightFormat
 from budwood.models.tokenizer import Messages, Tokenizer
+from budwood.nn.parameter import Compute
 from budwood.tensors.threads import thread_limit
 
 _Path: TypeAlias = str | os.PathLike[str]
@@ -37,6 +38,7 @@ class LLM:
     Args:
         model: A Hugging Face model's name, or its folder. An adapter's runs on the base that it names.
         weights: How to hold the weights; "auto" keeps them as stored.
+        compute: "fast" lets quantised weights meet 8-bit activations, which costs a little accuracy.
         adapters: PEFT folders to load, by the names that requests will use.
         draft: To speculate with: "lookup", or a smaller model with the same tokenizer (a name, a folder, an
             `LLM` or an `AutoregressiveModel`).
@@ -56,6 +58,7 @@ class LLM:
         model: _Path,
         *,
         weights: WeightFormat = "auto",
+        compute: Compute = "precise",
         kv: Literal["f16", "f32"] = "f16",
         adapters: Mapping[str, _Path] | None = None,
         draft: "_Path | LLM | AutoregressiveModel | None" = None,
@@ -77,8 +80,8 @@ class LLM:
         base, self.default_adapter = find_model_and_adapter(model)
         self._adapters: dict[str | None, BoundAdapter] = {}
         with thread_limit(self._threads):
-            self.model, self._base_tokenizer = load_model_and_tokenizer(base, weights)
-            draft_model = _load_draft(draft, weights, self._base_tokenizer)
+            self.model, self._base_tokenizer = load_model_and_tokenizer(base, weights, compute=compute)
+            draft_model = _load_draft(draft, weights, compute, self._base_tokenizer)
         if self.default_adapter:
             self._adapters[None] = self._bind(self.default_adapter)
         self.tokenizer = (
@@ -278,7 +281,10 @@ def _prompt_list(prompts: Any) -> list[Any]:
 
 
 def _load_draft(
-    draft: "_Path | LLM | AutoregressiveModel | None", weights: WeightFormat, tokenizer: Tokenizer
+    draft: "_Path | LLM | AutoregressiveModel | None",
+    weights: WeightFormat,
+    compute: Compute,
+    tokenizer: Tokenizer,
 ) -> AutoregressiveModel | Literal["lookup"] | None:
     if draft == "lookup":
         return "lookup"
@@ -288,7 +294,7 @@ def _load_draft(
         model, theirs = draft, load_tokenizer(draft.folder)
     elif isinstance(draft, str | os.PathLike):
         try:
-            model, theirs = load_model_and_tokenizer(draft, weights)
+            model, theirs = load_model_and_tokenizer(draft, weights, compute=compute)
         except (DownloadError, NotFoundError) as error:
             raise type(error)(f'the draft is neither "lookup" nor a model that loads: {error}') from error
     else:

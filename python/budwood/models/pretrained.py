@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from typing import get_args
 
+from budwood._core import PackedWeight
+from budwood.checks import refusal
 from budwood.errors import InvalidArgumentError, NotFoundError, UnsupportedError, explain_memory
 from budwood.io.checkpoint import Checkpoint, open_checkpoint
 from budwood.io.hub import find_model, find_model_and_adapter
@@ -15,10 +17,15 @@ from budwood.models.loading.pooled import body_tensors
 from budwood.models.loading.weights import WeightFormat, load_weights
 from budwood.models.replacing import M
 from budwood.models.tokenizer import Tokenizer
+from budwood.nn.parameter import Compute
 
 
 def load_model(
-    name_or_folder: str | os.PathLike[str], weights: WeightFormat = "auto", trainable: bool = False
+    name_or_folder: str | os.PathLike[str],
+    weights: WeightFormat = "auto",
+    trainable: bool = False,
+    *,
+    compute: Compute = "precise",
 ) -> CausalLM:
     """Load a model from the Hugging Face hub or a folder, in evaluation mode.
 
@@ -26,24 +33,32 @@ def load_model(
         name_or_folder: Such as "HuggingFaceTB/SmolLM2-135M-Instruct".
         weights: "auto" keeps them as stored; "int8" and "int4" quantise them as they are read.
         trainable: Make every weight an f32 parameter, for full fine-tuning. Otherwise all are frozen.
+        compute: "fast" lets quantised weights meet 8-bit activations, which costs a little accuracy.
     """
-    _check_options(weights, trainable)
-    return _load(find_model(name_or_folder), weights, trainable)
+    _check_options(weights, trainable, compute)
+    return _with_compute(_load(find_model(name_or_folder), weights, trainable), compute)
 
 
 def load_model_and_tokenizer(
-    name_or_folder: str | os.PathLike[str], weights: WeightFormat = "auto", trainable: bool = False
+    name_or_folder: str | os.PathLike[str],
+    weights: WeightFormat = "auto",
+    trainable: bool = False,
+    *,
+    compute: Compute = "precise",
 ) -> tuple[CausalLM, Tokenizer]:
     """`load_model` and `load_tokenizer`, from the same revision."""
-    _check_options(weights, trainable)
+    _check_options(weights, trainable, compute)
     folder = find_model(name_or_folder)
-    return _load(folder, weights, trainable), Tokenizer(folder)
+    return _with_compute(_load(folder, weights, trainable), compute), Tokenizer(folder)
 
 
-def load_body(folder: Path, weights: WeightFormat = "auto", trainable: bool = False) -> PreTrainedModel:
+def load_body(
+    folder: Path, weights: WeightFormat = "auto", trainable: bool = False, *, compute: Compute = "precise"
+) -> PreTrainedModel:
     """An encoder or a decoder, without whatever head its checkpoint has."""
-    _check_options(weights, trainable)
-    return _filled(outline_body(folder), body_tensors(open_checkpoint(folder)), weights, trainable)
+    _check_options(weights, trainable, compute)
+    body = _filled(outline_body(folder), body_tensors(open_checkpoint(folder)), weights, trainable)
+    return _with_compute(body, compute)
 
 
 def reads_whole_texts(name_or_folder: str | os.PathLike[str]) -> bool:
@@ -69,7 +84,25 @@ def outline_body(folder: Path) -> PreTrainedModel:
     return body
 
 
-def _check_options(weights: str, trainable: bool) -> None:
+def _with_compute(model: M, compute: Compute) -> M:
+    """Give a newly loaded model's frozen weights this precision of products. Tied weights stay tied."""
+    if compute == "precise":
+        return model
+    places = [
+        (module, name, value)
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if isinstance(value, PackedWeight)
+    ]
+    changed = {id(weight): weight.with_compute(compute) for _, _, weight in places}
+    for module, name, weight in places:
+        setattr(module, name, changed[id(weight)])
+    return model
+
+
+def _check_options(weights: str, trainable: bool, compute: str) -> None:
+    if compute not in get_args(Compute):
+        raise refusal("compute", '"precise" or "fast"', compute)
     if weights not in get_args(WeightFormat):
         raise InvalidArgumentError(
             f"weights must be one of {', '.join(get_args(WeightFormat))}, not {weights!r}"

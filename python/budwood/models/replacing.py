@@ -89,5 +89,5 @@ def _like(values: Array, old: Weight, name: str, slot: Slot) -> Weight:
     tensor = _core.from_buffer(np.array(values, np.float32, order="C"), _core.DType.float32)
     if isinstance(old, _core.PackedWeight):
         format: Any = "f32" if old.format in ("bf16", "f16") else old.format
-        return _core.PackedWeight(tensor, format)
+        return _core.PackedWeight(tensor, format).with_compute(old.compute)
     return nn.Parameter(tensor, requires_grad=False)

@@ -67,7 +67,7 @@ class MatrixLayer(Module):
             raise StateError("this layer has no LoRA to merge")
         merged = self.lora.merged(self.weight)
         if isinstance(self.weight, PackedWeight):
-            self.weight = pack(merged, self.weight.format)
+            self.weight = pack(merged, self.weight.format, self.weight.compute)
         else:
             self.weight = Parameter(merged.to(self.weight.dtype), requires_grad=False)
         self.lora = None

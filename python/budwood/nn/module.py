@@ -240,7 +240,7 @@ class Module:
             if not isinstance(own[name], PackedWeight):
                 _core.assign(own[name].detach(), value)
             elif id(own[name]) not in repacked:
-                repacked[id(own[name])] = pack(value, own[name].format)
+                repacked[id(own[name])] = pack(value, own[name].format, own[name].compute)
         for name, old in own.items():
             if id(old) in repacked:  # under every name, so that tied weights stay tied
                 path, _, attribute = name.rpartition(".")

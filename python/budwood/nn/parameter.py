@@ -9,6 +9,7 @@ from budwood.errors import DTypeError, InvalidArgumentError
 from budwood.tensors import Tensor
 
 PackedFormat: TypeAlias = Literal["f32", "bf16", "f16", "int8", "int4"]
+Compute: TypeAlias = Literal["precise", "fast"]
 
 
 class Parameter(Tensor):
@@ -32,12 +33,13 @@ def dense(weight: Tensor | PackedWeight) -> Tensor:
     return weight.unpack() if isinstance(weight, PackedWeight) else weight.detach()
 
 
-def pack(values: Tensor, format: Any) -> PackedWeight:
+def pack(values: Tensor, format: Any, compute: Compute = "precise") -> PackedWeight:
     """A frozen copy of a matrix in the kernels' layout."""
     if format not in get_args(PackedFormat):
         raise InvalidArgumentError(f"the format must be one of {get_args(PackedFormat)}, not {format!r}")
-    return PackedWeight(values, format)
+    packed = PackedWeight(values, format)
+    return packed if compute == "precise" else packed.with_compute(compute)
 
 
 # The packed layout belongs to one instruction set, so copies and pickles go by way of the values.
-copyreg.pickle(PackedWeight, lambda weight: (pack, (weight.unpack(), weight.format)))
+copyreg.pickle(PackedWeight, lambda weight: (pack, (weight.unpack(), weight.format, weight.compute)))

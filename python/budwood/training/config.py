@@ -65,6 +65,7 @@ class FinetuneConfig(DataConfig):
     adapter: str | os.PathLike[str] | None = None
     full: bool = False
     weights: Literal["auto", "f32", "int8", "int4"] = "auto"
+    compute: Literal["precise", "fast"] = "precise"
     # The objective's own
     beta: float | None = None  # 0.1 for dpo, 0 for grpo, 1 for distill
     loss_type: Literal["sigmoid", "ipo"] = "sigmoid"

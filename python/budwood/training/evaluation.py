@@ -114,6 +114,7 @@ def evaluate(
     compare_base: bool = False,
     max_rows: int | None = None,
     weights: Literal["auto", "f32", "int8", "int4"] = "auto",
+    compute: Literal["precise", "fast"] = "precise",
     threads: int | None = None,
     progress: bool = True,
     **settings: Any,
@@ -134,7 +135,9 @@ def evaluate(
     generation = {
         name: value for name in _GENERATION_SETTINGS if (value := settings.pop(name, None)) is not None
     }
-    config = FinetuneConfig.from_keywords(None, settings | {"adapter": adapter, "weights": weights})
+    config = FinetuneConfig.from_keywords(
+        None, settings | {"adapter": adapter, "weights": weights, "compute": compute}
+    )
     if config.samples and "max_tokens" in generation:  # it bounds the samples, and asks for no answers
         config = dataclasses.replace(config, max_tokens=generation.pop("max_tokens"))
     if split is not None and split not in get_args(Split):

@@ -38,6 +38,7 @@ def run_batch(
     keep: Sequence[str] = (),
     overwrite: bool = False,
     weights: Literal["auto", "f32", "int8", "int4"] = "auto",
+    compute: Literal["precise", "fast"] = "precise",
     kv: Literal["f16", "f32"] = "f16",
     draft: StrPath | None = None,
     threads: int | None = None,
@@ -85,6 +86,7 @@ def run_batch(
         llm = LLM(
             model,
             weights=weights,
+            compute=compute,
             kv=kv,
             adapters=adapters,
             draft=draft,
@@ -109,6 +111,7 @@ def run_batch(
             files = model_files(llm, adapters)
             protect_inputs(target, files.values())
             chosen = prompting | {"prompt_column": prompt_column, "header": table.header}
+            chosen["compute"] = None if compute == "precise" else compute  # as jobs had it before the option
             given = [item for item in chosen.items() if item[1] is not None]
             digest = job_digest(files, (weights, kv, served.max_length, *given), defaults)
             written = stack.enter_context(open_output(target, overwrite))

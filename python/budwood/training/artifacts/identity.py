@@ -31,6 +31,7 @@ def run_identity(
     return (
         {name: getattr(config, name) for name in _DECISIVE}
         | {
+            "compute": None if config.compute == "precise" else config.compute,  # absent in older checkpoints
             "lr": config.peak_lr,
             "max_length": train.survey.max_length,
             "steps": None if open_ended else total,

@@ -166,7 +166,7 @@ class Objective(ABC, Generic[E]):
 
     def load(self, weights: WeightFormat) -> None:
         """Read the weights."""
-        self.model = load_model(self.folder, weights, trainable=self.config.full)
+        self.model = load_model(self.folder, weights, trainable=self.config.full, compute=self.config.compute)
 
     def apply_start(self) -> None:
         """Have the loaded model run with `start`, frozen."""

@@ -133,7 +133,7 @@ class SecondModel:
 
     def load(self, weights: WeightFormat, length: int) -> Policy:
         """Read the weights, for sequences of up to so many tokens."""
-        model = load_model(self.folder, weights)
+        model = load_model(self.folder, weights, compute=self.config.compute)
         if model.context_length < length:
             raise InvalidArgumentError(
                 f"the {self.role} reads at most {model.context_length:,} tokens; lower --max-length to that"
