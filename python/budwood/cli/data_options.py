@@ -23,6 +23,7 @@ class Rows:
     system_column: Annotated[str | None, Option(help="The column of system prompts.")] = None
     chosen_column: Annotated[str | None, Option(help="The column of preferred replies.")] = None
     rejected_column: Annotated[str | None, Option(help="The column of rejected replies.")] = None
+    label_column: Annotated[str | None, Option(help="The column of labels, or of pairs' scores.")] = None
     max_length: Annotated[
         int | None, Option(help="Most tokens of a row.  [default: 2048, or the model's context if less]")
     ] = None

@@ -38,9 +38,7 @@ class Compute:
     ] = "auto"
     compute: Annotated[
         Literal["precise", "fast"],
-        Option(
-            help="fast multiplies int8 and int4 weights by 8-bit activations, a little less exactly."
-        ),
+        Option(help="fast multiplies int8 and int4 weights by 8-bit activations, a little less exactly."),
     ] = "precise"
     threads: Annotated[
         int | None, Option(min=1, help="Most threads to use.  [default: every usable CPU]")

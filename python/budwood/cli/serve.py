@@ -52,7 +52,7 @@ def command(
     """
     from budwood.encoding import Encoder
     from budwood.generation import LLM
-    from budwood.models.pretrained import reads_whole_texts
+    from budwood.models.pretrained import pooled_task
     from budwood.server.http.listener import bind, serve_on
     from budwood.server.http.settings import HttpSettings
 
@@ -63,7 +63,7 @@ def command(
     with bind(host, port) as listener:
         compute = {field.name: getattr(engine, field.name) for field in fields(options.Compute)}
         served: LLM | Encoder
-        if reads_whole_texts(model):
+        if pooled_task(model):
             served = Encoder(model, adapters=adapters, max_length=capacity.max_length, **compute)
         else:
             served = LLM(

@@ -39,6 +39,13 @@ def passes(texts: Sequence[TextTokens], most_tokens: int = PASS_TOKENS) -> Itera
         yield slice(start, len(texts))
 
 
+def text_settings(body: PreTrainedModel, adapter: Adapter | None, *, classifies: bool) -> TextSettings:
+    """An embedding model's prompts and limit do not concern a classifier that is made of it."""
+    if classifies and not find_head(body).labels:
+        return TextSettings()
+    return TextSettings.read(sentence_folder(body, adapter))
+
+
 @dataclass(frozen=True)
 class Pipeline:
     """Several threads may use it at once. A text's row has the same bits whatever else is in the call."""
@@ -52,15 +59,14 @@ class Pipeline:
         cls, body: PreTrainedModel, tokenizer: Tokenizer, adapter: Adapter | None, max_length: int | None
     ) -> Self:
         """A loaded body under the head that the adapter brings, or else under its own."""
-        model, bound = with_body_of(body, find_head(body, adapter)), None
+        head = find_head(body, adapter)
+        model, bound = with_body_of(body, head), None
         load_head(model, adapter)
         if adapter:
             tokenizer = adapter_tokenizer(adapter, tokenizer)
             if (changes := in_model_paths(model, adapter)).modules:
                 model, bound = bind_adapter(model, changes)
-        settings = TextSettings.read(sentence_folder(body, adapter))
-        if model.pooled_head and model.pooled_head.labels and not find_head(body).labels:
-            settings = TextSettings()  # an embedding's prompts and limit do not concern a classifier
+        settings = text_settings(body, adapter, classifies=bool(head.labels))
         return cls(model, TextTokenizer(tokenizer, settings, body.context_length, max_length), bound)
 
     @property

@@ -5,6 +5,7 @@ from pathlib import Path
 from budwood.io.atomic import copy_file
 
 TEMPLATE_FOLDER = "additional_chat_templates"
+LABELS_FILE = "budwood_labels.txt"
 COMPANIONS = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -17,7 +18,15 @@ COMPANIONS = (
     "chat_template.jinja",
     f"{TEMPLATE_FOLDER}/*.jinja",
     "budwood_prompt.json",
-    "budwood_labels.txt",
+    LABELS_FILE,
+)
+# What makes a folder one of sentence-transformers.
+SENTENCE_FILES = (
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "[0-9]_*/config.json",
+    "[0-9]_Dense/model.safetensors",
 )
 
 

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 from budwood.errors import BudwoodError, DownloadError, InvalidArgumentError, NotFoundError, WriteError
 from budwood.io.atomic import write_json
 from budwood.io.checkpoint import INDEX_SUFFIX, WEIGHT_FILES, choose_weights, read_index
+from budwood.io.companions import SENTENCE_FILES
 from budwood.io.gguf.reader import MARKER, is_gguf, models_among, part_names
 from budwood.io.paths import StrPath, as_path
 from budwood.io.text import read_json_object
@@ -50,12 +51,7 @@ _EXTRAS = (
     *_TEMPLATES,
     "additional_chat_templates/*.jinja",
     "budwood_*",
-    # sentence-transformers
-    "modules.json",
-    "sentence_bert_config.json",
-    "config_sentence_transformers.json",
-    "[0-9]_*/config.json",
-    "[0-9]_Dense/model.safetensors",
+    *SENTENCE_FILES,
 )
 _MODEL = _Kind("model", "config.json", WEIGHT_FILES, _EXTRAS, _TOKENIZERS)
 _CONFIG = _Kind("model", "config.json", weights=())

@@ -2,13 +2,14 @@
 
 import os
 from pathlib import Path
-from typing import get_args
+from typing import Literal, get_args
 
 from budwood._core import PackedWeight
 from budwood.checks import refusal
 from budwood.errors import InvalidArgumentError, NotFoundError, UnsupportedError, explain_memory
 from budwood.io.checkpoint import Checkpoint, open_checkpoint
-from budwood.io.hub import find_model, find_model_and_adapter
+from budwood.io.hub import find_adapter, find_model, find_model_and_adapter
+from budwood.io.paths import StrPath
 from budwood.models.architectures import build, build_any, is_encoder
 from budwood.models.base import PreTrainedModel
 from budwood.models.causal_lm import CausalLM
@@ -61,17 +62,20 @@ def load_body(
     return _with_compute(body, compute)
 
 
-def reads_whole_texts(name_or_folder: str | os.PathLike[str]) -> bool:
-    """Whether a model, or an adapter on its base, embeds or classifies rather than generates."""
-    base, adapter = find_model_and_adapter(name_or_folder)
-    if not os.path.isfile(base):  # noqa: PTH113
-        folder = find_model(base)
-        config = read_config(folder / "config.json", optional=True)
-        classifies = "ForSequenceClassification" in str(config.get("architectures"))
-        if is_encoder(config) or classifies or (folder / "modules.json").is_file():
-            return True
-    task = adapter and read_config(adapter / "adapter_config.json", optional=True).get("task_type")
-    return task in ("SEQ_CLS", "FEATURE_EXTRACTION")
+def pooled_task(model: StrPath, adapter: StrPath | None = None) -> Literal["classify", "embed"] | None:
+    """What a model does under its adapter, going by their configs; None if it generates text."""
+    base, named = find_model_and_adapter(model)
+    if tuned := named or (find_adapter(adapter) if adapter else None):
+        task = read_config(tuned / "adapter_config.json", optional=True).get("task_type")
+        if task in ("SEQ_CLS", "FEATURE_EXTRACTION"):
+            return "classify" if task == "SEQ_CLS" else "embed"
+    if os.path.isfile(base):  # noqa: PTH113
+        return None
+    folder = find_model(base)
+    config = read_config(folder / "config.json", optional=True)
+    if "ForSequenceClassification" in str(config.get("architectures")):
+        return "classify"
+    return "embed" if is_encoder(config) or (folder / "modules.json").is_file() else None
 
 
 def outline_body(folder: Path) -> PreTrainedModel:

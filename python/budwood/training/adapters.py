@@ -13,6 +13,8 @@ from budwood.lora.algebra.module import Module
 from budwood.lora.formats.peft import save_peft
 from budwood.models import CausalLM
 from budwood.models.adapters import check_adapter
+from budwood.models.base import PreTrainedModel
+from budwood.models.loading.pooled import as_saved_adapter
 from budwood.models.loading.weights import find_slots
 from budwood.models.replacing import replaces_weights
 from budwood.tensors.random import keyed
@@ -22,7 +24,7 @@ DEFAULT_RANK = 8
 _ALL_LINEAR = "all-linear"
 
 
-def add_adapter(model: CausalLM, config: FinetuneConfig) -> dict[str, Any]:
+def add_adapter(model: PreTrainedModel, config: FinetuneConfig) -> dict[str, Any]:
     """Attach a new adapter. Returns what identifies it in a checkpoint."""
     rank = config.rank or DEFAULT_RANK
     alpha = config.alpha or 2.0 * rank
@@ -37,7 +39,7 @@ def add_adapter(model: CausalLM, config: FinetuneConfig) -> dict[str, Any]:
     return {"adapter": None} | shape
 
 
-def continue_adapter(model: CausalLM, config: FinetuneConfig, adapter: Adapter) -> dict[str, Any]:
+def continue_adapter(model: PreTrainedModel, config: FinetuneConfig, adapter: Adapter) -> dict[str, Any]:
     """Attach a copy of an earlier adapter. Returns what identifies it in a checkpoint."""
     if whole := [module.name for module in adapter.modules.values() if replaces_weights(module)]:
         raise UnsupportedError(
@@ -83,7 +85,7 @@ def share_weights(model: CausalLM) -> CausalLM:
 
 
 def save_adapter(
-    model: CausalLM, folder: Path, base: str, dropout: float, facts: Mapping[str, object]
+    model: PreTrainedModel, folder: Path, base: str, dropout: float, facts: Mapping[str, object]
 ) -> None:
     """Write the model's adapter as a PEFT folder, with the facts of its training that `inspect` shows."""
     layers = model.adaptable()
@@ -109,20 +111,20 @@ def save_adapter(
         "lora_dropout": dropout,
         "fan_in_fan_out": any(map(model.stores_transposed, attached)),
     }
-    save_peft(folder, Adapter.of(modules, peft_config, {name: str(value) for name, value in facts.items()}))
+    adapter = Adapter.of(modules, peft_config, {name: str(value) for name, value in facts.items()})
+    save_peft(folder, as_saved_adapter(model, adapter) if model.pooled_head else adapter)
 
 
-def choose_layers(model: CausalLM, config: FinetuneConfig) -> list[str]:
+def choose_layers(model: PreTrainedModel, config: FinetuneConfig) -> list[str]:
     """The paths of the layers that a new adapter changes."""
-    layers = model.adaptable()
+    head = [step.path for step in model.pooled_head.steps] if model.pooled_head else []
+    layers = {path: layer for path, layer in model.adaptable().items() if path not in head}
     names = _ALL_LINEAR if config.target_modules is None else config.target_modules
     chosen: set[str] = set()
     for name in names.replace(",", " ").split() if isinstance(names, str) else names:
         if name == _ALL_LINEAR:
             found = [
-                path
-                for path, layer in layers.items()
-                if isinstance(layer, nn.Linear) and layer is not model.lm_head
+                path for path, layer in layers.items() if isinstance(layer, nn.Linear) and path != "lm_head"
             ]
         elif not (found := _ending_in([name], layers)):
             known = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in layers))

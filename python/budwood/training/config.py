@@ -17,6 +17,8 @@ _OWN_SETTINGS = {
     "dpo": ("beta", "loss_type", "sft_weight", "reference"),
     "grpo": ("beta", "reward", "reward_weights", "num_generations", "temperature", *_SAMPLING),
     "distill": ("beta", "teacher", "teacher_weights", "on_policy", "temperature", *_SAMPLING),
+    "classify": ("label_column",),
+    "embed": ("label_column",),
 }
 
 RewardChoice: TypeAlias = str | Callable[..., Any]
@@ -44,8 +46,8 @@ RECIPES = {
     "dpo": Recipe(lr=2e-4, full_lr=5e-6),
     "grpo": Recipe(lr=2e-4, full_lr=5e-6, max_steps=100),
     "distill": Recipe(),
-    "classify": Recipe(batch_size=16, epochs=3),
-    "embed": Recipe(batch_size=32),
+    "classify": Recipe(lr=2e-3, full_lr=1e-4, batch_size=32, epochs=3),
+    "embed": Recipe(full_lr=2e-5, batch_size=64),
 }
 
 

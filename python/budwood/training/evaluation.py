@@ -15,21 +15,31 @@ from budwood.io.atomic import protect_inputs
 from budwood.io.paths import StrPath, as_path
 from budwood.io.tables import Split
 from budwood.io.tables.writing import write_rows
+from budwood.models.pretrained import pooled_task
 from budwood.mpi import Ranks, join_ranks
 from budwood.progress import ProgressDisplay, show_progress
 from budwood.tensors.threads import thread_limit
 from budwood.terminal import printable
-from budwood.training.config import FinetuneConfig
+from budwood.training.config import FinetuneConfig, flag
 from budwood.training.data.corpus import Corpus, warn_of
 from budwood.training.data.sources import Data
 from budwood.training.labels import Confusion, confusions, find_labels, macro_f1
 from budwood.training.loop.totals import measure
 from budwood.training.objectives import OBJECTIVES
 from budwood.training.objectives.base import Objective, Prediction
+from budwood.training.objectives.embed import Embedding
+from budwood.training.objectives.pooled import PooledObjective
 
 _ROWS_PER_CALL = 64  # between reports of progress
 _GENERATION_SETTINGS = (*CONSTRAINTS, "max_tokens", "stop")
-_SHARES = ("exact_match", "accuracy", "reward_accuracy", "tool_call_accuracy")
+_SHARES = (
+    "exact_match",
+    "accuracy",
+    "reward_accuracy",
+    "tool_call_accuracy",
+    "retrieval_accuracy",
+    "neighbor_accuracy",
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +55,7 @@ class Evaluation:
         metrics: The objective's own figures, and `accuracy` and `macro_f1` where the answers are labels.
         confusions: The commonest mistakes among labels.
         base: The same figures without the adapter, if they were asked for.
+        by_token: False if the loss is a mean over whole texts, which have no perplexity.
     """
 
     loss: float
@@ -56,6 +67,7 @@ class Evaluation:
     metrics: Mapping[str, float] = field(default_factory=dict, hash=False)
     confusions: Sequence[Confusion] = ()
     base: "Evaluation | None" = None
+    by_token: bool = field(default=True, repr=False)
 
     @property
     def perplexity(self) -> float:
@@ -76,7 +88,10 @@ class Evaluation:
         lines = [f"{'':{width}}{'adapter':12}base"] * bool(base)
         lines += [f"{name:{width}}{text:12}{base.get(name, '')}".rstrip() for name, text in own.items()]
         counts = f"{self.tokens:,} in {self.rows:,} rows ({self.skipped:,} skipped)"
-        lines.insert(len(lines) if base else 2, f"{'tokens':{width}}{counts}")
+        if self.by_token:
+            lines.insert(len(lines) if base else 2, f"{'tokens':{width}}{counts}")
+        else:
+            lines.append(f"{'rows':{width}}{self.rows:,} ({self.skipped:,} skipped)")
         if self.confusions:
             cells = [
                 (str(c.rows), printable(c.expected), printable(c.predicted[:100])) for c in self.confusions
@@ -90,7 +105,9 @@ class Evaluation:
         return "\n".join(lines)
 
     def _figures(self) -> dict[str, str]:
-        figures = {"loss": f"{self.loss:.4f}", "perplexity": f"{self.perplexity:.3f}"}
+        figures = {"loss": f"{self.loss:.4f}"} | (
+            {"perplexity": f"{self.perplexity:.3f}"} if self.by_token else {}
+        )
         matched = (
             {}
             if self.exact_match is None or "accuracy" in self.metrics
@@ -130,11 +147,13 @@ def evaluate(
         compare_base: Also measure the model without its adapter, prompted alike.
         max_rows: Use only so many rows, spread evenly over the data.
         settings: `objective`, the fields of `DataConfig`, and for the answers `max_tokens`, `stop` or one of
-            `GenerateConfig`'s constraints.
+            `GenerateConfig`'s constraints. A classifier or an embedding model is measured as one.
     """
     generation = {
         name: value for name in _GENERATION_SETTINGS if (value := settings.pop(name, None)) is not None
     }
+    if settings.get("objective", "sft") == "sft":
+        settings["objective"] = pooled_task(model, adapter) or "sft"
     config = FinetuneConfig.from_keywords(
         None, settings | {"adapter": adapter, "weights": weights, "compute": compute}
     )
@@ -148,11 +167,18 @@ def evaluate(
         show_progress(progress and ranks.is_first) as report,
     ):
         objective = OBJECTIVES[config.objective](model, config)
+        objective.ranks, pooled = ranks, isinstance(objective, PooledObjective)
+        if pooled and generation:
+            raise InvalidArgumentError(
+                f"{config.objective} writes no text; leave out {flag(next(iter(generation)))}"
+            )
+        if compare_base and config.objective == "classify":
+            raise InvalidArgumentError("a classifier's head is part of its adapter; leave out --compare-base")
         if compare_base and not objective.start:
             raise InvalidArgumentError("--compare-base needs an adapter, as --adapter or as --model")
         most = None if max_rows is None else whole_number("max_rows", max_rows, least=1)
         corpus = objective.open(data, *((split,) if split else ("test", "valid")), max_rows=most)
-        answers = GenerateConfig(**generation) if exact_match or predictions or generation else None
+        answers = GenerateConfig(**generation) if exact_match or predictions or generation or pooled else None
         if answers and config.objective == "sft" and not corpus.source.shapes:
             raise InvalidArgumentError("exact match needs rows with a reply to compare; these are plain text")
         if predictions:
@@ -185,17 +211,21 @@ def _evaluate(
         raise StateError("the loss is not finite: the weights of the model or the adapter are damaged")
     rows, metrics = len(corpus) - totals.skipped, totals.means()
     result = Evaluation(
-        totals.loss / totals.count,
+        totals.loss / max(totals.count, 1),  # no two texts of a batch may have had one label
         totals.count,
         None,
         rows,
         len(corpus.source) - rows,
         ranks.is_first,
         metrics,
+        by_token=not isinstance(objective, PooledObjective),
     )
     if not answers:
         return result, []
     found = _predict(objective, corpus, answers, ranks, progress)
+    if isinstance(objective, Embedding):
+        figures, found = objective.judge(found)
+        return dataclasses.replace(result, metrics=metrics | figures), found
     pairs = [(each.expected, each.predicted) for each in found]
     share = sum(expected == predicted for expected, predicted in pairs) / max(len(pairs), 1)
     expected, known = [label for label, _ in pairs], answers.choices or objective.labels
@@ -230,5 +260,6 @@ def _answered_rows(corpus: Corpus[Any], columns: Mapping[str, list[Prediction]])
         for index, row in enumerate(rows):
             answer = answers.get(index)
             row[name] = answer and answer.predicted
-            row[name.replace("prediction", "correct")] = answer and answer.predicted == answer.expected
+            if not isinstance(row[name], float):  # a cosine is neither right nor wrong
+                row[name.replace("prediction", "correct")] = answer and answer.predicted == answer.expected
     return rows

@@ -128,6 +128,7 @@ def _prepare(
     began = time.perf_counter()
     state = ranks.broadcast(_starting_state(folder, config) if ranks.is_first else RunState())
     objective = OBJECTIVES[config.objective](name, config, datetime.fromisoformat(state.date or ""))
+    objective.ranks = ranks
     start = objective.start and (objective.start.folder or objective.start.path)
     inputs = [objective.folder, *_paths_among(start), *filter(Path.is_file, _paths_among(data, valid))]
     for second in objective.second_models:

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-LABELS_FILE = "budwood_labels.txt"
+from budwood.io.companions import LABELS_FILE as LABELS_FILE
+
 _MAX_LABELS = 1000
 _MAX_LABEL_CHARACTERS = 100
 _CONFUSIONS = 10

@@ -12,6 +12,8 @@ from budwood.io.tables.formats import MAX_ROW_CHARACTERS, Cursor, Position, RowE
 
 # Gives what the caller would use of a header, or raises a FormatError that says what is missing.
 Select: TypeAlias = Callable[[list[str]], Sized]
+# Gives the columns of a table with no header from its first row's cells, or None.
+Guess: TypeAlias = Callable[[list[str]], list[str] | None]
 
 _HEADER_LINES = 30  # how far down a header may stand
 _DELIMITERS = ",;\t|"
@@ -93,7 +95,7 @@ class Delimited(NamedTuple):
         )
 
 
-def find_header(lines: list[str], select: Select) -> Delimited:
+def find_header(lines: list[str], select: Select, guess: Guess | None = None) -> Delimited:
     """The table whose header is the first of the lines that `select` accepts, by any delimiter."""
     readings = [
         table for number, line in enumerate(lines[:_HEADER_LINES], 1) for table in _split(line, number)
@@ -102,6 +104,9 @@ def find_header(lines: list[str], select: Select) -> Delimited:
         with suppress(FormatError):
             if len(select(table.header)) > 1 or not any(_heads(other, table) for other in readings):
                 return table
+    for table in readings:
+        if guess and table.header_line == 1 and (names := guess(table.header)):
+            return Delimited(names, 0, table.delimiter, padded=False)
     likeliest = max(readings, key=lambda table: min(sum(map(bool, table.header)), 2))
     try:
         select([name for name in likeliest.header if name])

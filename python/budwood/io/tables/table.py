@@ -15,7 +15,7 @@ from typing import IO, Any, Literal, NamedTuple, TextIO, TypeAlias
 
 from budwood.errors import FormatError, StateError
 from budwood.io.paths import describe_failed_download, open_input
-from budwood.io.tables.delimited import Delimited, QuotingError, Select, find_header
+from budwood.io.tables.delimited import Delimited, Guess, QuotingError, Select, find_header
 from budwood.io.tables.formats import Cursor, Format, JsonArray, JsonLines, PlainText, RowError, count_lines
 from budwood.io.tables.parquet import MAGIC as PARQUET, read_parquet
 from budwood.io.text import detect_encoding
@@ -78,6 +78,7 @@ class Table(Sequence[Row]):
         named: The user has named columns, so a text file that has them is a table even if it could be prose.
         fallback: The format of a file whose name and first lines tell nothing.
         trusts_quotes: Let a quoted cell of a TSV file run over lines that look like rows.
+        guess: Names the columns of a CSV file in which `select` finds no header.
     """
 
     def __init__(
@@ -90,12 +91,13 @@ class Table(Sequence[Row]):
         named: bool = False,
         fallback: Literal["text", "jsonl"] = "text",
         trusts_quotes: bool = False,
+        guess: Guess | None = None,
     ) -> None:
         shards = [path] if isinstance(path, Path) else path
         self.path = path = shards[0]
         self._unit = "line"
         if len(shards) > 1:
-            tables = (Table(shard, format, sample_by, select, named=named) for shard in shards)
+            tables = (Table(shard, format, sample_by, select, named=named, guess=guess) for shard in shards)
             self._file, self._unit = _as_json_lines(row for table in tables for row in table.values()), "row"
         elif path.is_file() and _starts_with(path, PARQUET):
             self._file, self._unit = _as_json_lines(read_parquet(path)), "row"
@@ -111,7 +113,7 @@ class Table(Sequence[Row]):
         self._codec, self._text_start = detect_encoding(start)
         self._errors = "surrogateescape" if self._codec == "utf-8" else "strict"
         try:
-            chosen = self._choose_format(format, select or _any_header, named, fallback)
+            chosen = self._choose_format(format, select or _any_header, named, fallback, guess)
             if isinstance(chosen, Delimited):
                 chosen = chosen._replace(trusts_quotes=trusts_quotes)
             self._index_any(chosen or PlainText(sample_by == "paragraph"))
@@ -170,7 +172,9 @@ class Table(Sequence[Row]):
         except UnicodeDecodeError as error:
             raise FormatError(f"{self.path} is not {self._codec.upper()} text ({error.reason})") from None
 
-    def _choose_format(self, kind: str, select: Select, named: bool, fallback: str) -> Format | None:
+    def _choose_format(
+        self, kind: str, select: Select, named: bool, fallback: str, guess: Guess | None
+    ) -> Format | None:
         """None stands for plain text."""
         with self._text() as text:
             head = text.read(_HEAD_CHARACTERS)
@@ -194,7 +198,7 @@ class Table(Sequence[Row]):
             return JsonArray() if re.match(r"\s*(\[\s*([{\]]|$)|[\[{][ \t]*[\r\n])", head) else JsonLines()
         if len(head) == _HEAD_CHARACTERS and len(lines) == 1:
             raise RowError(1, _LONG_HEADER)
-        table = find_header(lines, select)
+        table = find_header(lines, select, guess)
         if len(head) == _HEAD_CHARACTERS and len(lines) == table.header_line:
             raise RowError(table.header_line, _LONG_HEADER)
         return table

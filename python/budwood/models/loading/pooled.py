@@ -6,6 +6,7 @@ model has that prefix.
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,12 @@ from budwood import _core, nn
 from budwood.errors import FormatError, InvalidArgumentError, UnsupportedError
 from budwood.io.atomic import write_json
 from budwood.io.checkpoint import Checkpoint, open_checkpoint
-from budwood.io.companions import copy_companions
+from budwood.io.companions import LABELS_FILE, copy_companions
 from budwood.io.safetensors.writer import write_tensors
 from budwood.io.text import read_text
 from budwood.lora.adapter import Adapter
+from budwood.lora.algebra.lazy import LazyTensor
+from budwood.lora.algebra.module import Module
 from budwood.lora.names import Target
 from budwood.models.base import PreTrainedModel
 from budwood.models.causal_lm import CausalLM
@@ -34,8 +37,6 @@ from budwood.models.loading.weights import Slot, find_slots, listing
 from budwood.models.pooling import Pooling
 from budwood.nn.parameter import dense
 from budwood.tensors import from_numpy
-
-LABELS_FILE = "budwood_labels.txt"
 
 _CLASSIFIER = "ForSequenceClassification"
 _MAX_LABELS = 1 << 20
@@ -141,6 +142,26 @@ def stored_name(model: PreTrainedModel, name: str) -> str:
     """What transformers and PEFT call a weight or a layer of the model."""
     is_bare = model.pooled_head and not model.pooled_head.labels
     return name.removeprefix(f"{model.body_name}.") if is_bare else name
+
+
+def as_saved_adapter(model: PreTrainedModel, adapter: Adapter) -> Adapter:
+    """A trained adapter under PEFT's paths and task, with a classifier's head as `modules_to_save`."""
+    assert model.pooled_head
+    modules = [each.renamed(Target("", stored_name(model, path))) for path, each in adapter.modules.items()]
+    # Whole paths, since "dense" would reach the head's layers too.
+    config = {**adapter.config, "target_modules": sorted(module.name for module in modules)}
+    config["task_type"] = "SEQ_CLS" if model.pooled_head.labels else "FEATURE_EXTRACTION"
+    if model.pooled_head.labels:
+        slots, paths = head_slots(model), [step.path for step in model.pooled_head.steps]
+        for path in paths:
+            module = Module.replacing(path, LazyTensor.of(_values(slots[f"{path}.weight"])))
+            if bias := slots.get(f"{path}.bias"):
+                module = module.with_tensors(set_bias=LazyTensor.of(_values(bias)))
+            modules.append(module)
+        # PEFT wraps all of `classifier` whatever is listed, so a part of it must not be.
+        inside = f"{model.body_name}."
+        config["modules_to_save"] = sorted({p if p.startswith(inside) else p.split(".")[0] for p in paths})
+    return replace(adapter.with_modules(modules), config=config)
 
 
 def save_pooled(model: PreTrainedModel, folder: Path, pad_token: int | None) -> None:

@@ -23,6 +23,7 @@ NAMEABLE = (
     "system",
     "chosen",
     "rejected",
+    "label",
 )
 _JSON_NAMES = {bool: "true or false", int: "a number", float: "a number", list: "a list", dict: "an object"}
 
@@ -67,6 +68,9 @@ class RowParser(ABC, Generic[E]):
     """Turns rows into one objective's examples. Its `FormatError`s do not say where the row came from."""
 
     layouts: ClassVar[tuple[Layout, ...]]  # by precedence
+    unused_hint: ClassVar[str] = (
+        "Name a column with --prompt-column, --completion-column or --system-column, or in --prompt-template"
+    )
 
     def __init__(self, named: Mapping[str, str] | None = None, format: PromptFormat | None = None) -> None:
         """`named` has the user's names for the parts whose columns are not called as usual.
@@ -115,6 +119,10 @@ class RowParser(ABC, Generic[E]):
 
     def shape(self, example: E) -> Hashable:
         """What a chat template may refuse an example for. One of each shape is tried before training."""
+        return None
+
+    def unnamed_columns(self, cells: list[str]) -> list[str] | None:
+        """The columns of a table that has no header, if its first row tells them."""
         return None
 
     def match(self, names: Iterable[str]) -> dict[str, str]:

@@ -36,6 +36,7 @@ class DataConfig:
     system_column: str | None = None
     chosen_column: str | None = None
     rejected_column: str | None = None
+    label_column: str | None = None
     system: str | None = None
     prompt_template: str | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None

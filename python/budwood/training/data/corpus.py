@@ -107,8 +107,7 @@ class Corpus(Generic[E]):
             found.append(
                 f"{name}: not used: column{'s' * (len(unused) > 1)} "
                 f"{', '.join(f'{c!r:.40}' for c in unused[:8])}. "
-                "Name a column with --prompt-column, --completion-column or --system-column, "
-                "or in --prompt-template"
+                f"{self.source.unused_hint}"
             )
         for kind, count in sorted(self._omitted.items()):
             found.append(

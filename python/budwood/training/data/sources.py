@@ -48,7 +48,7 @@ class Source(Generic[E]):
         self._indices: Sequence[int] = range(len(rows))
         parser.unused = {}
         self._scan()
-        self.unused = list(parser.unused)
+        self.unused, self.unused_hint = list(parser.unused), parser.unused_hint
 
     def split(self, fraction: float, seed: int) -> tuple[Self, Self]:
         """The rest of the rows, and a random share of them. Both keep their order."""
@@ -133,5 +133,12 @@ def open_files(paths: list[Path], config: DataConfig, parser: RowParser[E]) -> S
         raise FormatError(
             f"{paths[0]} is a pipe or a device, but each rank reads the rows; save it to a file"
         )
-    table = Table(paths, config.format, config.sample_by, parser.match, named=bool(parser.named))
+    table = Table(
+        paths,
+        config.format,
+        config.sample_by,
+        parser.match,
+        named=bool(parser.named),
+        guess=parser.unnamed_columns,
+    )
     return Source(table, str(paths[0]), parser, paths)

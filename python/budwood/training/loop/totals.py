@@ -15,7 +15,6 @@ from budwood.training.data.steps import Shard, Steps
 from budwood.training.loop.signals import StopRequests
 from budwood.training.objectives.base import Metrics, Objective, Series
 
-_ROWS_PER_RANK = 16  # between reports of progress
 _STATISTICS: dict[str, Callable[[Sequence[float]], float]] = {
     "mean": statistics.fmean,
     "min": min,
@@ -96,7 +95,7 @@ def measure(
     stop: StopRequests | None = None,
 ) -> Totals:
     """The totals of a corpus, with no gradients and no dropout."""
-    steps = Steps(corpus, ranks, batch_size=_ROWS_PER_RANK * ranks.size, max_rows=max_rows)
+    steps = Steps(corpus, ranks, batch_size=objective.rows_measured_together * ranks.size, max_rows=max_rows)
     totals = Totals()
     objective.model.eval()
     with no_grad(), closing(steps.prefetch(range(steps.per_epoch), workers=1)) as shards:

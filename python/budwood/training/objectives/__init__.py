@@ -7,8 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from budwood.training.objectives.base import Loss, Objective
+from budwood.training.objectives.classify import Classification
 from budwood.training.objectives.distill import distillation
 from budwood.training.objectives.dpo import PreferenceOptimization
+from budwood.training.objectives.embed import Embedding
 from budwood.training.objectives.grpo import GroupRelativePolicyOptimization
 from budwood.training.objectives.sft import SupervisedTuning
 
@@ -17,6 +19,8 @@ OBJECTIVES: dict[str, Callable[..., Objective[Any]]] = {
     "dpo": PreferenceOptimization,
     "grpo": GroupRelativePolicyOptimization,
     "distill": distillation,
+    "classify": Classification,
+    "embed": Embedding,
 }
 
 __all__ = ["OBJECTIVES", "Loss", "Objective"]

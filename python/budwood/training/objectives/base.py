@@ -25,6 +25,7 @@ from budwood.io.text import read_text
 from budwood.models import CausalLM, Tokenizer, load_model
 from budwood.models.adapters import adapter_tokenizer, bind_adapter, load_for_model
 from budwood.models.architectures import build
+from budwood.models.base import PreTrainedModel
 from budwood.models.config import read_config
 from budwood.models.loading.weights import WeightFormat
 from budwood.mpi import Ranks
@@ -90,12 +91,15 @@ class Objective(ABC, Generic[E]):
         second_models: A teacher or a reference that it reads too.
         empty_rows: What is said of the rows that have no sequence though they fit the length limit.
         headline: The metric that is shown beside the validation loss, and plotted.
+        rows_measured_together: By one rank. Where rows are each other's negatives, it decides the loss.
     """
 
     parser: RowParser[E]
     model: CausalLM
     empty_rows: ClassVar[str] = "empty"
     headline: ClassVar[str | None] = None
+    rows_measured_together = 16
+    ranks = Ranks()
 
     def __init__(self, model: StrPath, config: FinetuneConfig, now: datetime | None = None) -> None:
         """`now` is the time that a chat template prints."""
@@ -118,7 +122,7 @@ class Objective(ABC, Generic[E]):
         self.second_models: list[SecondModel] = []
         kept = tokenizer.folder / LABELS_FILE
         self.labels = read_text(kept).splitlines() if kept.is_file() else None
-        outline = build(read_config(folder / "config.json"), folder)
+        outline = self.outline()
         if not (config.full or self.start):
             choose_layers(outline, config)
         context = outline.context_length
@@ -128,6 +132,10 @@ class Objective(ABC, Generic[E]):
                 f"--max-length is {self.max_length:,}, but the model reads at most {context:,} tokens"
             )
         self.share_prefixes = not config.dropout  # with dropout, each row's prefix has its own mask
+
+    def outline(self) -> PreTrainedModel:
+        """The model, with placeholders for its weights."""
+        return build(read_config(self.folder / "config.json"), self.folder)
 
     @abstractmethod
     def encode(self, example: E) -> Encoding:
