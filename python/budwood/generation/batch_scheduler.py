@@ -93,7 +93,7 @@ class BatchScheduler:
         adapters = {} if adapters is None else adapters
         self.inputs = InputProcessor(model.vocab_size, limit, tokenizer, own, adapters)
         self._scheduler = Scheduler(runner, proposer, limits)
-        self._executor = Executor(self._scheduler)
+        self._executor = Executor(self._scheduler, proposer.costs.time_target if proposer else None)
 
         self._cancelled: deque[Request] = deque()
         self._queue_lock = threading.Lock()

@@ -5,6 +5,8 @@ import pytest
 
 import budwood as bw
 from budwood import GenerateConfig, SpeculativeConfig
+from budwood.generation.speculation.costs import PassCosts
+from budwood.generation.speculation.lookahead import Calibration
 from support.tiny_models import make_model
 from support.toy_models import Table, Watched, drain, random_tokens
 
@@ -94,7 +96,7 @@ def test_reading_the_prompt_is_part_of_what_a_useless_draft_may_waste(model, cos
 
 def test_a_small_draft_reads_a_long_prompt_over_several_steps_and_then_helps(model):
     limits, speculation = bw.SchedulerLimits(max_step_tokens=64), SpeculativeConfig(draft_cost=0.11)
-    scheduler = bw.BatchScheduler(Watched(model), limits, draft=model, speculation=speculation)
+    scheduler = bw.BatchScheduler(Watched(model), limits, draft=Watched(model), speculation=speculation)
     request = scheduler.submit(random_tokens(300), GenerateConfig(max_tokens=128))
     assert drain(scheduler)[request][0].speculation.accepted > 100
 
@@ -174,3 +176,47 @@ def test_speculation_under_a_schema(folder):
 def test_bad_settings(settings):
     with pytest.raises(bw.errors.InvalidArgumentError, match=next(iter(settings))):
         SpeculativeConfig(**settings)
+
+
+def test_costs_follow_the_clock_and_ignore_a_stall(model):
+    costs = PassCosts(model, model, None)
+    for step in range(60):
+        rows = 1 + step % 5
+        stall = 10 if step % 13 == 0 else 1
+        costs.time_target(1, rows, 0.02 * (1 + 0.3 * (rows - 1)) * stall)
+        costs.time_draft(1, 0.005)
+    assert (costs.row, costs.draft) == pytest.approx((0.3, 0.25))
+
+
+def test_a_given_cost_and_those_of_own_models_are_not_timed(model):
+    given, own = PassCosts(model, model, 0.5), PassCosts(Watched(model), model, None)
+    for step in range(40):
+        for costs in (given, own):
+            costs.time_target(1, 1 + step % 2, 1 + step % 2)
+            costs.time_draft(1, 3)
+    assert (given.draft, own.draft, own.row) == (0.5, 0.1, 0.15)
+
+
+def test_calibration_learns_how_far_to_trust_a_draft():
+    right, wrong = Calibration(), Calibration()
+    for _ in range(100):
+        right.record([0.3, 0.9], accepted=2)
+        wrong.record([0.6, 0.9], accepted=0)
+    assert right.chance(0.9) > right.chance(0.3) > 0.95
+    assert wrong.chance(0.6) < 0.1
+
+
+def test_a_loaded_draft_gives_way_to_lookup_where_the_text_repeats(tmp_path, model):
+    stranger = bw.models.load_model(make_model(tmp_path, seed=1))
+    target, prompt = Table.counting(model.vocab_size), [*range(60), *range(8)]
+    speculation, config = SpeculativeConfig(draft_cost=0.1), GenerateConfig(max_tokens=41)
+    result = bw.generate_speculative(target, stranger, prompt, config, speculation)
+    assert (result.token_ids, target.passes) == (list(range(8, 49)), 6)
+
+
+def test_a_loaded_draft_that_doubts_but_is_right_comes_to_be_trusted(model):
+    target, config = Watched(model), GenerateConfig(max_tokens=200, temperature=2, seed=0, ignore_eos=True)
+    result = bw.generate_speculative(target, model, [5], config, SpeculativeConfig(draft_cost=0.1))
+    assert result == bw.generate(model, [5], config)
+    assert target.rows[1] == 2
+    assert max(target.rows[-5:]) == 8

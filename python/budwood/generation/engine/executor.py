@@ -1,6 +1,8 @@
 """Running one step: the forward pass, sampling, verifying draft tokens, and each request's outcome."""
 
+import time
 from collections import deque
+from collections.abc import Callable
 
 from budwood.errors import OutOfMemoryError
 from budwood.generation.engine.request import Request, Sample
@@ -20,12 +22,16 @@ class Executor:
         updates: What the steps have added to samples, until the caller takes it. So too `finished`, `failed`.
     """
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(
+        self, scheduler: Scheduler, on_decode: Callable[[int, int, float], None] | None = None
+    ) -> None:
+        """`on_decode` is told the samples, rows and seconds of each pass that reads no prompt."""
         self.unfinished: dict[RequestId, Request] = {}
         self.updates: list[Update] = []
         self.finished: deque[Completion] = deque()
         self.failed: deque[tuple[RequestId, Exception]] = deque()
         self._scheduler = scheduler
+        self._on_decode = on_decode
 
     def step(self) -> None:
         """Schedule a batch and run it."""
@@ -49,6 +55,7 @@ class Executor:
 
     def _forward(self, batch: list[ScheduledSample], samples: list[Sample]) -> None:
         """Run the model. If it fails, run each sample alone, so that only the request at fault fails."""
+        start = time.perf_counter()
         try:
             logits = self._scheduler.runner.forward([item.chunk() for item in batch])
         except Exception as error:
@@ -60,6 +67,8 @@ class Executor:
                 if item.sample.context:
                     self._forward([item], samples)
         else:
+            if self._on_decode and all(item.end - item.start == 1 for item in batch):
+                self._on_decode(len(batch), len(logits), time.perf_counter() - start)
             self._process_logits(logits, batch, samples)
 
     def _process_logits(self, logits: Tensor, batch: list[ScheduledSample], samples: list[Sample]) -> None:

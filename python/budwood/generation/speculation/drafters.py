@@ -5,10 +5,12 @@ turns out equal has merely computed the next row of logits in the same pass. A d
 target's own noise, so the two agree under sampling about as often as their distributions overlap.
 """
 
+import math
 import sys
+import time
 import warnings
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -16,22 +18,18 @@ from budwood import _core
 from budwood.checks import real_number, whole_number
 from budwood.generation.engine.request import Sample
 from budwood.generation.engine.runner import AutoregressiveModel, Chunk, Context, ModelRunner
-from budwood.generation.sampling.sampler import SamplingInput, sample_tokens
-from budwood.generation.speculation.lookahead import Lookahead
+from budwood.generation.sampling.sampler import SamplingInput, sample_tokens, token_logprobs
+from budwood.generation.speculation.costs import PassCosts
+from budwood.generation.speculation.lookahead import Calibration, Lookahead
 from budwood.models.causal_lm import CausalLM
 from budwood.tensors import Tensor
 
-# What one more row adds to a pass of one row, measured up to eight rows. A pass of one mostly waits for the
-# weights, so the faster the arithmetic, the cheaper a row. Timing it live would make the statistics vary.
-_ROW_COSTS = {"avx512_vnni": 0.06, "avx2": 0.17, "portable": 0.5}
-_OTHER_ROW_COST = 0.15
-_INT4_ROW_FACTOR = 2  # half the wait, and the same arithmetic
-_UNKNOWN_DRAFT_COST = 0.1
 _DRAFT_PRIOR = 0.8
 _PREFILL_SHARE = 0.04  # of the time that the target took over the prompt, which the draft may add to it
 
 # The length of an earlier occurrence of the latest tokens, and how often the text goes on as it did there.
 _LOOKUP_PRIORS = ((2, 0.3), (3, 0.45), (5, 0.7), (8, 0.9))
+_SURE_LOOKUP = 0.9  # after a shorter match, a draft model judges better whether the text is being copied
 
 
 @dataclass(frozen=True)
@@ -40,9 +38,10 @@ class SpeculativeConfig:
 
     Attributes:
         k: Most draft tokens in one step.
-        adaptive: Propose fewer, or none, while that does not pay. False always proposes `k`.
-        draft_cost: The time of a pass of the draft model over that of the target; by default the ratio of
-            their weights' bytes, or 0.1 for models of your own.
+        adaptive: Propose fewer, or none, while that does not pay. A draft that Budwood loaded also stops
+            where it doubts, and gives way to lookup where the text repeats. False always proposes `k`.
+        draft_cost: The time of a pass of the draft model over that of the target; by default it is
+            measured, or 0.1 for models of your own.
     """
 
     k: int = 7
@@ -65,14 +64,35 @@ class _DraftState:
     context: Context | None = None  # the draft model's
     paid: int = 0  # tokens whose reading is paid for; it may take several steps
     failed: bool = False
+    copies: bool = False  # in this step, by lookup
+    probabilities: list[float] = field(default_factory=list)  # that the draft model gave this step's tokens
+    least_reach: float = 0.0  # one more token pays only if all so far are this likely to be accepted
+
+    def look_up(self, tokens: list[int]) -> float:
+        """Find the latest tokens earlier on. Returns the chance that the text goes on as there, or 0."""
+        self.text += "".join([chr(token % sys.maxunicode) for token in tokens[len(self.text) :]])
+        chance = 0.0
+        for length, prior in _LOOKUP_PRIORS:
+            start = self.text.rfind(self.text[-length:], 0, -1)
+            if start < 0:
+                break
+            self.source, chance = start + length, prior
+        return chance
+
+    def copy(self, tokens: list[int], count: int) -> list[int]:
+        """What followed the latest match."""
+        period = len(tokens) - self.source  # a match close to the end is a loop
+        return [tokens[self.source + offset % period] for offset in range(count)]
 
 
 class Drafter(ABC):
     """Proposes how samples go on."""
 
-    def __init__(self, config: SpeculativeConfig, target: AutoregressiveModel) -> None:
+    def __init__(
+        self, config: SpeculativeConfig, target: AutoregressiveModel, draft: AutoregressiveModel | None = None
+    ) -> None:
         self._config = config
-        self._row_cost = _row_cost(target)
+        self.costs = PassCosts(target, draft, config.draft_cost)
         self._states: dict[Sample, _DraftState] = {}
 
     def propose(self, samples: list[Sample], budget: int) -> list[list[int]]:
@@ -80,7 +100,7 @@ class Drafter(ABC):
         if not samples:
             return []
         # The fuller the batch, the less a plain token costs, and the more a wasted row weighs.
-        row_cost = self._row_cost * len(samples) / (1 + self._row_cost * (len(samples) - 1))
+        row_cost = self.costs.row * len(samples) / (1 + self.costs.row * (len(samples) - 1))
         counts = []
         for sample in samples:
             if sample not in self._states:
@@ -110,24 +130,13 @@ class LookupDrafter(Drafter):
     """Finds the latest tokens earlier in the sequence, and proposes what followed them there."""
 
     def _count(self, sample: Sample, most: int, row_cost: float) -> int:
-        state, chance = self._states[sample], 0.0
-        state.text += "".join([chr(token % sys.maxunicode) for token in sample.tokens[len(state.text) :]])
-        for length, prior in _LOOKUP_PRIORS:
-            start = state.text.rfind(state.text[-length:], 0, -1)
-            if start < 0:
-                break
-            state.source, chance = start + length, prior
-        if not chance:
+        state = self._states[sample]
+        if not (chance := state.look_up(sample.tokens)):
             return 0
         return state.lookahead.choose(most, chance, row_cost) if self._config.adaptive else most
 
     def _propose(self, samples: list[Sample], counts: list[int]) -> list[list[int]]:
-        drafts = []
-        for sample, count in zip(samples, counts, strict=True):
-            source = self._states[sample].source
-            period = len(sample.tokens) - source  # a match close to the end is a loop
-            drafts.append([sample.tokens[source + offset % period] for offset in range(count)])
-        return drafts
+        return [self._states[s].copy(s.tokens, count) for s, count in zip(samples, counts, strict=True)]
 
 
 class ModelDrafter(Drafter):
@@ -136,12 +145,19 @@ class ModelDrafter(Drafter):
     def __init__(
         self, config: SpeculativeConfig, runner: ModelRunner, target: AutoregressiveModel, step_tokens: int
     ) -> None:
-        super().__init__(config, target)
+        super().__init__(config, target, runner.model)
         self._runner = runner
         self._vocab_size = target.vocab_size
         self._step_tokens = step_tokens
-        self._cost = _relative_cost(runner.model, target) if config.draft_cost is None else config.draft_cost
+        # A user's own draft may have logits that are no probabilities, or be meant as the only source.
+        self._calibration = Calibration() if config.adaptive and isinstance(runner.model, CausalLM) else None
         self._max_length = getattr(runner.model, "context_length", None) or sys.maxsize
+
+    def record(self, sample: Sample, proposed: int, accepted: int) -> None:
+        """Learn how many of a sample's draft tokens were accepted."""
+        super().record(sample, proposed, accepted)
+        if self._calibration:
+            self._calibration.record(self._states[sample].probabilities, accepted)
 
     def release(self, sample: Sample) -> None:
         """Forget a sample, and free the draft's pages of it."""
@@ -149,7 +165,18 @@ class ModelDrafter(Drafter):
             self._runner.close(state.context)
 
     def _count(self, sample: Sample, most: int, row_cost: float) -> int:
-        state, most = self._states[sample], min(most, self._max_length - len(sample.tokens))
+        state, cost = self._states[sample], row_cost + self.costs.draft
+        state.copies, state.probabilities = False, []
+        plan = state.lookahead.plan(most, _DRAFT_PRIOR, cost)
+        chance = state.look_up(sample.tokens) if self._calibration else 0.0
+        if chance >= _SURE_LOOKUP and state.lookahead.plan(most, chance, row_cost).speedup > plan.speedup:
+            state.copies = True
+            return state.lookahead.choose(most, chance, row_cost)
+        state.least_reach = plan.speedup * cost / plan.chance
+        return self._count_from_model(sample, min(most, self._max_length - len(sample.tokens)), row_cost)
+
+    def _count_from_model(self, sample: Sample, most: int, row_cost: float) -> int:
+        state = self._states[sample]
         if most <= 0 or state.failed or sample.request.params.vocab_size != self._vocab_size:
             return 0
         context = state.context = state.context or self._runner.open(self._readable(sample.tokens[:-1]), None)
@@ -157,19 +184,26 @@ class ModelDrafter(Drafter):
         if not self._config.adaptive:
             return most
         # What the draft must read before it can propose, in rows of the target.
-        rows = (len(sample.tokens) - 1 - max(len(context.tokens), state.paid)) * self._cost
+        rows = (len(sample.tokens) - 1 - max(len(context.tokens), state.paid)) * self.costs.draft
         if not state.paid:
             request = sample.request
             rows -= _PREFILL_SHARE * (len(request.prompt) - request.cached_tokens) / len(request.samples)
-        count = state.lookahead.choose(most, _DRAFT_PRIOR, row_cost + self._cost, max(rows, 0.0) * row_cost)
+        count = state.lookahead.choose(
+            most, _DRAFT_PRIOR, row_cost + self.costs.draft, max(rows, 0.0) * row_cost
+        )
         if count:
             state.paid = len(sample.tokens) - 1
-        return count
+        return most if count and self._calibration else count  # then the draft's doubts end it
 
     def _propose(self, samples: list[Sample], counts: list[int]) -> list[list[int]]:
         ends = {s: len(s.tokens) + count for s, count in zip(samples, counts, strict=True) if count}
         drafted = {sample: sample.tokens[:] for sample in ends}
-        going = list(ends)
+        going = []
+        for sample, end in ends.items():
+            if (state := self._states[sample]).copies:
+                drafted[sample] += state.copy(sample.tokens, end - len(sample.tokens))
+            else:
+                going.append(sample)
         try:
             while going:
                 going = [s for s in self._advance(going, drafted) if len(drafted[s]) < ends[s]]
@@ -182,7 +216,8 @@ class ModelDrafter(Drafter):
         return [drafted.get(sample, [])[len(sample.tokens) :] for sample in samples]
 
     def _advance(self, samples: list[Sample], drafted: dict[Sample, list[int]]) -> list[Sample]:
-        """One pass of the draft. Returns the samples that gained a draft token."""
+        """One pass of the draft. Returns the samples that gained a draft token, and should go on."""
+        start = time.perf_counter()
         chunks, ready = [], []
         budget, pages = self._step_tokens, 0
         for sample in samples:
@@ -201,11 +236,22 @@ class ModelDrafter(Drafter):
         # A user's processors and a schema keep state, so they see only real tokens.
         inputs = [SamplingInput(row, drafted[s], s.request.params, s.sampler) for row, s in enumerate(ready)]
         advanced = []
-        for sample, token in zip(ready, sample_tokens(logits, inputs), strict=True):
+        for row, (sample, token) in enumerate(zip(ready, sample_tokens(logits, inputs), strict=True)):
             if isinstance(token, int):
                 drafted[sample].append(token)
-                advanced.append(sample)
+                if self._is_promising(self._states[sample], logits, row, token):
+                    advanced.append(sample)
+        if all(len(chunk.tokens) <= 2 for chunk in chunks):
+            self.costs.time_draft(len(chunks), time.perf_counter() - start)
         return advanced
+
+    def _is_promising(self, state: _DraftState, logits: Tensor, row: int, token: int) -> bool:
+        """Whether a draft that has just gained this token is likely enough to be accepted whole."""
+        if not self._calibration:
+            return True
+        ((logprob, _),) = token_logprobs(logits, [(row, token, 0)])
+        state.probabilities.append(math.exp(logprob) if logprob < 0 else 1.0)
+        return math.prod(map(self._calibration.chance, state.probabilities)) > state.least_reach
 
     def _roll_back_rejected(self, context: Context, sample: Sample) -> None:
         length = min(len(context.tokens), len(sample.tokens) - 1)
@@ -227,23 +273,3 @@ class ModelDrafter(Drafter):
         fitted = np.full((rows, self._vocab_size), -np.inf, np.float32)
         fitted[:, :size] = np.asarray(logits)[:, : self._vocab_size]
         return _core.from_buffer(fitted, _core.DType.float32)
-
-
-def _relative_cost(draft: AutoregressiveModel, target: AutoregressiveModel) -> float:
-    if isinstance(draft, CausalLM) and isinstance(target, CausalLM):
-        return _weight_bytes(draft) / _weight_bytes(target)
-    return _UNKNOWN_DRAFT_COST
-
-
-def _row_cost(model: AutoregressiveModel) -> float:
-    if not isinstance(model, CausalLM):
-        return _OTHER_ROW_COST
-    cost = _ROW_COSTS.get(_core.isa(), _OTHER_ROW_COST)
-    weights = (layer.weight for layer in model.adaptable().values())
-    is_int4 = any(isinstance(weight, _core.PackedWeight) and weight.format == "int4" for weight in weights)
-    return cost * _INT4_ROW_FACTOR if is_int4 else cost
-
-
-def _weight_bytes(model: CausalLM) -> int:
-    weights = {id(layer.weight): layer.weight for layer in model.adaptable().values()}
-    return sum(weight.nbytes for weight in weights.values())
