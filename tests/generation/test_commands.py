@@ -111,6 +111,22 @@ def test_bench_runs_the_workloads_that_it_reports(folder, monkeypatch):
     assert "tokens/s  (3 x 5 tokens after 7)" in run("bench", "-m", folder, *sizes).stdout
 
 
+def test_bench_sweeps_the_threads(folder):
+    before, sizes = bw.get_num_threads(), ("--prompt-tokens", 8, "--new-tokens", 2, "--runs", 1)
+    bw.set_num_threads(6)
+    try:
+        figures = json.loads(
+            run("bench", "-m", folder, "--sweep", "--compute", "fast", "--json", *sizes).stdout
+        )
+        table = run("bench", "-m", folder, "--sweep", "--threads", 2, *sizes).stdout
+        assert bw.get_num_threads() == 6
+    finally:
+        bw.set_num_threads(before)
+    assert [row["threads"] for row in figures["sweep"]] == [1, 2, 4, 6]
+    assert (figures["compute"], figures["decode"]) == ("fast", figures["sweep"][-1]["decode"])
+    assert re.search(r"^ +1 +[\d.]+ +100% +[\d.]+ +100%\n +2 .*\n\Z", table, re.MULTILINE)
+
+
 def test_bench_names_a_workload_beyond_the_context(folder):
     with pytest.raises(bw.errors.InvalidArgumentError, match="2001 tokens, and the model has 1024"):
         run("bench", "-m", folder, "--prompt-tokens", 2000)

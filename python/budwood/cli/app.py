@@ -1,5 +1,6 @@
 """The command table, and the one place where errors become messages."""
 
+import gc
 import inspect
 import io
 import os
@@ -55,6 +56,7 @@ def _print_warning(message: Warning | str, *_: object, **__: object) -> None:
 
 def main() -> None:
     """Run the command line. A user's mistake ends in a message and status 1, not a traceback."""
+    gc.set_threshold(50_000)  # at the default of 700, the imports alone set off hundreds of collections
     warnings.showwarning = _print_warning
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -1,11 +1,15 @@
 """`budwood bench`."""
 
 import json
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from budwood.cli import options
+
+if TYPE_CHECKING:
+    from budwood.generation.llm import LLM
+    from budwood.generation.timing import Workload
 
 
 def command(
@@ -17,6 +21,9 @@ def command(
     requests: Annotated[int, typer.Option(min=1, help="Requests that decode together.")] = 1,
     context: Annotated[int, typer.Option(min=1, help="Tokens before those that are decoded.")] = 1,
     runs: Annotated[int, typer.Option(min=1, help="Runs to take the median of.")] = 5,
+    sweep: Annotated[
+        bool, typer.Option("--sweep", help="Measure on 1, 2, 4 and so on up to all of the threads.")
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
     """Measure prefill and decode on this machine, in tokens per second.
@@ -38,13 +45,45 @@ def command(
             "lower --prompt-tokens, --context or --new-tokens"
         )
     tokens_per_second(llm, Workload(1, 1, 1))  # records the step
-    rates = {name: median(tokens_per_second(llm, w) for _ in range(runs)) for name, w in workloads.items()}
-
-    weights = compute.weights
     used = min(compute.threads or _core.get_num_threads(), _core.get_num_threads())
+    counts = [2**power for power in range((used - 1).bit_length()) if sweep] + [used]
+    # The counts take turns, so that a change in the machine's load touches them all.
+    rounds = [[_measure(llm, workloads, count) for count in counts] for _ in range(runs)]
+    by_count = {
+        count: {name: median(run[name] for run in own) for name in workloads}
+        for count, own in zip(counts, zip(*rounds, strict=True), strict=True)
+    }
+    rates = by_count[used]
+
     if as_json:
-        print(json.dumps({"instruction_set": _core.isa(), "threads": used, "weights": weights, **rates}))
+        facts = {"instruction_set": _core.isa(), **vars(compute), "threads": used, "kv": kv, **rates}
+        if sweep:
+            facts["sweep"] = [{"threads": count, **each} for count, each in by_count.items()]
+        print(json.dumps(facts))
         return
-    print(f"{_core.isa()} kernels, {used} threads, {weights} weights, median of {runs}")
+    settings = f"{compute.weights} weights, {compute.compute} compute, {kv} KV"
+    print(f"{_core.isa()} kernels, {used} threads, {settings}, median of {runs}")
     print(f"prefill {rates['prefill']:9.1f} tokens/s  (1 x {prompt_tokens} tokens)")
     print(f"decode  {rates['decode']:9.1f} tokens/s  ({requests} x {new_tokens} tokens after {context})")
+    if sweep:
+        _print_sweep(by_count)
+
+
+def _measure(llm: "LLM", workloads: "dict[str, Workload]", threads: int) -> dict[str, float]:
+    from budwood import _core
+    from budwood.generation.timing import tokens_per_second
+
+    before = _core.get_num_threads()
+    _core.set_num_threads(threads)
+    try:
+        return {name: tokens_per_second(llm, workload) for name, workload in workloads.items()}
+    finally:
+        _core.set_num_threads(before)
+
+
+def _print_sweep(by_count: dict[int, dict[str, float]]) -> None:
+    """Efficiency is the speed over that of one thread times the threads."""
+    print("\nthreads" + "".join(f"{name:>11}  efficiency" for name in by_count[1]))
+    for count, rates in by_count.items():
+        cells = (f"{rate:11.1f}{rate / by_count[1][name] / count:12.0%}" for name, rate in rates.items())
+        print(f"{count:7}" + "".join(cells))
