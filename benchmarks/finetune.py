@@ -103,12 +103,13 @@ class Bench:
         records = [json.loads(line) for line in (self.out / "metrics.jsonl").read_text().splitlines()]
         return Outcome(records, peak, seconds, records[-1].get("valid_loss"))
 
-    def scored_budwood(self, steps: int, weights: str, score: bool) -> Outcome:
-        outcome = self.budwood(self.data, steps, "--adapter", self.initial, "--weights", weights)
+    def scored_budwood(self, steps: int, weights: str, score: bool, compute: str = "precise") -> Outcome:
+        precision = ("--weights", weights, "--compute", compute)
+        outcome = self.budwood(self.data, steps, "--adapter", self.initial, *precision)
         if score:
             output, _, _ = run(
                 *(sys.executable, "-m", "budwood", "eval", "--model", SMALL, "--adapter", self.out, "--json"),
-                *("--data", self.data / "test.jsonl", "--exact-match", "--weights", weights),
+                *("--data", self.data / "test.jsonl", "--exact-match", *precision),
             )
             outcome.exact_match = json.loads(output)["exact_match"]
         return outcome
@@ -129,9 +130,10 @@ class Bench:
             "Budwood": lambda score: self.scored_budwood(steps, "auto", score),
             "PEFT, packed, labelled logits only": lambda score: self.peer(steps, "packed", score),
             "Budwood, int8 base": lambda score: self.scored_budwood(steps, "int8", score),
+            "Budwood, int8 base, fast": lambda score: self.scored_budwood(steps, "int8", score, "fast"),
         }
         rounds = [[side(repeat == 0) for side in sides.values()] for repeat in range(self.repeats)]
-        padded, ours, packed, int8 = medians = [median_run(runs) for runs in zip(*rounds, strict=True)]
+        padded, ours, packed, int8, fast = medians = [median_run(runs) for runs in zip(*rounds, strict=True)]
         print(f"  {'':<36}{'tokens/s':>9}{'peak GB':>9}{'valid loss':>12}{'exact match':>13}")
         for name, median, first in zip(sides, medians, rounds[0], strict=True):
             scores = (
@@ -141,12 +143,14 @@ class Bench:
         for name, peer in (("padded", padded), ("packed", packed)):
             show(f"speed over PEFT's, {name}", f"{ours.speed / peer.speed:.2f}x", "2.2x or more")
             show(f"memory over PEFT's, {name}", f"{ours.peak_gb / peer.peak_gb:.2f}x", "0.33x or less")
-        assert ours.valid_loss is not None and int8.valid_loss is not None
+        assert ours.valid_loss is not None and int8.valid_loss is not None and fast.valid_loss is not None
         show("validation loss", f"{ours.valid_loss:.4f}", "0.21 or less")
         show("largest gap to PEFT's first 20 losses", f"{largest_gap(ours, padded, 20):.4%}", "within 1%")
         show("int8: speed over that as stored", f"{int8.speed / ours.speed:.2f}x", "1x or more")
         show("int8: memory over that as stored", f"{int8.peak_gb / ours.peak_gb:.2f}x", "below 1x")
         show("int8: change in validation loss", f"{int8.valid_loss - ours.valid_loss:+.4f}", "within 0.02")
+        show("fast: speed over PEFT's, packed", f"{fast.speed / packed.speed:.2f}x", "4x or more")
+        show("fast: change in validation loss", f"{fast.valid_loss - ours.valid_loss:+.4f}", "within 0.005")
 
     def agreement(self) -> None:
         """Twenty steps from one initial adapter. The recipe shows this too; this part is the short way."""
