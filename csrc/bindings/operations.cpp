@@ -94,7 +94,7 @@ void bind_layers(py::module_& m) {
   m.def("linear", kReplayable<linear>, "x"_a, "weight"_a, "bias"_a);
   m.def("project", kReplayable<project>, "x"_a, "projections"_a, "residual"_a = py::none(),
         "batch"_a = py::none());
-  m.def("add_low_rank", add_low_rank, "y"_a, "x"_a, "down"_a, "up"_a, "scale"_a);
+  m.def("add_low_rank", kReplayable<add_low_rank>, "y"_a, "x"_a, "down"_a, "up"_a, "scale"_a);
   m.def("embedding", embedding, "weight"_a, "ids"_a);
   m.def("rms_norm", kReplayable<rms_norm>, "x"_a, "weight"_a, "eps"_a, "offset"_a = 0.0);
   m.def("layer_norm", kReplayable<layer_norm>, "x"_a, "weight"_a, "bias"_a, "eps"_a);

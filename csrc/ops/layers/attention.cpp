@@ -1,7 +1,9 @@
 #include "ops/layers/attention.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #include "autograd/tape.h"
@@ -160,6 +162,87 @@ double attention_nanoseconds(const std::vector<SequenceRows>& sequences, const A
   return 0.04 * pairs * static_cast<double>(shape.heads * shape.head_dim);
 }
 
+// The forward pass through generation's kernel, on scratch pages. A token then has the same bits in training
+// as it had when it was sampled with an f32 cache.
+class ScratchPages {
+ public:
+  ScratchPages(const Tensor& k, const Tensor& v, const AttentionShape& shape,
+               const std::vector<SequenceRows>& sequences)
+      : shape_(shape), sequences_(sequences), padded_dim_(round_up(shape.head_dim, kMaxPanelWidth)) {
+    for (const SequenceRows& sequence : sequences)
+      first_pages_.push_back(first_pages_.back() + ceil_div(sequence.keys(), kPageTokens));
+    memory_ = Buffer::of<std::byte>(first_pages_.back() * shape.kv_heads * head_bytes());
+    for (int64_t page = 0; page < first_pages_.back(); ++page)
+      pages_.push_back(memory_.data<std::byte>() + page * shape.kv_heads * head_bytes());
+    parallel_for(std::ssize(sequences) * shape.kv_heads, 2.0 * static_cast<double>(k.numel()),
+                 [&](int64_t task) { store(k, v, task / shape.kv_heads, task % shape.kv_heads); });
+  }
+
+  void attend(const Tensor& q, const Tensor& out) const {
+    std::vector<std::pair<int64_t, int64_t>> tiles;  // a sequence, and the first of its queries
+    for (int64_t index = 0; index < std::ssize(sequences_); ++index) {
+      for (int64_t first = 0; first < sequences_[index].tokens * shape_.group(); first += kernels().tile_rows)
+        tiles.emplace_back(index, first);
+    }
+    const int64_t count = std::ssize(tiles);
+    parallel_for(count * shape_.kv_heads, attention_nanoseconds(sequences_, shape_), [&](int64_t task) {
+      attend_tile(q, out, tiles[task % count].first, task / count, tiles[task % count].second);
+    });
+  }
+
+ private:
+  int64_t head_bytes() const { return 2 * kPageTokens * padded_dim_ * size_of(DType::kFloat32); }
+
+  PagedHead head(int64_t index, int64_t kv_head) const {
+    return {pages_.data() + first_pages_[index], kv_head * head_bytes(), Format::kF32, shape_.head_dim,
+            padded_dim_};
+  }
+
+  void store(const Tensor& k, const Tensor& v, int64_t index, int64_t kv_head) const {
+    for (int64_t page = first_pages_[index]; page < first_pages_[index + 1]; ++page)
+      std::memset(pages_[page] + kv_head * head_bytes(), 0, head_bytes());
+    const auto append = [&](int64_t position, int64_t first_row, int64_t rows) {
+      if (rows == 0) return;
+      kernels().store_kv(head(index, kv_head), position, shape_.head_of(k, kv_head, first_row, rows),
+                         shape_.head_of(v, kv_head, first_row, rows));
+    };
+    const SequenceRows& sequence = sequences_[index];
+    append(0, 0, sequence.shared);
+    append(sequence.shared, sequence.first_row, sequence.tokens);
+  }
+
+  // A KV head's queries are numbered token by token, head by head.
+  void attend_tile(const Tensor& q, const Tensor& out, int64_t index, int64_t kv_head, int64_t first) const {
+    const SequenceRows& sequence = sequences_[index];
+    const int64_t group = shape_.group();
+    const auto offset_of = [&](int64_t row) {
+      const int64_t token = sequence.first_row + (first + row) / group;
+      return (token * shape_.heads + kv_head * group + (first + row) % group) * shape_.head_dim;
+    };
+    const int64_t rows = std::min<int64_t>(kernels().tile_rows, sequence.tokens * group - first);
+    QueryTile tile = {{}, {}, rows, shape_.window, shape_.scale};
+    for (int64_t row = 0; row < rows; ++row) {
+      tile.queries[row] = q.data() + offset_of(row);
+      tile.positions[row] = sequence.shared + (first + row) / group;
+    }
+    const int64_t begin = shape_.window > 0 ? std::max<int64_t>(0, tile.positions[0] + 1 - shape_.window) : 0;
+    alignas(64) std::array<float, kMaxTileRows*(kMaxHeadDim + kAttentionStateTail)> states;
+    kernels().attend(head(index, kv_head), tile, begin / kAttentionPartition,
+                     tile.positions[rows - 1] / kAttentionPartition + 1, states.data());
+    for (int64_t row = 0; row < rows; ++row) {
+      const float* state = states.data() + row * (padded_dim_ + kAttentionStateTail);
+      kernels().scale(state, 1 / state[padded_dim_ + 1], shape_.head_dim, out.data() + offset_of(row));
+    }
+  }
+
+  const AttentionShape& shape_;
+  const std::vector<SequenceRows>& sequences_;
+  int64_t padded_dim_;
+  std::vector<int64_t> first_pages_ = {0};  // of each sequence, and then the count
+  Buffer memory_;
+  std::vector<std::byte*> pages_;
+};
+
 // Calls body(sequence, head) in parallel. Heads vary slowest, so each thread gets its share of long
 // sequences.
 template <class Body>
@@ -264,10 +347,14 @@ Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Batch&
 
   const std::vector<SequenceRows> sequences = sequence_rows(batch);
   Tensor out = Tensor::empty(q.shape());
-  for_each_head(sequences, shape, [&](const SequenceRows& sequence, int64_t head) {
-    Head(queries, keys, values, shape, sequence, head)
-        .forward(out.data() + sequence.first_row * out.size(1) + head * head_dim, out.size(1));
-  });
+  if (head_dim <= kMaxHeadDim) {
+    ScratchPages(keys, values, shape, sequences).attend(queries, out);
+  } else {  // too wide for any page
+    for_each_head(sequences, shape, [&](const SequenceRows& sequence, int64_t head) {
+      Head(queries, keys, values, shape, sequence, head)
+          .forward(out.data() + sequence.first_row * out.size(1) + head * head_dim, out.size(1));
+    });
+  }
   if (tracked) record_attention(out, {q, k, v, {}}, {queries, keys, values, {}}, shape, sequences);
   return out;
 }

@@ -71,7 +71,7 @@ class _RecordedStep:
         if current is not None and current[0] == now:
             return model.forward(batch, cache) if current[1] is None else current[1].replay(batch, cache)
         recording = _core.Recording(lambda: model.forward(batch, cache))
-        # A trainable LoRA cannot be replayed, and a replay would skip hooks.
+        # A replay would skip hooks.
         usable = recording.complete and not any(module._hooks for module in model.modules())
         self._current = now, recording if usable else None
         return recording.take_result()

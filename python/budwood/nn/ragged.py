@@ -1,6 +1,6 @@
 """Layers over ragged batches: the sequences' tokens lie end to end, one row each, with no padding.
 
-Until a trainable LoRA is attached, these functions make only calls that a recorded step can replay.
+These functions make only calls that a recorded step can replay, but for a trainable DoRA or embedding LoRA.
 """
 
 from collections.abc import Sequence
