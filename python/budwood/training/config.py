@@ -44,7 +44,7 @@ class Recipe(NamedTuple):
 RECIPES = {
     "sft": Recipe(),
     "dpo": Recipe(lr=2e-4, full_lr=5e-6),
-    "grpo": Recipe(lr=2e-4, full_lr=5e-6, max_steps=100),
+    "grpo": Recipe(lr=5e-4, full_lr=5e-6, max_steps=100),
     "distill": Recipe(),
     "classify": Recipe(lr=2e-3, full_lr=1e-4, batch_size=32, epochs=3),
     "embed": Recipe(full_lr=2e-5, batch_size=64),

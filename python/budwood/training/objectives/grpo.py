@@ -33,12 +33,16 @@ def group_advantages(rewards: NDArray[np.float64]) -> NDArray[np.float64]:
 
 def policy_loss(log_probs: Tensor, advantages: Tensor) -> Tensor:
     """Each token's loss. A sample serves one update, so the ratio is 1, and PPO's clipping never binds."""
-    return -(log_probs - log_probs.detach()).exp() * advantages
+    return -_ratio(log_probs) * advantages
 
 
 def kl_estimate(log_probs: Tensor, reference: Tensor) -> Tensor:
-    """Each token's estimate of KL(policy ‖ reference), which is never negative."""
-    return (reference - log_probs).exp() - (reference - log_probs) - 1
+    """Each token's estimate of KL(policy ‖ reference). The ratio unbiases its gradient."""
+    return ((reference - log_probs).exp() - (reference - log_probs) - 1) * _ratio(log_probs)
+
+
+def _ratio(log_probs: Tensor) -> Tensor:
+    return (log_probs - log_probs.detach()).exp()
 
 
 class GroupRelativePolicyOptimization(OnPolicy):
