@@ -11,7 +11,7 @@ import pytest
 
 import budwood as bw
 from release import pin, surface
-from support.training_runs import adapter_tensors, assert_tensors_close, losses, read_metrics
+from support.training_runs import QUIET, adapter_tensors, assert_tensors_close, losses, read_metrics
 
 pytestmark = pytest.mark.usefixtures("release")
 
@@ -58,6 +58,7 @@ def test_a_kohya_file_gives_back_its_dotted_paths():
     )
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_a_run_resumes_from_its_checkpoint():
     before = read_metrics(Path("run"))
     bw.finetune("model", "rows.jsonl", "run", resume=True, **pin.RUN)
@@ -74,3 +75,13 @@ def test_a_batch_job_resumes_from_its_output():
         read_rows("answers.jsonl")
     )
     assert_holds(read_rows("half_answers.jsonl"), read_rows("answers.jsonl"))
+
+
+def test_a_run_resumes_with_a_warning_if_its_rows_now_read_differently():
+    """The release joined text parts otherwise, ignored `train`, and left JSON in texts and arguments."""
+    settings = {"steps": 2, "rank": 1, "resume": True, **QUIET}
+    with pytest.raises(bw.errors.StateError, match="other training data"):
+        bw.finetune("model", "valid.jsonl", "reread_run", **settings)
+    with pytest.warns(UserWarning) as caught:
+        assert bw.finetune("model", "reread.jsonl", "reread_run", **settings).finished
+    assert any("come out differently" in str(warning.message) for warning in caught)
