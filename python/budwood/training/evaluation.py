@@ -55,7 +55,7 @@ class Evaluation:
         metrics: The objective's own figures, and `accuracy` and `macro_f1` where the answers are labels.
         confusions: The commonest mistakes among labels.
         base: The same figures without the adapter, if they were asked for.
-        by_token: False if the loss is a mean over whole texts, which have no perplexity.
+        by_token: Whether the loss is a cross-entropy by token, which has a perplexity.
     """
 
     loss: float
@@ -218,7 +218,7 @@ def _evaluate(
         len(corpus.source) - rows,
         ranks.is_first,
         metrics,
-        by_token=not isinstance(objective, PooledObjective),
+        by_token=objective.config.objective == "sft",
     )
     if not answers:
         return result, []

@@ -52,7 +52,7 @@ class Distillation(Objective[Any]):
 
     def load(self, weights: WeightFormat) -> None:
         """Read the teacher's weights too."""
-        self.teacher = self._named.load(self.config.teacher_weights, self.max_length)
+        self.teacher = self._named.load(self.config.teacher_weights, self.config.compute, self.max_length)
         super().load(weights)
 
     def divergences(self, sequences: Mapping[int, TokenRow], most: int, step: int) -> Iterator[Loss]:

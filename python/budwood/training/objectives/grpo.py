@@ -64,7 +64,8 @@ class GroupRelativePolicyOptimization(OnPolicy):
     def make_trainable(self) -> None:
         """With a KL term, also keep the model as it is now."""
         if self.beta:
-            self.reference = Policy(load_model(self.folder) if self.config.full else self.starting_model())
+            frozen = load_model(self.folder) if self.config.full else self.starting_model()
+            self.reference = Policy(frozen)
         super().make_trainable()
 
     def losses(self, shard: Shard[Task], step: int) -> Iterator[Loss]:

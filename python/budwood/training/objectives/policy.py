@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -131,9 +131,9 @@ class SecondModel:
                 f"probabilities cannot be compared; choose a {role} of the model's own family"
             )
 
-    def load(self, weights: WeightFormat, length: int) -> Policy:
+    def load(self, weights: WeightFormat, compute: Literal["precise", "fast"], length: int) -> Policy:
         """Read the weights, for sequences of up to so many tokens."""
-        model = load_model(self.folder, weights, compute=self.config.compute)
+        model = load_model(self.folder, weights, compute=compute)
         if model.context_length < length:
             raise InvalidArgumentError(
                 f"the {self.role} reads at most {model.context_length:,} tokens; lower --max-length to that"
