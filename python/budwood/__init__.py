@@ -7,17 +7,21 @@ Each name is imported when it is first used, so `import budwood` and `budwood --
 import importlib
 from typing import Any
 
+from budwood import exports
+
 __version__ = "0.1.0"
 
 _SUBPACKAGES = (
     "autograd",
     "conversion",
+    "cuda",
     "data",
     "encoding",
     "errors",
     "generation",
     "inference",
     "io",
+    "linalg",
     "lora",
     "memory",
     "models",
@@ -25,6 +29,7 @@ _SUBPACKAGES = (
     "optim",
     "server",
     "training",
+    "utils",
 )
 
 # Every other name comes from `budwood.tensors.__all__`.
@@ -68,7 +73,7 @@ def __getattr__(name: str) -> Any:
     elif not name.startswith("_") and name in _part("tensors").__all__:
         value = getattr(_part("tensors"), name)
     else:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        raise exports.lacking(__name__, name)
     globals()[name] = value
     return value
 

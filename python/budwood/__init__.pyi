@@ -1,12 +1,14 @@
 from budwood import (
     autograd as autograd,
     conversion as conversion,
+    cuda as cuda,
     data as data,
     encoding as encoding,
     errors as errors,
     generation as generation,
     inference as inference,
     io as io,
+    linalg as linalg,
     lora as lora,
     memory as memory,
     models as models,
@@ -14,6 +16,7 @@ from budwood import (
     optim as optim,
     server as server,
     training as training,
+    utils as utils,
 )
 from budwood.conversion import export as export
 from budwood.encoding import Encoder as Encoder

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, Protocol
@@ -108,6 +109,19 @@ def _arguments(batch: Any) -> tuple[list[Any], dict[str, Any]]:
     return [converted(batch[0] if isinstance(batch, (tuple, list)) else batch)], {}
 
 
+@contextmanager
+def evaluating(model: _Model) -> Iterator[None]:
+    """Evaluation mode without gradients. Afterwards each module is in the mode that it was in."""
+    in_training = [module for module in model.modules() if module.training]
+    try:
+        model.eval()
+        with no_grad():
+            yield
+    finally:
+        for module in in_training:
+            module.training = True
+
+
 def predict_batches(model: _Model, loader: Iterable[Any]) -> list[Any]:
     """The model's output for each batch, in evaluation mode and without gradients; the modes are restored.
 
@@ -116,10 +130,8 @@ def predict_batches(model: _Model, loader: Iterable[Any]) -> list[Any]:
     timer = _PhaseTimer()
     outputs: list[Any] = []
     samples = 0
-    in_training = [module for module in model.modules() if module.training]
     try:
-        model.eval()
-        with no_grad():
+        with evaluating(model):
             timer.lap("graph_setup", calls=0)
             for batch in loader:
                 timer.lap("data_loading")
@@ -131,7 +143,5 @@ def predict_batches(model: _Model, loader: Iterable[Any]) -> list[Any]:
                 timer.lap("forward")
             timer.lap("data_loading", calls=0)
     finally:
-        for module in in_training:
-            module.training = True
         _thread.metrics += timer.metrics(len(outputs), samples)
     return outputs

@@ -179,7 +179,7 @@ def use(result):
         if isinstance(x, bw.Tensor) and np.prod(x.shape, dtype=float) < 1e6:
             _core.clone(x)
             if x.requires_grad:
-                _core.backward([x], [_core.full(x.shape, 1, bw.float32)], False)
+                _core.backward([x], [_core.full(x.shape, 1, bw.float32)], isinstance(result, list))
 
 
 def attempt(name, seed):

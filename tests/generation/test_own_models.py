@@ -78,7 +78,7 @@ def test_a_lookup_table_takes_any_kind_of_ids(prompt):
         ([-1], "token id -1"),
         ([2**70], "out of range"),
         ([1.0], "integer"),
-        ([[1]], "flat"),
+        ([[[1]]], "flat"),
         (None, "flat"),
         (b"\x01", "string or a list"),
         ("text", "needs a tokenizer"),

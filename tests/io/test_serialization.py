@@ -56,8 +56,6 @@ def test_a_module_round_trips(path):
     first, second = bw.nn.Linear(3, 2), bw.nn.Linear(3, 2)
     with pytest.raises(DTypeError, match=r"model\.state_dict\(\)"):
         bw.save(first, path)
-    with pytest.raises(DTypeError, match=r"'model' is a .*flatten"):
-        bw.save({"model": first.state_dict()}, path)
     bw.save(first.state_dict(), path)
     second.load_state_dict(bw.load(path))
     assert second(bw.ones(1, 3)).tolist() == first(bw.ones(1, 3)).tolist()

@@ -1,9 +1,11 @@
-"""The two examples run, and learn."""
+"""The examples run, and learn."""
 
 import re
 import runpy
 import sys
 from pathlib import Path
+
+import pytest
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
@@ -31,3 +33,25 @@ def test_char_gpt_recites_what_it_learned(monkeypatch, capsys, tmp_path):
         str(tmp_path / "model.safetensors"),
     ]
     assert line in run("char_gpt.py", arguments, monkeypatch, capsys)
+
+
+@pytest.mark.parametrize("name", ["conv_classifier.py", "char_lstm.py", "transformer_encoder.py"])
+def test_the_loss_falls(name, monkeypatch, capsys):
+    first, *_, last = map(
+        float, re.findall(r"loss (\S+) in", run(name, ["--steps", "12"], monkeypatch, capsys))
+    )
+    assert last < 0.95 * first
+
+
+@pytest.mark.compare
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("program", range(3))
+def test_pytorch_gives_the_same_losses(program):
+    pytest.importorskip("torch")
+    benchmark = runpy.run_path(str(EXAMPLES.parent / "benchmarks" / "everyday_programs.py"))
+    (file, model, options), weights = benchmark["PROGRAMS"][program], {}
+    ours, theirs = (
+        benchmark["run"](library, file, model, [*options, "--steps", "4"], weights)[0]
+        for library in ("budwood", "torch")
+    )
+    assert ours == pytest.approx(theirs, abs=1e-3)

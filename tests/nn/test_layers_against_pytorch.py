@@ -52,6 +52,70 @@ LAYERS = [
         case("layer(x, y, z, average_attn_weights=False)", "a8", "b3", "b5"),
     ),
     ("MultiheadAttention(8, 2)", case("layer(x, x, x, attn_mask=y, need_weights=False)[0]", "a38", "6aa")),
+    ("BatchNorm2d(3)", case("(layer(x), layer(x + 100), layer.eval()(x))", "a3b7")),
+    ("BatchNorm3d(3, affine=False, track_running_stats=False)", case("layer.eval()(x)", "a3bc2")),
+    ("GroupNorm(2, 6)", case("(layer(x), layer(y))", "a6bc", "a6")),
+    ("Conv1d(3, 4, 2, padding='same', padding_mode='circular')", case("layer(x)", "a3b")),
+    ("Conv2d(4, 6, (3, 2), 2, 1, groups=2, bias=False, padding_mode='reflect')", case("layer(x)", "a4bc")),
+    # Large enough for several shards, slabs and blocks, and for threads.
+    ("Conv2d(40, 35, 3, padding=1)", case("layer(x.repeat(1, 8, 4, 3) * y.view(-1)[:27])", "7559", "39")),
+    ("Conv2d(40, 40, 3, groups=40)", case("F.max_pool2d(layer(x.repeat(1, 8, 1, 1)), 2)", "9599")),
+    *(
+        (f"{kind}Pool{axes}d{arguments}", case("layer(x)", "ab76"[: 2 + axes]))
+        for kind, arguments in [
+            ("Max", "(3, 2, 1)"),
+            ("Avg", "(2)"),
+            ("AdaptiveMax", "(2)"),
+            ("AdaptiveAvg", "(4)"),
+        ]
+        for axes in (1, 2)
+    ),
+    ("Unfold(2, padding=1)", case("layer(x)", "abcd")),
+    ("Fold(3, 2)", case("layer(x)", "a84")),
+    ("Unflatten(1, (2, 3))", case("layer(x)", "a6")),
+    ("LSTM(3, 5)", case("o, (h, c) = layer(x); (o, h, c)", "ab3")),
+    ("LSTM(3, 5, bias=False)", case("layer(x, (y, z))[1]", "a3", "15", "15")),
+    (
+        "LSTM(3, 5, 2, batch_first=True, bidirectional=True)",
+        case("o, (h, c) = layer(x, (y, z)); (o, h, c)", "ab3", "4a5", "4a5"),
+    ),
+    ("LSTM(9, 70, 2)", case("layer(x.flatten(1, 2))[0]", "9579")),
+    ("GRU(9, 70, 2, bidirectional=True)", case("layer(x.flatten(1, 2))", "9579")),
+    ("GRU(3, 5, bias=False)", case("layer(x, y)", "1b3", "1b5")),
+    ("RNN(3, 5, 2, 'relu', batch_first=True)", case("layer(x)", "ab3")),
+    ("RNN(3, 5, bidirectional=True)", case("layer(x)[1]", "ab3")),
+    (
+        "LSTM(3, 5, 2, bidirectional=True)",
+        case(
+            "r = m.nn.utils.rnn; p = r.pack_padded_sequence(x, [2, 5, 1, 4], True, False); "
+            "o, (h, c) = layer(p, (y, z)); (*o, *r.pad_packed_sequence(o, True, 0.5, 7), h, c)",
+            "463",
+            "445",
+            "445",
+        ),
+    ),
+    (
+        "GRU(3, 5)",
+        case(
+            "r = m.nn.utils.rnn; o, h = layer(r.pack_sequence([x, y])); "
+            "(*r.pad_packed_sequence(o), h, r.pad_sequence([y, x], True, 2.0, 'left'))",
+            "43",
+            "23",
+        ),
+    ),
+    ("LSTMCell(3, 5)", case("(*layer(x, layer(x)), *layer(x[0]))", "a3")),
+    ("GRUCell(3, 5)", case("layer(x, y)", "a3", "a5")),
+    ("RNNCell(3, 5)", case("layer(x)", "a3")),
+    ("TransformerEncoderLayer(8, 2, 6, 0.0)", case("layer(x, y)", "ab8", "aa")),
+    (
+        "TransformerEncoder(m.nn.TransformerEncoderLayer(8, 2, 6, 0.0, 'gelu', 0.1, True, True, False), 2, "
+        "m.nn.LayerNorm(8))",
+        case("layer(x, m.ones(4, 4).triu(1).bool(), m.eye(2, 4).flip(1).bool())", "248"),
+    ),
+    (
+        "Transformer(8, 2, 1, 2, 6, 0.0)",
+        case("layer(x, y, tgt_mask=layer.generate_square_subsequent_mask(3))", "ab8", "3b8"),
+    ),
 ]
 
 

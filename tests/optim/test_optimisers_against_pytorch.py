@@ -17,6 +17,8 @@ OPTIMISERS = [
     "SGD(groups, 0.02, momentum=0.9, nesterov=True)",
     "Adam(groups)",
     "Adam(groups, 0.01, betas=(0.8, 0.9), eps=1e-3, weight_decay=0.1)",
+    "RMSprop(groups, 0.003)",
+    "RMSprop(groups, 0.003, alpha=0.9, eps=0.05, weight_decay=0.1, momentum=0.5, centered=True)",
     "AdamW(groups)",
     "AdamW(groups, 0.01, weight_decay=0.3)",
 ]
@@ -58,7 +60,7 @@ def test_fifty_steps(constructor, clip):
         assert_close(ours, theirs, tolerance=2e-6)
 
 
-@pytest.mark.parametrize("constructor", [OPTIMISERS[3], OPTIMISERS[-1]])
+@pytest.mark.parametrize("constructor", [OPTIMISERS[3], *OPTIMISERS[-3::2]])
 def test_training_continues_from_pytorch_s_state(constructor):
     resumed, _ = train(
         bw, constructor, steps=range(20, 50), resume=train(torch, constructor, steps=range(20))
@@ -78,6 +80,9 @@ def test_training_continues_from_pytorch_s_state(constructor):
         "[LinearLR(o, 1.0, 0.0, 30)]",
         "[CosineAnnealingLR(o, 40, 1e-3)]",
         "[SequentialLR(o, [LinearLR(o, 0.1, total_iters=10), CosineAnnealingLR(o, 40)], [10])]",
+        "[OneCycleLR(o, [1.0, 2.0], 50)]",
+        "[OneCycleLR(o, 1.0, None, 5, 10, 0.2, 'linear', three_phase=True, max_momentum=[0.9, 0.99])]",
+        "[OneCycleLR(o, 1.0, 60, cycle_momentum=False, div_factor=4, final_div_factor=2)]",
         "[ExponentialLR(o, 0.9), MultiStepLR(o, [5, 9])]",
         "[ReduceLROnPlateau(o, patience=2, cooldown=1, factor=0.5, min_lr=0.02)]",
     ],
@@ -88,8 +93,30 @@ def test_schedule(code):
         optimizer = library.optim.SGD(groups)
         schedulers = eval(code, {**vars(library.optim.lr_scheduler), "o": optimizer})
         for step in range(50):
-            yield [group["lr"] for group in optimizer.param_groups]
+            yield [(group["lr"], group["momentum"]) for group in optimizer.param_groups]
             for scheduler in schedulers:
                 scheduler.step(*[max(10 - step, step % 4)] * ("Plateau" in code))
 
     np.testing.assert_allclose(list(rates(bw)), list(rates(torch)), rtol=1e-7, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"nesterov": False, "momentum": 0.5, "ns_steps": 3, "adjust_lr_fn": "match_rms_adamw"}]
+)
+@pytest.mark.parametrize("shape", [(6, 20), (20, 6)])
+def test_muon(shape, settings):
+    def moved(library):
+        start, *gradients = np.random.default_rng(0).standard_normal((11, *shape)).astype(np.float32)
+        p = library.tensor(start, requires_grad=True)
+        optimizer = library.optim.Muon([p], 0.02, **settings)
+        for gradient in gradients:
+            p.grad = library.tensor(gradient)
+            optimizer.step()
+        state = optimizer.state_dict()
+        return p.detach().numpy() - start, state["state"][0]["momentum_buffer"], state["param_groups"]
+
+    ours, theirs = moved(bw), moved(torch)
+    # A sum that rounds the other way moves a step by one part in 256.
+    assert np.linalg.norm(ours[0] - theirs[0]) < 2**-8 * np.linalg.norm(theirs[0])
+    assert_close(ours[1], theirs[1])
+    assert ours[2] == theirs[2]

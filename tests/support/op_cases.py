@@ -340,4 +340,30 @@ FUNCTIONAL = [
     ),
 ]
 
-CASES = POINTWISE + REDUCTIONS + SHAPES + PRODUCTS + INDEXING + IN_PLACE + FUNCTIONAL
+SLIDING = [
+    case("(F.conv2d(x, y, z), F.conv2d(x[0], y, padding='same'))", "a367", "c332", "c"),
+    case("F.conv2d(x, y, z, (2, 3), (4, 1), (1, 2))", "a278", "c233", "c"),
+    case("F.conv2d(x, y, z, padding=1, groups=2)", "a4bc", "6233", "6"),
+    case("F.conv2d(x, y, z, 2, 2, (2, 1), groups=5)", "a5bc", "5133", "5"),
+    case("F.conv2d(x, y, groups=3)", "a3bc", "6111"),
+    case("(F.conv1d(x, y, z, 2, 1, 2), F.conv1d(x[0], y, padding='same'))", "a29", "c24", "c"),
+    case("(F.max_pool2d(x, 2), *F.max_pool2d(x, 3, (2, 1), 1, (1, 2), True, True))", "ab67"),
+    case("F.max_pool1d(x, 3, 2, 1, ceil_mode=True, return_indices=True)", "ab8"),
+    case(
+        "(F.avg_pool2d(x, (2, 3)), F.avg_pool2d(x, 3, 2, 1, True), F.avg_pool2d(x, 3, 2, 1, True, False))",
+        "ab67",
+    ),
+    case("(F.avg_pool1d(x, 2, 1), F.avg_pool2d(x, 1, divisor_override=3))", "ab5"),
+    case(
+        "(F.adaptive_avg_pool2d(x, (3, None)), F.adaptive_avg_pool2d(x, 1), F.adaptive_max_pool2d(x, 3))",
+        "ab57",
+    ),
+    case("(F.adaptive_avg_pool1d(x, 7), *F.adaptive_max_pool1d(x, 2, True))", "ab5"),
+    case("(F.unfold(x, (2, 3), 2, 1, (1, 2)), F.unfold(x[0], 2), x.unfold(2, 3, 2))", "ab57"),
+    case("F.fold(x, (4, 5), 2, 1, (1, 0), 2)", "a86"),
+    case("[F.pad(x, (2, 3, 1, 0), mode) for mode in ('reflect', 'replicate', 'circular')]", "ab34"),
+    case("F.group_norm(x, 2, y, z)", "a6b3", "6", "6"),
+    case("F.batch_norm(x, None, None, y, z, True)", "3ab2", "a", "a"),
+]
+
+CASES = POINTWISE + REDUCTIONS + SHAPES + PRODUCTS + INDEXING + IN_PLACE + FUNCTIONAL + SLIDING

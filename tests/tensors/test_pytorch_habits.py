@@ -1,5 +1,7 @@
 """Spellings that code written for PyTorch relies on."""
 
+import operator
+
 import numpy as np
 import pytest
 
@@ -72,3 +74,25 @@ def test_a_long_chain_of_dlpack_views_is_freed():
         x = bw.from_dlpack(x)
     assert x.data_ptr() == first.data_ptr()
     del x
+
+
+def test_a_program_finds_that_there_is_no_gpu():
+    bw.cuda.manual_seed_all(0)
+    assert bw.device("cuda" if bw.cuda.is_available() else "cpu") == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("path", "hint"),
+    [
+        ("compile", "run the module as it is"),
+        ("linalg.eig", "no complex numbers"),
+        ("cuda.amp", "float32"),
+        *(
+            (path, "docs/tensors.md")
+            for path in ("nn.Conv3d", "nn.functional.grid_sample", "optim.LBFGS", "utils.data.StackDataset")
+        ),
+    ],
+)
+def test_a_name_that_is_lacking_says_so(path, hint):
+    with pytest.raises(AttributeError, match=f"'{path.split('.')[-1]}'.*only the everyday part.*{hint}"):
+        operator.attrgetter(path)(bw)

@@ -1,16 +1,17 @@
 """Datasets: things with a length, whose items are read by index."""
 
+import bisect
 import itertools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from budwood.errors import FormatError, InvalidArgumentError, NotFoundError, ShapeError
+from budwood.errors import FormatError, InvalidArgumentError, NotFoundError, OutOfRangeError, ShapeError
 from budwood.tensors import Generator, Tensor, as_tensor, randperm, tensor
 
 _Item = TypeVar("_Item", covariant=True)
@@ -28,6 +29,16 @@ class Dataset(Generic[_Item]):
 
     def __getitem__(self, index: int) -> _Item:
         raise NotImplementedError(f"{type(self).__name__} must define __getitem__")
+
+    def __add__(self, other: "Dataset[Any]") -> "ConcatDataset":
+        return ConcatDataset([self, other])
+
+
+class IterableDataset(Dataset[_Item]):
+    """A base for a stream of items. A loader reads it in order, on the caller's thread."""
+
+    def __iter__(self) -> Iterator[_Item]:
+        raise NotImplementedError(f"{type(self).__name__} must define __iter__")
 
 
 def _common_length(name: str, shapes: list[tuple[int, ...]]) -> int:
@@ -98,6 +109,26 @@ class Subset(Dataset[Any]):
 
     def __getitem__(self, index: int) -> Any:
         return self.dataset[int(self.indices[index])]
+
+
+class ConcatDataset(Dataset[Any]):
+    """The items of several datasets, one after another."""
+
+    def __init__(self, datasets: Iterable[Any]) -> None:
+        self.datasets = list(datasets)
+        if not self.datasets:
+            raise InvalidArgumentError("ConcatDataset needs at least one dataset")
+        self.cumulative_sizes = list(itertools.accumulate(map(len, self.datasets)))
+
+    def __len__(self) -> int:
+        return self.cumulative_sizes[-1]
+
+    def __getitem__(self, index: int) -> Any:
+        if not -len(self) <= index < len(self):
+            raise OutOfRangeError(f"index {index} is out of range for {len(self)} items")
+        index %= len(self)
+        part = bisect.bisect_right(self.cumulative_sizes, index)
+        return self.datasets[part][index - (self.cumulative_sizes[part - 1] if part else 0)]
 
 
 def random_split(dataset: Any, lengths: Sequence[float], generator: Generator | None = None) -> list[Subset]:

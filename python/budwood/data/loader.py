@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from budwood import _core
 from budwood.data.collate import default_collate
-from budwood.data.datasets import Subset, TensorDataset
-from budwood.data.samplers import RandomSampler, Sampler, SequentialSampler
+from budwood.data.datasets import IterableDataset, Subset, TensorDataset
+from budwood.data.samplers import RandomSampler, Sampler, SequentialSampler, batched
 from budwood.errors import DTypeError, InvalidArgumentError, StateError
 from budwood.tensors import Generator, from_numpy
 from budwood.tensors.random import keyed, next_key
@@ -53,6 +53,10 @@ def rng() -> np.random.Generator:
     return np.random.default_rng(next_key())
 
 
+def get_worker_info() -> None:
+    """None, as in PyTorch's main process: workers share one dataset, so it must not split itself."""
+
+
 def _at_least(name: str, value: int, least: int) -> int:
     if not isinstance(value, (int, np.integer)) or value < least:
         raise InvalidArgumentError(f"{name} must be an integer of at least {least}, got {value!r}")
@@ -87,7 +91,10 @@ class DataLoader:
         persistent_workers: bool = False,
     ) -> None:
         readable = any(hasattr(dataset, name) for name in ("__getitem__", "__getitems__", "get_batch"))
-        if not readable or not hasattr(dataset, "__len__"):
+        if isinstance(dataset, IterableDataset):
+            if shuffle or sampler is not None or batch_sampler is not None:
+                raise InvalidArgumentError("an IterableDataset has its own order, so no shuffle or sampler")
+        elif not readable or not hasattr(dataset, "__len__"):
             raise DTypeError(
                 f"a dataset needs __len__, and __getitem__ or get_batch; {type(dataset).__name__} lacks them"
             )
@@ -122,6 +129,9 @@ class DataLoader:
 
     def __iter__(self) -> Iterator[Any]:
         epoch, start = self.epoch, self._start
+        if isinstance(self.dataset, IterableDataset):
+            self.set_epoch(epoch + 1)
+            return itertools.islice(self._streamed(epoch), start, None)
         with keyed(self.seed, epoch, _ORDER):
             order, offsets = self._plan()
         self.set_epoch(epoch + 1)
@@ -147,6 +157,16 @@ class DataLoader:
         return (
             _prefetched(fetch, count, workers, self.prefetch_depth) if workers else map(fetch, range(count))
         )
+
+    def _streamed(self, epoch: int) -> Iterator[Any]:
+        keys = keyed(self.seed, epoch, _ITEM)
+        batches = batched(self.dataset, self.batch_size, self.drop_last)
+        while True:
+            with keys:
+                if (items := next(batches, None)) is None:
+                    return
+                batch = (self.collate_fn or default_collate)(items)
+            yield batch
 
     def _plan(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """An epoch's indices, and the offsets at which its batches begin and the last ends."""

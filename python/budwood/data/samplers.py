@@ -1,13 +1,22 @@
 """Samplers: the order in which a loader visits a dataset. Any iterable of indices is one."""
 
-from collections.abc import Iterator, Sized
+import itertools
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from types import GenericAlias
+from typing import Any, TypeVar
 
+from budwood.checks import whole_number
 from budwood.errors import InvalidArgumentError
-from budwood.tensors import Generator, Tensor, arange, cat, randint, randperm
+from budwood.tensors import Generator, Tensor, arange, as_tensor, cat, multinomial, randint, randperm
+
+_Item = TypeVar("_Item")
 
 
 class Sampler:
     """A base for samplers that make an epoch's indices as one tensor, sparing a loader the Python loop."""
+
+    def __class_getitem__(cls, item: Any) -> GenericAlias:
+        return GenericAlias(cls, item)
 
     def indices(self) -> Tensor:
         """The int64 indices of one epoch."""
@@ -60,3 +69,64 @@ class RandomSampler(Sampler):
         if self.replacement:
             return randint(size, (wanted,), generator=self.generator)
         return cat([randperm(size, generator=self.generator) for _ in range(0, wanted, size)])[:wanted]
+
+
+class SubsetRandomSampler:
+    """The given indices, in random order."""
+
+    def __init__(self, indices: Sequence[int], generator: Generator | None = None) -> None:
+        self.indices = indices
+        self.generator = generator
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __iter__(self) -> Iterator[int]:
+        return (int(self.indices[place]) for place in RandomSampler(self, generator=self.generator))
+
+
+class WeightedRandomSampler(Sampler):
+    """Indices drawn in proportion to their weights."""
+
+    def __init__(
+        self,
+        weights: Tensor | Sequence[float],
+        num_samples: int,
+        replacement: bool = True,
+        generator: Generator | None = None,
+    ) -> None:
+        self.weights = as_tensor(weights).float()
+        if self.weights.ndim != 1:
+            raise InvalidArgumentError(f"the weights must be a vector, not of shape {self.weights.shape}")
+        self.num_samples = whole_number("num_samples", num_samples, least=1)
+        self.replacement = replacement
+        self.generator = generator
+
+    def __len__(self) -> int:
+        return self.num_samples
+
+    def indices(self) -> Tensor:
+        """One epoch's draws."""
+        return multinomial(self.weights, self.num_samples, self.replacement, generator=self.generator)
+
+
+class BatchSampler:
+    """Another sampler's indices, in lists of `batch_size`."""
+
+    def __init__(self, sampler: Iterable[int], batch_size: int, drop_last: bool) -> None:
+        self.sampler: Any = sampler
+        self.batch_size = whole_number("batch_size", batch_size, least=1)
+        self.drop_last = drop_last
+
+    def __len__(self) -> int:
+        return (len(self.sampler) + (0 if self.drop_last else self.batch_size - 1)) // self.batch_size
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return batched(self.sampler, self.batch_size, self.drop_last)
+
+
+def batched(items: Iterable[_Item], size: int, drop_last: bool) -> Iterator[list[_Item]]:
+    """Lists of so many items. A shorter one may end them, unless it is dropped."""
+    remaining = iter(items)
+    while len(batch := list(itertools.islice(remaining, size))) >= (size if drop_last else 1):
+        yield batch

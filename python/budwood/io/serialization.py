@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import Any
 
 from budwood.errors import DTypeError, FormatError, InvalidArgumentError
 from budwood.io.atomic import write_json
@@ -16,14 +16,12 @@ from budwood.io.safetensors.metadata import (
     read_sidecar,
     sidecar_path,
 )
-from budwood.io.safetensors.writer import Savable, check_metadata, write_tensors
-
-if TYPE_CHECKING:
-    from budwood.tensors import Tensor
+from budwood.io.safetensors.nesting import STRUCTURE_KEY, flatten, unflatten
+from budwood.io.safetensors.writer import check_metadata, write_tensors
 
 
-class LoadedTensors(dict[str, "Tensor"]):
-    """A file's tensors by name.
+class LoadedTensors(dict[str, Any]):
+    """A file's tensors by name, or the nested checkpoint that `save` was given.
 
     Attributes:
         metadata: The header's strings; for PyTorch, the numbers and strings saved beside the tensors.
@@ -39,7 +37,7 @@ class LoadedTensors(dict[str, "Tensor"]):
 
 
 def save(
-    tensors: Mapping[str, Savable],
+    tensors: Mapping[str, Any],
     path: StrPath,
     metadata: Mapping[str, str] | ModelMetadata | None = None,
     *,
@@ -51,6 +49,7 @@ def save(
 
     Args:
         tensors: By name, such as a module's `state_dict()`. Tensors that share memory are each stored.
+            A checkpoint may nest dicts, lists and tuples, and also hold numbers, strings and None.
         path: It may be the file that the tensors were loaded from.
         metadata: Strings for the header, or a `ModelMetadata`.
         model_metadata: A `ModelMetadata` to store as well as strings.
@@ -69,11 +68,15 @@ def save(
         raise DTypeError(f"model_metadata must be a ModelMetadata, not a {type(model_metadata).__name__}")
     if sidecar and model_metadata is None:
         raise InvalidArgumentError("a sidecar holds a ModelMetadata; pass one as model_metadata")
+    tensors, structure = flatten(tensors)
     if unknown := [name for name in dtypes or () if name not in tensors]:
         raise InvalidArgumentError(f"dtypes names {unknown[0]!r}, which is not among the tensors")
 
     path = as_path(path)
     strings = check_metadata(metadata)
+    strings.pop(STRUCTURE_KEY, None)  # another file's, in metadata that is passed on
+    if structure is not None:
+        strings[STRUCTURE_KEY] = structure
     if model_metadata is not None:
         strings[HEADER_KEY] = json.dumps(header_fields(model_metadata), separators=(",", ":"))
     write_tensors(path, tensors, strings, dtypes or {})
@@ -81,19 +84,27 @@ def save(
         write_json(sidecar_path(path), model_metadata.to_dict())
 
 
-def load(path: StrPath, *, unwrap: bool = True) -> LoadedTensors:
+def load(
+    path: StrPath, map_location: object = None, *, unwrap: bool = True, weights_only: bool | None = None
+) -> LoadedTensors:
     """Map the tensors of a safetensors or PyTorch file, running no code from it.
 
     Bytes are read when first used, and copied only for a misaligned tensor. Changes to a tensor never reach
     the file, and the mapping lasts as long as any tensor from it. `path` may also be a model's folder or a
-    shard index. `unwrap` is as for `open_tensors`.
+    shard index. `unwrap` is as for `open_tensors`. `map_location` can only be the CPU, and `weights_only`
+    changes nothing.
     """
+    from budwood.tensors.dtypes import check_device
+
+    check_device(map_location)
     checkpoint = open_checkpoint(path, unwrap=unwrap)
     ignored = tuple(sorted({name for file in checkpoint.files for name in file.ignored_globals}))
     if ignored and not checkpoint.entries:
         names = ", ".join(map(excerpt, ignored[:3]))
         raise FormatError(f"{checkpoint.path} holds no tensors, only objects that need code to run: {names}")
-    loaded = LoadedTensors({name: checkpoint.tensor(name) for name in checkpoint})
+    tensors = {name: checkpoint.tensor(name) for name in checkpoint}
+    structure = checkpoint.metadata.pop(STRUCTURE_KEY, None)
+    loaded = LoadedTensors(tensors if structure is None else unflatten(structure, tensors, checkpoint.path))
     loaded.metadata = checkpoint.metadata
     loaded.ignored_globals = ignored
     loaded.left_out = tuple(name for file in checkpoint.files for name in file.left_out)

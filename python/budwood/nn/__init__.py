@@ -8,6 +8,8 @@ from budwood.nn.activations import (
     ELU as ELU,
     GELU as GELU,
     Dropout as Dropout,
+    Dropout1d as Dropout1d,
+    Dropout2d as Dropout2d,
     Flatten as Flatten,
     Identity as Identity,
     LeakyReLU as LeakyReLU,
@@ -19,6 +21,7 @@ from budwood.nn.activations import (
     Softmax as Softmax,
     Softplus as Softplus,
     Tanh as Tanh,
+    Unflatten as Unflatten,
 )
 from budwood.nn.attention import MultiheadAttention as MultiheadAttention
 from budwood.nn.containers import (
@@ -28,6 +31,7 @@ from budwood.nn.containers import (
     ParameterList as ParameterList,
     Sequential as Sequential,
 )
+from budwood.nn.convolution import Conv1d as Conv1d, Conv2d as Conv2d, Fold as Fold, Unfold as Unfold
 from budwood.nn.linear import Embedding as Embedding, Linear as Linear
 from budwood.nn.lora import LoRA as LoRA
 from budwood.nn.losses import (
@@ -40,8 +44,25 @@ from budwood.nn.losses import (
     SmoothL1Loss as SmoothL1Loss,
 )
 from budwood.nn.module import Module as Module
-from budwood.nn.norms import BatchNorm1d as BatchNorm1d, LayerNorm as LayerNorm, RMSNorm as RMSNorm
+from budwood.nn.norms import (
+    BatchNorm1d as BatchNorm1d,
+    BatchNorm2d as BatchNorm2d,
+    BatchNorm3d as BatchNorm3d,
+    GroupNorm as GroupNorm,
+    LayerNorm as LayerNorm,
+    RMSNorm as RMSNorm,
+)
 from budwood.nn.parameter import Parameter as Parameter
+from budwood.nn.pooling import (
+    AdaptiveAvgPool1d as AdaptiveAvgPool1d,
+    AdaptiveAvgPool2d as AdaptiveAvgPool2d,
+    AdaptiveMaxPool1d as AdaptiveMaxPool1d,
+    AdaptiveMaxPool2d as AdaptiveMaxPool2d,
+    AvgPool1d as AvgPool1d,
+    AvgPool2d as AvgPool2d,
+    MaxPool1d as MaxPool1d,
+    MaxPool2d as MaxPool2d,
+)
 from budwood.nn.ragged import (
     Batch as Batch,
     KVCache as KVCache,
@@ -54,6 +75,22 @@ from budwood.nn.ragged import (
     rotary_table as rotary_table,
     select_logit_rows as select_logit_rows,
 )
+from budwood.nn.recurrent import (
+    GRU as GRU,
+    LSTM as LSTM,
+    RNN as RNN,
+    GRUCell as GRUCell,
+    LSTMCell as LSTMCell,
+    RNNCell as RNNCell,
+)
+from budwood.nn.transformer import (
+    Transformer as Transformer,
+    TransformerDecoder as TransformerDecoder,
+    TransformerDecoderLayer as TransformerDecoderLayer,
+    TransformerEncoder as TransformerEncoder,
+    TransformerEncoderLayer as TransformerEncoderLayer,
+)
 
 if not TYPE_CHECKING:
     __all__ = [*exports.exported_names(globals()), "functional", "init", "utils"]
+    __getattr__ = exports.refusing(__name__)

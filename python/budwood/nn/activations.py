@@ -1,5 +1,6 @@
 """Layers with no weights. `inplace` is accepted and has no effect: the pool reuses buffers anyway."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from budwood.nn import functional
@@ -8,14 +9,16 @@ from budwood.nn.module import Module
 from budwood.tensors import Tensor
 
 
-class _Weightless(Module):
+class Weightless(Module):
+    """A layer whose attributes are all settings."""
+
     def extra_repr(self) -> str:
         """The settings."""
         settings = vars(self).items()
         return ", ".join(f"{name}={value!r}" for name, value in settings if not hasattr(Module, name))
 
 
-class Identity(_Weightless):
+class Identity(Weightless):
     """Passes its input on. It takes any arguments, so that it can stand in for another layer."""
 
     def __init__(self, *args: object, **kwargs: object) -> None:
@@ -26,7 +29,7 @@ class Identity(_Weightless):
         return input
 
 
-class Flatten(_Weightless):
+class Flatten(Weightless):
     """Merges dimensions; by default all but the batch."""
 
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
@@ -38,7 +41,19 @@ class Flatten(_Weightless):
         return input.flatten(self.start_dim, self.end_dim)
 
 
-class Dropout(_Weightless):
+class Unflatten(Weightless):
+    """Splits one dimension into several."""
+
+    def __init__(self, dim: int, unflattened_size: Sequence[int]) -> None:
+        self.dim = dim
+        self.unflattened_size = unflattened_size
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Reshape the input."""
+        return input.unflatten(self.dim, self.unflattened_size)
+
+
+class Dropout(Weightless):
     """In training, zeroes each element with probability `p` and scales up the rest."""
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
@@ -49,7 +64,23 @@ class Dropout(_Weightless):
         return functional.dropout(input, self.p, self.training)
 
 
-class ReLU(_Weightless):
+class Dropout1d(Dropout):
+    """Dropout of whole channels of sequences."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Apply it to each channel."""
+        return functional.dropout1d(input, self.p, self.training)
+
+
+class Dropout2d(Dropout):
+    """Dropout of whole channels of images."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Apply it to each channel."""
+        return functional.dropout2d(input, self.p, self.training)
+
+
+class ReLU(Weightless):
     """max(x, 0)."""
 
     def __init__(self, inplace: bool = False) -> None:
@@ -60,7 +91,7 @@ class ReLU(_Weightless):
         return functional.relu(input)
 
 
-class LeakyReLU(_Weightless):
+class LeakyReLU(Weightless):
     """x where it is positive, else x times the slope."""
 
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
@@ -71,7 +102,7 @@ class LeakyReLU(_Weightless):
         return functional.leaky_relu(input, self.negative_slope)
 
 
-class ELU(_Weightless):
+class ELU(Weightless):
     """x where it is positive, else alpha * (exp(x) - 1)."""
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
@@ -82,7 +113,7 @@ class ELU(_Weightless):
         return functional.elu(input, self.alpha)
 
 
-class GELU(_Weightless):
+class GELU(Weightless):
     """x times the normal distribution function of x, or its tanh approximation."""
 
     def __init__(self, approximate: Literal["none", "tanh"] = "none") -> None:
@@ -93,7 +124,7 @@ class GELU(_Weightless):
         return functional.gelu(input, self.approximate)
 
 
-class SiLU(_Weightless):
+class SiLU(Weightless):
     """x * sigmoid(x)."""
 
     def __init__(self, inplace: bool = False) -> None:
@@ -104,7 +135,7 @@ class SiLU(_Weightless):
         return functional.silu(input)
 
 
-class Mish(_Weightless):
+class Mish(Weightless):
     """x * tanh(softplus(x))."""
 
     def __init__(self, inplace: bool = False) -> None:
@@ -115,7 +146,7 @@ class Mish(_Weightless):
         return functional.mish(input)
 
 
-class Softplus(_Weightless):
+class Softplus(Weightless):
     """log(1 + exp(beta * x)) / beta."""
 
     def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
@@ -127,7 +158,7 @@ class Softplus(_Weightless):
         return functional.softplus(input, self.beta, self.threshold)
 
 
-class Sigmoid(_Weightless):
+class Sigmoid(Weightless):
     """1 / (1 + exp(-x))."""
 
     def forward(self, input: Tensor) -> Tensor:
@@ -135,7 +166,7 @@ class Sigmoid(_Weightless):
         return input.sigmoid()
 
 
-class Tanh(_Weightless):
+class Tanh(Weightless):
     """The hyperbolic tangent."""
 
     def forward(self, input: Tensor) -> Tensor:
@@ -143,7 +174,7 @@ class Tanh(_Weightless):
         return input.tanh()
 
 
-class Softmax(_Weightless):
+class Softmax(Weightless):
     """exp(x), scaled to sum to 1."""
 
     def __init__(self, dim: int = -1) -> None:
@@ -154,7 +185,7 @@ class Softmax(_Weightless):
         return input.softmax(self.dim)
 
 
-class LogSoftmax(_Weightless):
+class LogSoftmax(Weightless):
     """The logarithm of the softmax."""
 
     def __init__(self, dim: int = -1) -> None:

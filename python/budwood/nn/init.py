@@ -2,10 +2,11 @@
 
 import math
 from statistics import NormalDist
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from budwood import exports
 from budwood.errors import InvalidArgumentError, ShapeError
 from budwood.tensors import Generator, Tensor, eye, rand, randn
 
@@ -163,3 +164,7 @@ def orthogonal_(tensor: Tensor, gain: float = 1.0, generator: Generator | None =
     q, r = np.linalg.qr(randn(max(rows, columns), min(rows, columns), generator=generator).numpy())
     q = q * np.sign(np.diagonal(r)) * gain  # the signs make the draw uniform
     return _filled(tensor, (q if rows >= columns else q.T).reshape(tensor.shape))
+
+
+if not TYPE_CHECKING:
+    __getattr__ = exports.refusing(__name__)

@@ -1,9 +1,12 @@
-"""SGD, Adam and AdamW. Each group is updated by one fused call."""
+"""The optimisers. SGD, Adam and AdamW update each group in one fused call."""
 
+import math
 from collections import defaultdict
+from typing import Literal
 
 from budwood import _core
-from budwood.errors import InvalidArgumentError, UnsupportedError
+from budwood.checks import refusal, whole_number
+from budwood.errors import InvalidArgumentError, ShapeError, UnsupportedError
 from budwood.optim.optimizer import Group, Optimizer, Parameters
 from budwood.tensors import Tensor, zeros
 
@@ -126,3 +129,116 @@ class AdamW(Adam):
         fused: bool | None = None,
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay)
+
+
+def _gradient(parameter: Tensor) -> Tensor:
+    assert parameter.grad is not None
+    return parameter.grad.float()
+
+
+class RMSprop(Optimizer):
+    """Divides each gradient by the root of its running mean square, or if `centered` of its variance."""
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        momentum: float = 0.0,
+        centered: bool = False,
+    ) -> None:
+        settings = {"lr": lr, "momentum": momentum, "alpha": alpha, "eps": eps, "centered": centered}
+        super().__init__(params, {**settings, "weight_decay": weight_decay})
+
+    def check_settings(self, group: Group) -> None:
+        """Also refuse an alpha outside [0, 1]."""
+        super().check_settings(group)
+        _refuse_variants(group)
+        if not 0 <= group["alpha"] <= 1:
+            raise refusal("alpha", "from 0 to 1", group["alpha"])
+
+    def update(self, parameters: list[Tensor], group: Group) -> None:
+        """Take one step."""
+        for parameter in parameters:
+            state, values, gradient = self.state[parameter], parameter.detach(), _gradient(parameter)
+            state["step"] = state.get("step", 0) + 1
+            if group["weight_decay"]:
+                gradient = gradient + values.float() * group["weight_decay"]
+            share = 1 - group["alpha"]
+            square = _running(state, "square_avg", parameter).mul_(group["alpha"])
+            square = square.add_(gradient * share * gradient)
+            if group["centered"]:
+                square = square - _running(state, "grad_avg", parameter).lerp_(gradient, share).square()
+            change = gradient / (square.sqrt() + group["eps"])
+            if group["momentum"]:
+                change = _running(state, "momentum_buffer", parameter).mul_(group["momentum"]).add_(change)
+            values.sub_(change * group["lr"])
+
+
+def _running(state: dict[str, Tensor], name: str, parameter: Tensor) -> Tensor:
+    """A running sum or mean, which starts at zero."""
+    if name not in state:
+        state[name] = zeros(parameter.shape)
+    return state[name]
+
+
+class Muon(Optimizer):
+    """Momentum, made nearly orthogonal by Newton-Schulz steps. It is for matrices: give the rest to AdamW."""
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None,
+    ) -> None:
+        settings = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "nesterov": nesterov}
+        iteration = {"ns_coefficients": ns_coefficients, "eps": eps, "ns_steps": ns_steps}
+        super().__init__(params, {**settings, **iteration, "adjust_lr_fn": adjust_lr_fn})
+
+    def check_settings(self, group: Group) -> None:
+        """Also refuse a parameter that is not a matrix."""
+        super().check_settings(group)
+        whole_number("ns_steps", group["ns_steps"], 0, 99)
+        if len(group["ns_coefficients"]) != 3:
+            raise refusal("ns_coefficients", "three numbers", group["ns_coefficients"])
+        if group["adjust_lr_fn"] not in (None, "original", "match_rms_adamw"):
+            raise refusal("adjust_lr_fn", "'original' or 'match_rms_adamw'", group["adjust_lr_fn"])
+        for parameter in group["params"]:
+            if parameter.ndim != 2:
+                raise ShapeError(f"Muon updates matrices, not shape {parameter.shape}; give that to AdamW")
+
+    def update(self, parameters: list[Tensor], group: Group) -> None:
+        """Take one step."""
+        lr, momentum = group["lr"], group["momentum"]
+        for parameter in parameters:
+            values, gradient = parameter.detach(), _gradient(parameter)
+            mean = _running(self.state[parameter], "momentum_buffer", parameter).lerp_(gradient, 1 - momentum)
+            change = _orthogonalized(gradient.lerp(mean, momentum) if group["nesterov"] else mean, group)
+            rows, columns = parameter.shape
+            like_adamw = group["adjust_lr_fn"] == "match_rms_adamw"
+            gain = 0.2 * math.sqrt(max(rows, columns)) if like_adamw else math.sqrt(max(1, rows / columns))
+            values.copy_(values.float() * (1 - lr * group["weight_decay"]) - change * (lr * gain))
+
+
+def _orthogonalized(matrix: Tensor, group: Group) -> Tensor:
+    """Push the singular values towards 1. Products are f32, and are rounded to bfloat16 as PyTorch's are."""
+
+    def rounded(x: Tensor) -> Tensor:
+        return x.bfloat16().float()
+
+    a, b, c = group["ns_coefficients"]
+    tall = matrix.shape[0] > matrix.shape[1]
+    x = rounded(matrix.T if tall else matrix)
+    x = rounded(x / rounded(x.norm()).clamp(min=group["eps"]))
+    for _ in range(group["ns_steps"]):
+        gram = rounded(x @ x.T)
+        x = rounded(a * x + rounded(b * gram + c * (gram @ gram)) @ x)
+    return x.T if tall else x

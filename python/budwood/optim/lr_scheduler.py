@@ -1,11 +1,14 @@
 """Learning-rate schedules. Call a scheduler's `step` after the optimiser's."""
 
 import bisect
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, SupportsFloat
+from typing import TYPE_CHECKING, Any, Literal, SupportsFloat
 
-from budwood.errors import InvalidArgumentError
+from budwood import exports
+from budwood.checks import real_number, refusal
+from budwood.errors import InvalidArgumentError, StateError
 from budwood.optim.optimizer import Optimizer
 
 __all__ = [
@@ -16,6 +19,7 @@ __all__ = [
     "LambdaLR",
     "LinearLR",
     "MultiStepLR",
+    "OneCycleLR",
     "ReduceLROnPlateau",
     "SequentialLR",
     "StepLR",
@@ -206,6 +210,90 @@ class CosineAnnealingLR(LRScheduler):
         return self.eta_min + (base - self.eta_min) * (1 + math.cos(math.pi * step / self.T_max)) / 2
 
 
+class OneCycleLR(LRScheduler):
+    """Raises the rate to `max_lr` and lowers it far below its start, while momentum does the opposite.
+
+    Step it after every batch. `max_lr` and the momenta are one number, or one for each group.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        max_lr: float | Sequence[float],
+        total_steps: int | None = None,
+        epochs: int | None = None,
+        steps_per_epoch: int | None = None,
+        pct_start: float = 0.3,
+        anneal_strategy: Literal["cos", "linear"] = "cos",
+        cycle_momentum: bool = True,
+        base_momentum: float | Sequence[float] = 0.85,
+        max_momentum: float | Sequence[float] = 0.95,
+        div_factor: float = 25.0,
+        final_div_factor: float = 1e4,
+        three_phase: bool = False,
+        last_epoch: int = -1,
+    ) -> None:
+        if total_steps is None:
+            if epochs is None or steps_per_epoch is None:
+                raise InvalidArgumentError("OneCycleLR needs total_steps, or epochs and steps_per_epoch")
+            total_steps = _positive("epochs", epochs) * _positive("steps_per_epoch", steps_per_epoch)
+        if anneal_strategy not in ("cos", "linear"):
+            raise refusal("anneal_strategy", "'cos' or 'linear'", anneal_strategy)
+        if cycle_momentum and not optimizer.defaults.keys() & {"momentum", "betas"}:
+            raise InvalidArgumentError("this optimiser has no momentum or betas; pass cycle_momentum=False")
+        self.total_steps = _positive("total_steps", total_steps)
+        self.anneal_strategy = anneal_strategy
+        self.cycle_momentum = cycle_momentum
+        # Each turning point's step, and the names of the group's rate and momentum there.
+        peak = real_number("pct_start", pct_start, 0, 1) * total_steps - 1
+        self._turns = [
+            (0.0, "initial_lr", "max_momentum"),
+            (peak, "max_lr", "base_momentum"),
+            *([(2 * peak, "initial_lr", "max_momentum")] if three_phase else []),
+            (total_steps - 1.0, "min_lr", "max_momentum"),
+        ]
+        groups = optimizer.param_groups
+        given = {"max_lr": max_lr, "base_momentum": base_momentum, "max_momentum": max_momentum}
+        if last_epoch < 0:
+            for name, value in given.items():
+                values = value if isinstance(value, Sequence) else [value] * len(groups)
+                if len(values) != len(groups):
+                    raise InvalidArgumentError(f"got {len(values)} values of {name} for {len(groups)} groups")
+                for group, each in zip(groups, values, strict=True):
+                    group[name] = each
+            for group in groups:
+                group["initial_lr"] = group["max_lr"] / div_factor
+                group["min_lr"] = group["initial_lr"] / final_div_factor
+        super().__init__(optimizer, last_epoch)
+
+    def _annealed(self, group: Mapping[str, Any]) -> tuple[float, float]:
+        """A group's rate and momentum at step `last_epoch`."""
+        phases = list(itertools.pairwise(self._turns))
+        (first, *starts), (last, *ends) = next((p for p in phases if self.last_epoch <= p[1][0]), phases[-1])
+        progress = (self.last_epoch - first) / (last - first) if last != first else 1.0
+        if self.anneal_strategy == "cos":
+            progress = (1 - math.cos(math.pi * progress)) / 2
+        rate, momentum = (
+            group[start] * (1 - progress) + group[end] * progress
+            for start, end in zip(starts, ends, strict=True)
+        )
+        return rate, momentum
+
+    def get_lr(self) -> list[float]:
+        """Each group's rate for step `last_epoch`."""
+        if self.last_epoch > self.total_steps:
+            raise StateError(f"OneCycleLR was made for {self.total_steps} steps, and has been given more")
+        return [self._annealed(group)[0] for group in self.optimizer.param_groups]
+
+    def _set(self, rates: Iterable[float]) -> None:
+        super()._set(rates)
+        for group in self.optimizer.param_groups if self.cycle_momentum else ():
+            momentum = self._annealed(group)[1]
+            group.update(
+                {"betas": (momentum, group["betas"][1])} if "betas" in group else {"momentum": momentum}
+            )
+
+
 class SequentialLR(_Scheduler):
     """Hands over from one scheduler to the next at each milestone, as from a warm-up to a decay."""
 
@@ -293,3 +381,7 @@ class ReduceLROnPlateau(_Scheduler):
             self.cooldown_counter, self.num_bad_epochs = self.cooldown, 0
             rates = [min(rate, max(rate * self.factor, self.min_lr)) for rate in rates]
         self._set(rates)
+
+
+if not TYPE_CHECKING:
+    __getattr__ = exports.refusing(__name__)

@@ -81,3 +81,12 @@ def check_expands(name: str, shape: Sequence[int], target: Sequence[int]) -> Non
     """Insist that `shape` broadcasts to exactly `target`."""
     if broadcast_shape(name, (target, shape)) != tuple(target):
         raise ShapeError(f"{name}: shape {tuple(shape)} does not broadcast to {tuple(target)}")
+
+
+def per_axis(name: str, value: Sizes, axes: int, least: int = 1) -> tuple[int, ...]:
+    """A setting such as a stride for each of so many axes, given once for all or for each."""
+    values = integers(name, (value,))
+    if len(values) not in (1, axes) or min(values) < least:
+        expected = f"one or {axes} integers" if axes > 1 else "an integer"
+        raise InvalidArgumentError(f"{name} must be {expected} of at least {least}, not {value!r}")
+    return tuple(values * (axes // len(values)))

@@ -172,6 +172,15 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     return _core.index_select(input, dim, index.flatten())
 
 
+def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    """A copy of the windows of `size` along a dimension, `step` apart. Each lies along a new last one."""
+    axis = axis_of("unfold", dimension, input.ndim)
+    if not 0 <= size <= input.size(axis) or step < 1:
+        raise ShapeError(f"unfold: windows of {size}, {step} apart, do not fit axis {axis} of {input.shape}")
+    windows = arange(0, input.size(axis) - size + 1, step).unsqueeze(1) + arange(size)
+    return index_select(input, axis, windows.flatten()).unflatten(axis, windows.shape).movedim(axis + 1, -1)
+
+
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:
     """The elements where a broadcast bool mask is set, as a vector."""
     if mask.dtype is not _core.DType.bool:

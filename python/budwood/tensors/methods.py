@@ -192,6 +192,7 @@ class Methods:
     nonzero = indexing.nonzero
     scatter = indexing.scatter
     scatter_add = indexing.scatter_add
+    unfold = indexing.unfold
 
     bmm = linalg.bmm
     diag = linalg.diag

@@ -15,11 +15,20 @@ from budwood.nn.functional.activations import (
     softplus as softplus,
 )
 from budwood.nn.functional.attention import scaled_dot_product_attention as scaled_dot_product_attention
+from budwood.nn.functional.convolution import (
+    conv1d as conv1d,
+    conv2d as conv2d,
+    fold as fold,
+    unfold as unfold,
+)
 from budwood.nn.functional.layers import (
     batch_norm as batch_norm,
     cosine_similarity as cosine_similarity,
     dropout as dropout,
+    dropout1d as dropout1d,
+    dropout2d as dropout2d,
     embedding as embedding,
+    group_norm as group_norm,
     layer_norm as layer_norm,
     linear as linear,
     normalize as normalize,
@@ -38,7 +47,18 @@ from budwood.nn.functional.losses import (
     nll_loss as nll_loss,
     smooth_l1_loss as smooth_l1_loss,
 )
+from budwood.nn.functional.pooling import (
+    adaptive_avg_pool1d as adaptive_avg_pool1d,
+    adaptive_avg_pool2d as adaptive_avg_pool2d,
+    adaptive_max_pool1d as adaptive_max_pool1d,
+    adaptive_max_pool2d as adaptive_max_pool2d,
+    avg_pool1d as avg_pool1d,
+    avg_pool2d as avg_pool2d,
+    max_pool1d as max_pool1d,
+    max_pool2d as max_pool2d,
+)
 from budwood.tensors import log_softmax as log_softmax, sigmoid as sigmoid, softmax as softmax, tanh as tanh
 
 if not TYPE_CHECKING:
     __all__ = exports.exported_names(globals())
+    __getattr__ = exports.refusing(__name__)

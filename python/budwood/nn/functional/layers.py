@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from budwood import _core
 from budwood._core import PackedWeight
 from budwood.errors import DTypeError, InvalidArgumentError, OutOfRangeError, ShapeError
-from budwood.tensors import Tensor, arange, cat, ones, where
+from budwood.tensors import Tensor, arange, cat, ones, stack, where, zeros
 from budwood.tensors.random import current_source
+
+PADDING_MODES = ("constant", "reflect", "replicate", "circular")
 
 
 def linear(input: Tensor, weight: Tensor | PackedWeight, bias: Tensor | None = None) -> Tensor:
@@ -41,6 +43,17 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
         return input
     source = current_source()
     return _core.dropout(input, p, source.next_key(), source.row_keys)
+
+
+def dropout1d(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
+    """`dropout` of whole channels of [batch, channels, length]."""
+    return input * dropout(input.new_ones((*input.shape[:-1], 1)), p) if training else input
+
+
+def dropout2d(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
+    """`dropout` of whole channels of [batch, channels, height, width]."""
+    mask_shape = (*input.shape[:2], *[1] * (input.ndim - 2))
+    return input * dropout(input.new_ones(mask_shape), p) if training else input
 
 
 def _runs(name: str, input: Tensor, shape: Sequence[int], weight: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -100,25 +113,38 @@ def batch_norm(
         if input.ndim < 2 or (each is not None and each.shape != input.shape[1:2]):
             channels = "channels" if each is None else f"channels of shape {each.shape}"
             raise ShapeError(f"batch_norm: an input of shape {input.shape} lacks {channels} at dimension 1")
-    x = input.movedim(1, -1)
+    count = input.shape[0] * math.prod(input.shape[2:])
+    if training and count == 1:
+        raise ShapeError(f"batch_norm: training needs several values per channel, got shape {input.shape}")
     if training:
-        axes = list(range(x.ndim - 1))
-        count = math.prod(x.shape[:-1])
-        if count == 1:
-            raise ShapeError(
-                f"batch_norm: training needs several values per channel, got shape {input.shape}"
-            )
-        mean, variance = (x.mean(axes), x.var(axes, unbiased=False)) if count else (x.sum(axes),) * 2
-        if count and running_mean is not None and running_var is not None:
-            running_mean.lerp_(mean.detach(), momentum)
-            running_var.lerp_(variance.detach() * (count / (count - 1)), momentum)
+        given = None if count else ones(input.shape[1], 2)  # an empty batch has no moments
     elif running_mean is None or running_var is None:
         raise InvalidArgumentError("batch_norm: outside training, give running_mean and running_var")
     else:
-        mean, variance = running_mean, running_var
-    scale = (variance + eps).rsqrt()
-    x = (x - mean) * (scale if weight is None else scale * weight)
-    return (x if bias is None else x + bias).movedim(-1, 1).contiguous()
+        given = stack([running_mean, running_var], 1)
+    # The core's loops run along the last axis, so a matrix's batch goes there.
+    x = input.T.unsqueeze(0) if input.ndim == 2 else input
+    y, moments = _core.batch_norm(x, *_affine(input, weight, bias), eps, given)
+    if training and count and running_mean is not None and running_var is not None:
+        running_mean.lerp_(moments[:, 0], momentum)
+        running_var.lerp_(moments[:, 1] * (count / (count - 1)), momentum)
+    return y.squeeze(0).T.contiguous() if input.ndim == 2 else y
+
+
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalise each group of channels (dimension 1) of each item, then scale and shift each channel."""
+    return _core.group_norm(input, *_affine(input, weight, bias), eps, num_groups)
+
+
+def _affine(input: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    channels = input.shape[1:2]
+    return ones(channels) if weight is None else weight, zeros(channels) if bias is None else bias
 
 
 def normalize(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:
@@ -142,13 +168,19 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
 
 
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
-    """Add a constant around dimensions: `pad` holds (before, after) pairs from the last. Negatives crop."""
-    if mode != "constant":
-        raise InvalidArgumentError(f"pad: the only mode is 'constant', not {mode!r}")
+    """Extend dimensions: `pad` holds (before, after) pairs from the last. Negatives crop.
+
+    The new values are a "constant", or the input's own: "reflect", "replicate" or "circular".
+    """
+    if mode not in PADDING_MODES:
+        raise InvalidArgumentError(f"pad: the mode must be one of {PADDING_MODES}, not {mode!r}")
     if len(pad) % 2 or len(pad) > 2 * input.ndim:
         raise ShapeError(f"pad: {tuple(pad)} is not a pair for each of the last dimensions of {input.shape}")
     for axis, before, after in zip(range(input.ndim - 1, -1, -1), pad[::2], pad[1::2], strict=False):
         shape = input.shape
+        if mode != "constant":
+            input = input.index_select(axis, _padded_indices(mode, shape[axis], before, after))
+            continue
         kept = input.narrow(axis, max(-before, 0), shape[axis] + min(before, 0) + min(after, 0))
         left, right = (
             input.new_full((*shape[:axis], max(n, 0), *shape[axis + 1 :]), value or 0)
@@ -156,3 +188,12 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
         )
         input = cat([left, kept, right], axis)
     return input
+
+
+def _padded_indices(mode: str, size: int, before: int, after: int) -> Tensor:
+    if mode != "replicate" and max(before, after) > size - (mode == "reflect"):
+        raise ShapeError(f"pad: a size of {size} is too small for a {mode} padding of {max(before, after)}")
+    places = arange(-before, size + after)
+    if mode == "reflect":
+        return size - 1 - (size - 1 - places.abs()).abs()
+    return places % size if mode == "circular" else places.clamp(0, size - 1)
