@@ -36,6 +36,8 @@ _SUBPACKAGES = (
 _EXPORTS = {
     "conversion": ("export",),
     "errors": ("BudwoodError",),
+    "chat.replies.parser": ("parse_reply",),
+    "chat.replies.reply": ("Reply", "ToolCall"),
     "nn": ("Batch", "KVCache", "KVSpec"),
     "io": ("ModelMetadata", "load", "save"),
     "generation": (
