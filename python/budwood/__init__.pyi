@@ -18,6 +18,8 @@ from budwood import (
     training as training,
     utils as utils,
 )
+from budwood.chat.replies.parser import parse_reply as parse_reply
+from budwood.chat.replies.reply import Reply as Reply, ToolCall as ToolCall
 from budwood.conversion import export as export
 from budwood.encoding import Encoder as Encoder
 from budwood.errors import BudwoodError as BudwoodError

@@ -160,7 +160,9 @@ def test_what_the_template_leaves_out_is_named(render):
     call = {"role": "assistant", "reasoning": "Hmm", "tool_calls": [{"name": "clock"}]}
     messages = [{"role": "developer", "content": "Be brief"}, {"role": "user", "content": 'Say "hi"'}, call]
     row = {"messages": messages, "tools": [{"name": "almanac"}]}
-    assert render(row)[0].omitted == {"reasoning", "a tool call", "the list of tools"}
+    assert render(row)[0].omitted == {"reasoning"}
+    unknown_format = CHAT_TEMPLATE + "{# tool_calls #}"
+    assert render(row, unknown_format)[0].omitted == {"reasoning", "a tool call", "the list of tools"}
     assert (
         "a system prompt"
         in render(row, TRIMMING.replace("{% else %}", "{% elif m.role != 'system' %}"))[0].omitted

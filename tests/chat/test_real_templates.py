@@ -11,6 +11,7 @@ import pytest
 from tokenizers import AddedToken, Tokenizer as Backend
 
 from budwood.chat.loss_masks import Renderer
+from budwood.chat.tool_turns import with_tool_turns
 from budwood.errors import InvalidArgumentError
 from budwood.models import Tokenizer
 from budwood.training.data.layouts import ExampleParser
@@ -94,8 +95,10 @@ def test_each_reply_follows_its_generation_prompt(tmp_path, template):
         row = conversation(rng)
         variables = rng.choice([{}, {"enable_thinking": False}])
         turns = [index for index, message in enumerate(row["messages"]) if message["role"] == "assistant"]
+        style = ours.templates.style()
         try:
-            theirs.apply_chat_template(row["messages"], tools=row["tools"], tokenize=False, **variables)
+            whole = with_tool_turns(row["messages"], row["tools"], style)
+            theirs.apply_chat_template(whole, tools=row["tools"], tokenize=False, **variables)
         except Exception:  # this template has no place for a system prompt or tools
             with pytest.raises(InvalidArgumentError):
                 Renderer(ours, 10_000)(ExampleParser()(row | {"chat_template_kwargs": variables}))
@@ -104,7 +107,7 @@ def test_each_reply_follows_its_generation_prompt(tmp_path, template):
         trained = [reply for sequence in encoding.sequences for reply in replies(sequence)]
         for index, (before, reply) in zip(turns, trained, strict=True):
             prompt = theirs.apply_chat_template(
-                row["messages"][:index],
+                with_tool_turns(row["messages"][:index], row["tools"], style),
                 tools=row["tools"],
                 add_generation_prompt=True,
                 return_dict=False,

@@ -1,6 +1,7 @@
 import pytest
 
-from budwood.generation import LLM
+from budwood.generation import LLM, GenerateConfig
+from support.replies import THINKING_TEMPLATE, Script, make_chat_model
 from support.tiny_models import CHAT_TEMPLATE, make_adapter, make_model
 
 
@@ -32,3 +33,16 @@ def server(llm):
 @pytest.fixture
 def client(server):
     return server.client
+
+
+@pytest.fixture(scope="module")
+def scripted(tmp_path_factory):
+    """A server whose model can think, and says `scripted.script.reply` as far as the grammars let it."""
+    from support.serving import serving
+
+    folder = make_chat_model(tmp_path_factory.mktemp("scripted"), template=THINKING_TEMPLATE)
+    llm = LLM(folder, reply_format="hermes")
+    script = Script(llm.tokenizer)
+    with serving(llm, defaults=GenerateConfig(logits_processors=[script])) as running:
+        running.script = script
+        yield running

@@ -1,1 +1,1 @@
-"""Conversations: normalising messages, rendering them with a template, and finding the replies in them."""
+"""Conversations: normalising messages and tools, rendering them with a template, and reading the replies."""

@@ -13,6 +13,7 @@ from budwood.chat.messages import REASONING_KEYS, Example, Message
 from budwood.chat.omissions import find_omissions, unused_mark
 from budwood.chat.thoughts import EMPTY_THOUGHT, open_thought
 from budwood.chat.tokenizer import ChatTokenizer
+from budwood.chat.tools import as_served
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,10 @@ class Renderer:
 
     def render(self, example: Example, messages: Sequence[Message], prompt: bool = False) -> str:
         """Messages with an example's tools and variables."""
-        variables = example.chat_template_kwargs or {}
-        return self.tokenizer.templates.render(messages, prompt, tools=example.tools, **variables)[0]
+        variables = {"tool_turns": True, **(example.chat_template_kwargs or {})}
+        return self.tokenizer.templates.render(messages, prompt, tools=as_served(example.tools), **variables)[
+            0
+        ]
 
     def _conversation(self, example: Example) -> Encoding:
         sequences: list[TokenRow] = []

@@ -65,7 +65,10 @@ def normalize_messages(
     """
     if isinstance(messages, str | bytes) or not isinstance(messages, Sequence) or not messages:
         raise wrong_value(name, 'a list of at least one {"role": ..., "content": ...}', messages)
-    return [_message(given, f"{name}[{index}]", any_role, lenient) for index, given in enumerate(messages)]
+    return [
+        normalize_message(given, f"{name}[{index}]", any_role, lenient)
+        for index, given in enumerate(messages)
+    ]
 
 
 def check_template_kwargs(variables: Any) -> dict[str, Any]:
@@ -81,7 +84,8 @@ def check_template_kwargs(variables: Any) -> dict[str, Any]:
     return dict(variables)
 
 
-def _message(given: Any, path: str, any_role: bool, lenient: bool) -> Message:
+def normalize_message(given: Any, path: str, any_role: bool = False, lenient: bool = False) -> Message:
+    """One message, as in `normalize_messages`. `path` names it in errors."""
     if not isinstance(given, Mapping):
         raise wrong_value(path, "an object with `role` and `content`", given)
     fields = {key: value for key, value in given.items() if value is not None}

@@ -7,6 +7,8 @@ from typing import Any
 
 from budwood.chat.messages import Message, Messages, normalize_messages
 from budwood.chat.prompt_format import PromptFormat
+from budwood.chat.replies.style import ReplyStyle, reply_style
+from budwood.chat.tool_turns import with_tool_turns
 from budwood.errors import InvalidArgumentError, UnsupportedError
 
 Span = tuple[int, int]
@@ -23,12 +25,16 @@ class ChatTemplates:
         named_tokens: The special tokens by role ("bos_token", ...), which a template may print.
         format: What is added to every conversation.
         now: The time that a template prints, if that is not to be the present.
+        response_template: The checkpoint's own description of its replies, as JSON.
+        reply_format: The name of the format of its tool calls, in place of what its files tell.
     """
 
     sources: Mapping[str, str]
     named_tokens: Mapping[str, str]
     format: PromptFormat = field(default_factory=PromptFormat)
     now: datetime | None = None
+    response_template: str | None = None
+    reply_format: str | None = None
 
     def source(self, choice: str | None = None, has_tools: bool = False) -> str:
         """The Jinja that `choice` names or is; by default the model's usual one, or its one for tools."""
@@ -49,6 +55,12 @@ class ChatTemplates:
             "as chat_template"
         )
 
+    def style(self, choice: str | None = None, has_tools: bool = False) -> ReplyStyle:
+        """How the model writes its replies under the template that `source` gives."""
+        is_plain = choice is None and not self.format.chat_template
+        source = "" if is_plain else self.source(choice, has_tools)
+        return reply_style(source, self.response_template, self.reply_format)
+
     def render(
         self,
         messages: Messages,
@@ -56,15 +68,22 @@ class ChatTemplates:
         *,
         chat_template: str | None = None,
         continue_final_message: bool = False,
+        tool_turns: bool = False,
         **variables: Any,
     ) -> tuple[str, list[Span]]:
-        """The conversation as the template writes it, and the spans inside `{% generation %}` tags."""
+        """The conversation as the template writes it, and the spans inside `{% generation %}` tags.
+
+        With `tool_turns`, any tools, calls and results that the template would leave out go into the turns.
+        """
         from budwood.chat.sandbox import render  # jinja2 is slow to import
 
         turns = self.format.apply(normalize_messages(messages, any_role=True, lenient=True))
+        tools = variables.get("tools")
+        if tool_turns:
+            turns = with_tool_turns(turns, tools, self.style(chat_template, tools is not None))
         if not self.format.chat_template and chat_template is None:
             return _plain(turns), []
-        source = self.source(chat_template, variables.get("tools") is not None)
+        source = self.source(chat_template, tools is not None)
         if continue_final_message:
             turns[-1]["content"] += _CONTINUE
             add_generation_prompt = False

@@ -83,6 +83,14 @@ def normalize_tools(tools: Any) -> tuple[Tool, ...]:
     return tuple(found.values())
 
 
+def as_served(tools: list[Any] | None) -> list[Any] | None:
+    """A training row's tools as a request's would reach the template. Those of another form stay."""
+    try:
+        return [tool.to_dict() for tool in normalize_tools(tools)] or None
+    except MessageError:
+        return tools
+
+
 def _tool(given: Any, path: str) -> Tool:
     if not isinstance(given, Mapping):
         raise wrong_value(path, 'an object such as {"type": "function", "function": {"name": ...}}', given)
@@ -92,8 +100,12 @@ def _tool(given: Any, path: str) -> Tool:
     if "function" in given:
         return _tool(given["function"], f"{path}.function")
     name, description, parameters, strict = map(given.get, ("name", "description", "parameters", "strict"))
-    if not (isinstance(name, str) and 0 < len(name) <= _MAX_NAME_CHARACTERS and NAME_CHARACTERS.fullmatch(name)):
-        raise wrong_value(f"{path}.name", f"up to {_MAX_NAME_CHARACTERS} letters, digits or any of _-./", name)
+    if not (
+        isinstance(name, str) and 0 < len(name) <= _MAX_NAME_CHARACTERS and NAME_CHARACTERS.fullmatch(name)
+    ):
+        raise wrong_value(
+            f"{path}.name", f"up to {_MAX_NAME_CHARACTERS} letters, digits or any of _-./", name
+        )
     if not isinstance(description, str | None):
         raise wrong_value(f"{path}.description", "text", description)
     if not isinstance(strict, bool | None):
@@ -112,4 +124,6 @@ def _named(tools: Sequence[Tool], choice: Any) -> Tool:
     for tool in tools:
         if tool.name == name:
             return tool
-    raise wrong_value("tool_choice", '"auto", "none", "required" or the name of one of the tools', name or choice)
+    raise wrong_value(
+        "tool_choice", '"auto", "none", "required" or the name of one of the tools', name or choice
+    )

@@ -27,6 +27,7 @@ def command(
     strict: Annotated[bool, Option("--strict", help="End with status 1 if any row has an error.")] = False,
     format: options.Format = "auto",
     prompt_column: Annotated[str | None, Option(help="The column of messages to the model.")] = None,
+    reply_format: serving_options.ReplyFormat = None,
     *,
     prompting: options.Prompting,
     sampling: options.Sampling,
@@ -62,6 +63,7 @@ def command(
             progress=True,
             format=format,
             prompt_column=prompt_column,
+            reply_format=reply_format,
             **prompting.settings(),
             **vars(engine),
         )

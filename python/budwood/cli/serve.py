@@ -2,6 +2,7 @@
 
 import gc
 from dataclasses import fields
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -33,12 +34,20 @@ def command(
         int, Option(min=1, help="Most prompts that wait; one more gets status 429.")
     ] = 1024,
     max_step_tokens: Annotated[
-        int, Option(min=1, help="Most tokens in one step; fewer keep streams smooth beside long prompts.")
+        int, Option(min=1, help="Most tokens in one step. A long prompt takes fewer.")
     ] = 512,
     prefix_cache: Annotated[bool, Option(help="Reuse the work on prompts that begin alike.")] = True,
     log_requests: Annotated[
         bool, Option("--log-requests", help="Print a line for each request, without its text.")
     ] = False,
+    adapter_dir: Annotated[
+        Path | None, Option(help="Let clients load adapters from inside this folder, and unload any.")
+    ] = None,
+    cors_origin: Annotated[
+        list[str] | None,
+        Option(metavar="ORIGIN", help="Let web pages from this origin, or * for any, call; may be repeated."),
+    ] = None,
+    reply_format: serving_options.ReplyFormat = None,
     *,
     prompting: options.Prompting,
     sampling: options.Sampling,
@@ -46,7 +55,7 @@ def command(
     capacity: serving_options.Capacity,
     engine: options.Engine,
 ) -> None:
-    """Serve a model and its adapters through the OpenAI API. An encoder embeds or reranks.
+    """Serve a model and its adapters through OpenAI's and Anthropic's APIs. An encoder embeds or reranks.
 
     Example: budwood serve --model HuggingFaceTB/SmolLM2-135M-Instruct --adapter sql=adapters/sql
     """
@@ -56,7 +65,8 @@ def command(
     from budwood.server.http.listener import bind, serve_on
     from budwood.server.http.settings import HttpSettings
 
-    settings, defaults = HttpSettings(api_key, log_requests), sampling.config(**output.settings())
+    settings = HttpSettings(api_key, log_requests, adapter_dir, cors_origin or ())
+    defaults = sampling.config(**output.settings())
     adapters = serving_options.named_adapters(adapter)
     named_encoders = serving_options.named_encoders(encoder)
     limits = capacity.limits(max_queued=max_queued, max_step_tokens=max_step_tokens)
@@ -71,6 +81,7 @@ def command(
                 adapters=adapters,
                 prefix_cache=prefix_cache,
                 limits=limits,
+                reply_format=reply_format,
                 **vars(engine),
                 **prompting.settings(),
             )

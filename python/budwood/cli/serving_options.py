@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
@@ -11,6 +11,15 @@ from budwood.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
     from budwood.generation import SchedulerLimits
+
+ReplyFormat = Annotated[
+    Literal["hermes", "qwen3_xml", "llama3", "mistral", "gemma4", "lfm2", "smollm2"] | None,
+    Option(
+        "--reply-format",
+        "--tool-call-parser",
+        help="How the model writes tool calls.  [default: as its files tell]",
+    ),
+]
 
 
 @dataclass(frozen=True)

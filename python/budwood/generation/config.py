@@ -4,11 +4,12 @@ import dataclasses
 import difflib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from budwood.chat.replies.plan import ReplyPlan
 from budwood.errors import DTypeError, InvalidArgumentError
 
 Prompt: TypeAlias = str | Sequence[int]
@@ -19,6 +20,13 @@ LogitsProcessor: TypeAlias = Callable[[list[int], Logits], Logits | None]
 
 It returns new logits, or changes them in place. It is called once for each new token, in order.
 """
+
+
+class ChatPrompt(NamedTuple):
+    """The tokens of a rendered conversation, with the rules for its reply."""
+
+    tokens: list[int]
+    plan: ReplyPlan
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,12 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, cast, overload
 
 from budwood.chat.prompt_format import PromptFormat
+from budwood.chat.replies.formats import find_format
+from budwood.chat.requests import ChatOptions
 from budwood.checks import instance_or_default, refusal, whole_number
 from budwood.errors import DownloadError, InvalidArgumentError, NotFoundError
 from budwood.generation.batch_scheduler import BatchScheduler
-from budwood.generation.config import GenerateConfig, Logits, Prompt, single_sample, with_settings
+from budwood.generation.config import ChatPrompt, GenerateConfig, Logits, Prompt, single_sample, with_settings
 from budwood.generation.engine.input_processor import find_adapter
 from budwood.generation.engine.limits import SchedulerLimits
 from budwood.generation.engine.runner import AutoregressiveModel, BoundAdapter, check_kv
@@ -28,6 +30,8 @@ from budwood.nn.parameter import Compute
 from budwood.tensors.threads import thread_limit
 
 _Path: TypeAlias = str | os.PathLike[str]
+
+_CHAT_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "thinking_token_budget")
 
 
 class LLM:
@@ -44,6 +48,7 @@ class LLM:
             `LLM` or an `AutoregressiveModel`).
         system, prompt_template, chat_template_kwargs: In place of those that the model or an adapter was
             tuned with. An empty text removes one.
+        reply_format: How the model writes tool calls, as in `parse_reply`; by default as its files tell.
         limits: Bounds on work and memory. A call may hold more prompts than `max_queued`.
         kv, speculation, prefix_cache, threads: As for a `BatchScheduler`.
 
@@ -69,6 +74,7 @@ class LLM:
         system: str | None = None,
         prompt_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        reply_format: str | None = None,
     ) -> None:
         if not isinstance(adapters, Mapping | None):
             raise refusal("adapters", 'a mapping such as {"name": folder}', adapters)
@@ -77,6 +83,7 @@ class LLM:
         self._threads = None if threads is None else whole_number("threads", threads, least=1)
         self._prompting = system, prompt_template, chat_template_kwargs
         PromptFormat().updated(*self._prompting)
+        self._reply_format = None if reply_format is None else find_format(reply_format, "reply_format").name
         base, self.default_adapter = find_model_and_adapter(model)
         self._adapters: dict[str | None, BoundAdapter] = {}
         with thread_limit(self._threads):
@@ -160,15 +167,15 @@ class LLM:
     ) -> Completion | list[Completion]:
         """The assistant's next turn after messages such as {"role": "user", "content": "Hello"}.
 
-        A list of conversations is answered together, and gives a list.
+        A list of conversations is answered together, and gives a list. Besides the fields of a
+        `GenerateConfig`, it takes `tools`, `tool_choice`, `parallel_tool_calls`, `reasoning_effort` and
+        `thinking_token_budget`, with the meanings that they have in the OpenAI API and in vLLM.
         """
+        options = _take_chat_options(settings, chat_template_kwargs)
         config = single_sample(config, settings, "use generate([llm.encode_chat(messages)], n=...)")
         many = isinstance(messages, list | tuple) and any(isinstance(m, list | tuple) for m in messages[:1])
-        prompts = [
-            self.encode_chat(each, chat_template_kwargs, adapter)
-            for each in (messages if many else [messages])
-        ]
-        results = self.generate(prompts, config, adapter=adapter)
+        prompts = [self._chat_prompt(each, options, adapter) for each in (messages if many else [messages])]
+        results = self._loop.submit([(prompt, adapter) for prompt in prompts], config, stream=False).result()
         return results if many else results[0]
 
     def score(
@@ -203,16 +210,18 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> Generator[Update, None, None]:
-        """Continue one prompt, or answer a list of messages, piece by piece.
+        """Continue one prompt, or answer a list of messages as `chat` does, piece by piece.
 
         Closing the generator, or dropping it, stops the work.
         """
-        is_chat = _is_chat(prompt)
-        if chat_template_kwargs and not is_chat:
-            raise InvalidArgumentError("chat_template_kwargs needs a list of messages, not a plain prompt")
         given: Any = prompt
-        tokens = self.encode_chat(given, chat_template_kwargs, adapter) if is_chat else given
-        return self._loop.submit([(tokens, adapter)], with_settings(config, settings), stream=True).updates()
+        if _is_chat(prompt):
+            given = self._chat_prompt(given, _take_chat_options(settings, chat_template_kwargs), adapter)
+        elif needless := ["chat_template_kwargs"] * bool(chat_template_kwargs) + [
+            *settings.keys() & _CHAT_OPTIONS
+        ]:
+            raise InvalidArgumentError(f"{min(needless)} needs a list of messages, not a plain prompt")
+        return self._loop.submit([(given, adapter)], with_settings(config, settings), stream=True).updates()
 
     def logits(self, token_ids: Prompt, adapter: str | None = None) -> Logits:
         """The f32 logits [tokens, vocabulary] that follow each token."""
@@ -225,17 +234,15 @@ class LLM:
         messages: Messages,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         adapter: str | None = None,
+        **options: Any,
     ) -> list[int]:
-        """The prompt that `chat` would continue."""
-        variables = {} if chat_template_kwargs is None else chat_template_kwargs
-        if not isinstance(variables, Mapping) or not all(
-            isinstance(name, str) and name not in ("messages", "self") for name in variables
-        ):
-            raise refusal("chat_template_kwargs", "a mapping of the template's own variables", variables)
-        tokenizer = self.tokenizer_for(adapter)
-        return tokenizer.encode_prompt(
-            tokenizer.render_chat(messages, **variables), limit=self.model.context_length
-        )
+        """The prompt that `chat` would continue. `options` are those for tools and reasoning."""
+        chosen = _take_chat_options(options, chat_template_kwargs)
+        if options:
+            raise InvalidArgumentError(
+                f"encode_chat takes {', '.join(_CHAT_OPTIONS)}, and not {min(options)}"
+            )
+        return self._chat_prompt(messages, chosen, adapter).tokens
 
     def tokenizer_for(self, adapter: str | None) -> Tokenizer:
         """The tokenizer and the prompt format that requests for an adapter use."""
@@ -253,6 +260,11 @@ class LLM:
         """Forget all cached prefixes and return their memory."""
         self._loop.scheduler.clear_cache()
 
+    def _chat_prompt(self, messages: Messages, options: ChatOptions, adapter: str | None) -> ChatPrompt:
+        tokenizer = self.tokenizer_for(adapter)
+        text, plan = options.render(tokenizer.templates, messages)
+        return ChatPrompt(tokenizer.encode_prompt(text, limit=self.model.context_length), plan)
+
     def _bind(self, path: _Path) -> BoundAdapter:
         from budwood.models.adapters import adapter_digest, adapter_tokenizer, bind_adapter, load_for_model
 
@@ -263,7 +275,20 @@ class LLM:
         return BoundAdapter(core, adapter_digest(adapter), model, tokenizer)
 
     def _prompted(self, tokenizer: Tokenizer) -> Tokenizer:
-        return tokenizer.with_templates(format=tokenizer.templates.format.updated(*self._prompting))
+        return tokenizer.with_templates(
+            format=tokenizer.templates.format.updated(*self._prompting), reply_format=self._reply_format
+        )
+
+
+def _take_chat_options(settings: dict[str, Any], chat_template_kwargs: Any) -> ChatOptions:
+    """Remove from a call's keywords those that are no settings of generation."""
+    variables = {} if chat_template_kwargs is None else chat_template_kwargs
+    if not isinstance(variables, Mapping) or not all(
+        isinstance(name, str) and name not in ("messages", "self") for name in variables
+    ):
+        raise refusal("chat_template_kwargs", "a mapping of the template's own variables", variables)
+    given = {name: value for name in _CHAT_OPTIONS if (value := settings.pop(name, None)) is not None}
+    return ChatOptions(**given, variables=variables)
 
 
 def _is_chat(prompt: object) -> bool:

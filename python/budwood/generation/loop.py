@@ -9,9 +9,10 @@ from typing import cast
 
 from budwood.errors import StateError
 from budwood.generation.batch_scheduler import BatchScheduler
-from budwood.generation.config import GenerateConfig, Prompt
+from budwood.generation.config import ChatPrompt, GenerateConfig, Prompt
 from budwood.generation.engine.interrupts import DeferredInterrupt
 from budwood.generation.engine.request import Request
+from budwood.generation.engine.runner import BoundAdapter
 from budwood.generation.results import Completion, RequestId, Update
 
 
@@ -100,9 +101,13 @@ class EngineLoop:
         self._submitted = threading.Event()
 
     def submit(
-        self, prompts: Iterable[tuple[Prompt, str | None]], config: GenerateConfig | None, *, stream: bool
+        self,
+        prompts: Iterable[tuple[Prompt | ChatPrompt, str | BoundAdapter | None]],
+        config: GenerateConfig | None,
+        *,
+        stream: bool,
     ) -> RequestHandle:
-        """Check the prompts, each with its adapter's name, and queue all of them or none."""
+        """Check the prompts, each with its adapter or that one's name, and queue all of them or none."""
         make = self.scheduler.inputs.make_request
         return self.add([make(prompt, config, adapter, stream) for prompt, adapter in prompts], stream=stream)
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal, NewType, TypeAlias
 
+from budwood.chat.messages import Message
+from budwood.chat.replies.reply import Reply, ToolCall
 from budwood.generation.config import Logits
 
 RequestId = NewType("RequestId", int)
@@ -43,7 +45,8 @@ class Completion:
     """One finished sample. Two are equal if they say the same, however they were computed.
 
     Attributes:
-        text: The new text, without special tokens or the stop string; empty without a tokenizer.
+        text: All the new text, without the stop string; empty without a tokenizer. Of the special tokens it
+            has only a chat reply's marks for thoughts and calls.
         token_ids: The new tokens, with the end token or those that spell the stop string.
         finish_reason: "stop" for an end token, stop token or stop string, otherwise "length".
         logprobs: Each new token's log-probability, before temperature, penalties and filters.
@@ -54,6 +57,9 @@ class Completion:
         cached_tokens: Prompt tokens that came from the prefix cache.
         first_token_seconds: From submission to the first new token.
         seconds: From submission to the last.
+        content, reasoning, tool_calls: The parts of a chat reply, as in a `Reply`. Any other text is content.
+        reasoning_tokens: How many of the new tokens the thought took.
+        stop_string: The one that ended the text, if one did.
     """
 
     text: str
@@ -70,6 +76,15 @@ class Completion:
     speculation: SpeculationStats = field(compare=False, repr=False)
     first_token_seconds: float = field(compare=False, repr=False)
     seconds: float = field(compare=False, repr=False)
+    content: str | None = field(default=None, compare=False, repr=False)
+    reasoning: str | None = field(default=None, compare=False, repr=False)
+    tool_calls: list[ToolCall] = field(default_factory=list, compare=False, repr=False)
+    reasoning_tokens: int = field(default=0, compare=False, repr=False)
+    stop_string: str | None = field(default=None, compare=False, repr=False)
+
+    def to_message(self) -> Message:
+        """The assistant's turn, to append to a conversation."""
+        return Reply(self.content, self.reasoning, self.tool_calls).to_message()
 
     @property
     def prompt_logprobs(self) -> list[float | None] | None:
@@ -83,6 +98,7 @@ class Update:
 
     `text` lags behind `token_ids` while it ends inside a character or may be the start of a stop string.
     `prompt` comes with a sample's first update; `finish_reason` and `completion` come with its last.
+    `content`, `reasoning` and `tool_calls` are what the step settled of those parts. A call comes whole.
     """
 
     request_id: RequestId
@@ -94,6 +110,9 @@ class Update:
     prompt: PromptScores | None = None
     finish_reason: FinishReason | None = None
     completion: Completion | None = None
+    content: str | None = field(default=None, compare=False)
+    reasoning: str | None = field(default=None, compare=False)
+    tool_calls: list[ToolCall] = field(default_factory=list, compare=False)
 
 
 @dataclass(slots=True)

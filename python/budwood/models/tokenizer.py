@@ -75,8 +75,13 @@ class Tokenizer:
         self.folder = folder
         self.chat_templates = read_chat_templates(folder, settings) or (base.chat_templates if base else {})
         named = {**(base.templates.named_tokens if base else {}), **read_named_tokens(folder, settings)}
+        described = settings.get("response_template")
+        base_replies = base.templates.response_template if base else None
         self.templates = ChatTemplates(
-            self.chat_templates, named, PromptFormat.load(folder, base.templates.format if base else None)
+            self.chat_templates,
+            named,
+            PromptFormat.load(folder, base.templates.format if base else None),
+            response_template=json.dumps(described) if described else base_replies,
         )
         shares_backend = base and _has_vocabulary_of(folder, base.folder)
         self._backend: Any = (

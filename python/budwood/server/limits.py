@@ -12,3 +12,6 @@ MAX_TOP_LOGPROBS = 20
 MAX_INPUTS = 2048  # texts to embed, or documents to rerank
 MAX_INPUT_TOKENS = 1 << 19  # in all of them
 MAX_ENCODER_REQUESTS = 1024  # that wait or run
+MAX_STORED_RESPONSES = 1024  # for `previous_response_id`; the least recently used go first
+MAX_STORED_BYTES = 64 << 20
+MAX_LOADED_ADAPTERS = 256

@@ -5,23 +5,27 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from budwood.chat.replies.plan import ReplyPlan
 from budwood.errors import InvalidArgumentError
 from budwood.generation import LLM, BatchScheduler, Completion, GenerateConfig
-from budwood.generation.config import with_defaults
+from budwood.generation.config import ChatPrompt, with_defaults
+from budwood.generation.engine.runner import BoundAdapter
 from budwood.generation.loop import EngineLoop, RequestHandle
 from budwood.models import Tokenizer
 from budwood.server import limits
 from budwood.server.errors import ApiError, invalid, shown
+from budwood.server.store import ResponseStore
 
 _API_DEFAULTS = GenerateConfig(temperature=1.0)  # where OpenAI's differ from `GenerateConfig`'s
 
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    """Token ids, and the text that they came from, if any."""
+    """Token ids, and the text that they came from, if any. A conversation's has a plan for its reply."""
 
     tokens: list[int]
     text: str | None = None
+    plan: ReplyPlan | None = None
 
 
 @dataclass(slots=True)
@@ -65,7 +69,8 @@ class GenerationRequest:
 
     def submit(self) -> RequestHandle:
         """Queue every prompt, or none."""
-        prompts = [(prompt.tokens, self.target.adapter) for prompt in self.prompts]
+        given = (ChatPrompt(each.tokens, each.plan) if each.plan else each.tokens for each in self.prompts)
+        prompts = [(prompt, self.target.weights) for prompt in given]
         return self.target.model.loop.submit(prompts, self.config, stream=self.stream)
 
     def usage(self, completions: Mapping[int, Completion]) -> dict[str, int]:
@@ -93,31 +98,37 @@ class ServedModel:
         self.max_length = scheduler.max_sequence_length
         own = scheduler.inputs.defaults.config
         self.defaults = with_defaults(defaults, with_defaults(own, _API_DEFAULTS))
-        self._llm = llm
+        self.llm = llm
+        self.responses = ResponseStore()
 
     @property
     def names(self) -> tuple[str, ...]:
         """The model's name, then its adapters'."""
-        return (self.name, *self._llm.adapters)
+        return (self.name, *self.llm.adapters)
 
     def target(self, name: str | None, param: str = "model") -> "Target":
         """What a name stands for; None is the model itself. A name is never a path."""
-        if name is not None and name not in self.names:
-            message = f"the {param} {shown(name)} does not exist; choose from {', '.join(self.names)}"
-            raise ApiError(message, param, "model_not_found", status=404)
         adapter = None if name == self.name else name
         bound = self.loop.scheduler.inputs.adapters.get(adapter)
-        return Target(self, adapter, self._llm.tokenizer_for(adapter), (bound or self._llm).model.vocab_size)
+        if adapter is not None and bound is None:
+            message = f"the {param} {shown(name)} does not exist; choose from {', '.join(self.names)}"
+            raise ApiError(message, param, "model_not_found", status=404)
+        source = bound or self.llm
+        return Target(self, adapter, source.tokenizer, source.model.vocab_size, bound)
 
 
 @dataclass(frozen=True)
 class Target:
-    """The model, or one of its adapters, which may have a vocabulary and a prompt format of its own."""
+    """The model, or one of its adapters, which may have a vocabulary and a prompt format of its own.
+
+    It holds the adapter's `weights`, so a request keeps them whatever is loaded or unloaded meanwhile.
+    """
 
     model: ServedModel
     adapter: str | None
     tokenizer: Tokenizer
     vocab_size: int
+    weights: BoundAdapter | None
 
     @property
     def name(self) -> str:
@@ -131,12 +142,14 @@ class Target:
                 raise invalid(param, f"made of token ids from 0 to {self.vocab_size - 1}", token)
         return ids
 
-    def prompt(self, given: Any, config: GenerateConfig, param: str = "prompt") -> Prompt:
+    def prompt(
+        self, given: Any, config: GenerateConfig, param: str = "prompt", plan: ReplyPlan | None = None
+    ) -> Prompt:
         """A text or ids that fit the context. Any other `param` holds a rendered conversation."""
         most = self.model.max_length
         if isinstance(given, str):
             encode = self.tokenizer.encode if param == "prompt" else self.tokenizer.encode_prompt
-            prompt = Prompt(encode(given, limit=most), given)
+            prompt = Prompt(encode(given, limit=most), given, plan)
         elif isinstance(given, list):
             prompt = Prompt(given if len(given) > most else self.token_ids(param, given))
         else:

@@ -24,7 +24,9 @@ DIFFERS_IN_SPACE = ["gemma4/vllm-text-before-call"]
 
 def fixtures(family):
     folder = Path(find_spec("canitoolcall").origin).parent / "_data" / "fixtures" / family
-    return [json.loads(line) for path in sorted(folder.glob("*.jsonl")) for line in path.open(encoding="utf-8")]
+    return [
+        json.loads(line) for path in sorted(folder.glob("*.jsonl")) for line in path.open(encoding="utf-8")
+    ]
 
 
 @pytest.mark.parametrize(("family", "format"), FAMILIES.items())
@@ -32,7 +34,11 @@ def test_every_fixture_whole_and_streamed(family, format):
     assert len(fixtures(family)) > 30
     for fixture in fixtures(family):
         name, text = fixture["id"], fixture["raw_output"]
-        options = {"format": format, "tools": fixture["tools"], "prompt": fixture.get("generation_prompt") or ""}
+        options = {
+            "format": format,
+            "tools": fixture["tools"],
+            "prompt": fixture.get("generation_prompt") or "",
+        }
         reply = bw.parse_reply(text, **options)
         assert streamed(text, range(len(text)), **options) == reply, name
         if not (expected := fixture.get("expected")):

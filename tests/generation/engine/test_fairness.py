@@ -29,7 +29,7 @@ def test_a_short_chat_passes_long_prompts_and_no_answer_changes(model, long_prom
     watched = Watched(model)
     scheduler = BatchScheduler(watched)
     prompts = [*(random_tokens(3000, seed) for seed in range(long_prompts)), random_tokens(40, 99)]
-    first = [scheduler.submit(prompt, short(1)) for prompt in prompts[:-1]][0]
+    first, *_ = [scheduler.submit(prompt, short(1)) for prompt in prompts[:-1]]
     scheduler.step()
     chat = scheduler.submit(prompts[-1], short(8))
     assert [[update.request_id for update in scheduler.step()] for _ in range(8)] == [[chat]] * 8

@@ -316,10 +316,10 @@ def test_the_context_boundary(client):
     assert (caught.value.code, caught.value.param) == ("context_length_exceeded", "prompt")
 
 
-def test_tools_are_refused_by_name(client):
+def test_a_tool_that_the_server_would_run_is_refused_by_name(client):
     with pytest.raises(openai.BadRequestError, match="tools") as caught:
-        chat(client, tools=[{"type": "function", "function": {"name": "f"}}], tool_choice="required")
-    assert (caught.value.param, caught.value.type) == ("tools", "invalid_request_error")
+        chat(client, tools=[{"type": "custom", "custom": {"name": "f"}}])
+    assert (caught.value.param, caught.value.type) == ("tools[0].type", "invalid_request_error")
 
 
 def test_tokenizer_routes(server, llm):

@@ -20,7 +20,6 @@ OFFICIAL = {
     CHAT: list(typing.get_type_hints(ChatParams)),
     COMPLETIONS: list(typing.get_type_hints(CompletionParams)),
 }
-CALLING = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}
 EXTENSIONS = ["top_k", "min_p", "repetition_penalty", "ignore_eos", "stop_token_ids", "chat_template_kwargs"]
 
 
@@ -42,13 +41,18 @@ def user(content):
         (CHAT, {"messages": HELLO * 4097}, "messages", "4,096"),
         (CHAT, {"messages": ["hi"]}, "messages[0]", "object"),
         (CHAT, {"messages": [{"role": "robot", "content": ""}]}, "messages[0].role", "robot"),
-        (CHAT, {"messages": [{"role": "tool", "content": ""}]}, "messages[0].role", "tool calling"),
-        (CHAT, {"messages": [CALLING]}, "messages[0].tool_calls", "tool"),
+        (CHAT, {"tools": [{"type": "web_search"}]}, "tools[0].type", "functions"),
+        (CHAT, {"tools": [{"function": {"name": "a b"}}]}, "tools[0].function.name", "letters"),
+        (CHAT, {"tools": [{"name": "f"}, {"name": "f"}]}, "tools[1]", "second tool"),
+        (CHAT, {"tools": [{"name": "f", "parameters": {"type": "array"}}]}, "tools[0].parameters", "object"),
+        (CHAT, {"tools": [{"name": "f"}] * 513}, "tools", "limit is 512"),
+        (CHAT, {"tools": [{"name": "f"}], "tool_choice": "g"}, "tool_choice", "one of the tools"),
+        (CHAT, {"reasoning_effort": "much"}, "reasoning_effort", "minimal"),
         (CHAT, {"messages": user(None)}, "messages[0].content", "required"),
         (CHAT, {"messages": user([{"type": "image_url"}])}, "messages[0].content[0].type", "image_url"),
         (CHAT, {"messages": user("\ud800")}, None, "surrogate"),
         (CHAT, {"messages": user("x" * 4_000_000)}, "messages", "at least"),
-        (CHAT, {"tool_choice": "required"}, "tool_choice", "tool calling"),
+        (CHAT, {"tool_choice": "required"}, "tool_choice", "no tools"),
         (CHAT, {"store": True}, "store", "cannot be honoured"),
         (CHAT, {"temprature": 1}, "temprature", "did you mean temperature"),
         (CHAT, {"temperature": "1"}, "temperature", "from 0 to 2"),

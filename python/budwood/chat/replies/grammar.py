@@ -54,11 +54,14 @@ class Grammar:
     def literal(self, text: str) -> str:
         """Exactly this text, with its marks as the model writes them."""
         parts = filter(None, self._splitter.split(text))
-        return " ".join(f"<[{self._special[part]}]>" if part in self._special else quoted(part) for part in parts)
+        return " ".join(
+            f"<[{self._special[part]}]>" if part in self._special else quoted(part) for part in parts
+        )
 
     def json(self, schema: Schema, root: Schema | None = None, lenient: bool = False) -> str:
         """JSON that fits a schema, or a part of `root`. `lenient` skips what cannot be enforced."""
-        definitions = {key: root[key] for key in ("$defs", "definitions") if root and key in root}
+        shared = root if root and '"$ref"' in json.dumps(schema) else {}
+        definitions = {key: shared[key] for key in ("$defs", "definitions") if key in shared}
         options = JSON_LAYOUT | {"lenient": lenient, "coerce_one_of": lenient}
         return self.rule("%json " + json.dumps({**definitions, **schema, "x-guidance": options}))
 

@@ -60,7 +60,9 @@ class Notation(ABC):
         """The schema's alternatives. Under `strict`, each must be enforceable."""
         found = branches(schema, self.root)
         for branch in found if self.tool.strict else ():
-            for keyword in sorted(_UNENFORCED & branch.keys()) + ["uniqueItems"] * bool(branch.get("uniqueItems")):
+            for keyword in sorted(_UNENFORCED & branch.keys()) + ["uniqueItems"] * bool(
+                branch.get("uniqueItems")
+            ):
                 raise UnsupportedError(f"{keyword} is beyond the grammar of this model's calls")
         return found
 
@@ -68,7 +70,8 @@ class Notation(ABC):
         """A terminal for the characters of a string that fits, if none is escaped."""
         conditions = []
         if "minLength" in schema or "maxLength" in schema:
-            conditions.append(f"/(?s:.){{{int(schema.get('minLength', 0))},{schema.get('maxLength', '')}}}/")
+            most = int(schema["maxLength"]) if "maxLength" in schema else ""
+            conditions.append(f"/(?s:.){{{int(schema.get('minLength', 0))},{most}}}/")
         if pattern := schema.get("pattern"):
             inner = pattern.removeprefix("^").removesuffix("$").replace("\\/", "/").replace("/", "\\/")
             inner = inner.replace("\\d", "[0-9]").replace("\\w", "[0-9A-Za-z_]")  # ASCII, as in JSON Schema
@@ -118,5 +121,7 @@ class Notation(ABC):
         listed |= {name: others for name in required if name not in listed}
         if listed or not (others is True or isinstance(others, Mapping)):
             names = self.order(name for name in listed if listed[name] is not False)
-            return self.grammar.fields([(member(name, listed[name]), name in required) for name in names], comma)
+            return self.grammar.fields(
+                [(member(name, listed[name]), name in required) for name in names], comma
+            )
         return f"({member(None, others)} ({comma} {member(None, others)})*)?"

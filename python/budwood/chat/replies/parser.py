@@ -27,7 +27,9 @@ def parse_reply(text: str, format: str = "hermes", tools: Any = None, prompt: st
     for name, value in (("text", text), ("prompt", prompt)):
         if not isinstance(value, str):
             raise refusal(name, "a string", value)
-    return ReplyParser(find_format(format), normalize_tools(tools), open_thought(prompt)).feed(text, last=True)
+    return ReplyParser(find_format(format), normalize_tools(tools), open_thought(prompt)).feed(
+        text, last=True
+    )
 
 
 class ReplyParser:

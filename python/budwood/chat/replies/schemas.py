@@ -20,7 +20,7 @@ def closed(parameters: Schema) -> dict[str, Any]:
     schema = {**parameters, "type": "object"}
     listed, required = schema.get("properties"), schema.get("required", [])
     if isinstance(listed, Mapping) and isinstance(required, list) and not _OPEN_ENDED & schema.keys():
-        unlisted = {name: {} for name in required if isinstance(name, str) and name not in listed}
+        unlisted: Schema = {name: {} for name in required if isinstance(name, str) and name not in listed}
         schema |= {"properties": {**listed, **unlisted}, "additionalProperties": False}
     return schema
 

@@ -1,4 +1,4 @@
-"""JSON values as models write them: also with Python's quotes and constants, bare keys and trailing commas."""
+"""JSON values as models write them: also with Python's spellings, bare keys and trailing commas."""
 
 import json
 import math

@@ -10,15 +10,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from budwood.chat.replies.plan import ReplyPlan
 from budwood.checks import flag, refusal, token_ids, whole_number
 from budwood.errors import InvalidArgumentError, OutOfMemoryError
-from budwood.generation.config import CONSTRAINTS, GenerateConfig, Prompt, with_defaults, with_settings
+from budwood.generation.config import (
+    CONSTRAINTS,
+    ChatPrompt,
+    GenerateConfig,
+    Prompt,
+    with_defaults,
+    with_settings,
+)
 from budwood.generation.defaults import ModelDefaults
 from budwood.generation.engine.detokenizer import Detokenizer
 from budwood.generation.engine.request import Request, Sample
 from budwood.generation.engine.runner import BoundAdapter
 from budwood.generation.results import PromptScores, RequestId
-from budwood.generation.sampling.constraint import Constraint, GrammarCompiler
+from budwood.generation.sampling.constraint import GrammarCompiler, TokenConstraint
+from budwood.generation.sampling.reply_constraint import ReplyConstraint, mark_tokens
 from budwood.generation.sampling.sampler import SamplingParams
 from budwood.models.tokenizer import Tokenizer
 
@@ -48,20 +57,24 @@ class InputProcessor:
 
     def make_request(
         self,
-        prompt: Prompt,
+        prompt: Prompt | ChatPrompt,
         config: GenerateConfig | None,
-        adapter: str | None,
+        adapter: str | BoundAdapter | None,
         stream: bool,
         continuations: Sequence[Sequence[int]] | None = None,
     ) -> Request:
         """Check everything, and build the request with its samples, or with one for each continuation."""
-        bound = self.adapters.get(None) if adapter is None else find_adapter(self.adapters, adapter)
+        bound = adapter if isinstance(adapter, BoundAdapter) else self.bound_adapter(adapter)
         own = replace(self, vocab_size=bound.model.vocab_size, tokenizer=bound.tokenizer) if bound else self
         return own._request(prompt, with_settings(config, {}), bound, stream, continuations)
 
+    def bound_adapter(self, name: str | None) -> BoundAdapter | None:
+        """The weights that a request for this name would get now."""
+        return self.adapters.get(None) if name is None else find_adapter(self.adapters, name)
+
     def _request(
         self,
-        prompt: Prompt,
+        prompt: Prompt | ChatPrompt,
         config: GenerateConfig,
         adapter: BoundAdapter | None,
         stream: bool,
@@ -69,7 +82,8 @@ class InputProcessor:
     ) -> Request:
         self.defaults.require_honoured(config)
         config = with_defaults(config, self.defaults.config)
-        tokens = self._tokens(prompt)
+        given, plan = prompt if isinstance(prompt, ChatPrompt) else (prompt, None)
+        tokens = self._tokens(given)
         self.defaults.complete(config, len(tokens))
         stop = self._stop_strings(config.stop)
         ends = self._model_end_tokens(config) | self._stop_tokens(config, stop)
@@ -85,12 +99,14 @@ class InputProcessor:
             logprobs=self._top_count("logprobs", config.logprobs),
             prompt_logprobs=prompt_logprobs,
             stream=stream,
+            plan=plan,
             scores=self._scores(len(tokens), prompt_logprobs, flag("prompt_logits", config.prompt_logits)),
         )
         if continuations is None:
-            constraint, least = self._constraint(config), request.params.rules.min_tokens
+            constraint, least = self._constraint(config, plan), request.params.rules.min_tokens
+            shown = mark_tokens(self.tokenizer, plan.marks) if plan and self.tokenizer else ()
             for index in range(1 if config.n is None else whole_number("n", config.n, 1, _MAX_SAMPLES)):
-                text = Detokenizer(self.tokenizer, tokens, stop, least) if self.tokenizer else None
+                text = Detokenizer(self.tokenizer, tokens, stop, least, shown) if self.tokenizer else None
                 request.samples.append(
                     Sample(request, index, text, constraint.copy() if constraint else None)
                 )
@@ -169,19 +185,23 @@ class InputProcessor:
             self._tokenizer_for("a stop string")
         return strings
 
-    def _constraint(self, config: GenerateConfig) -> Constraint | None:
+    def _constraint(self, config: GenerateConfig, plan: ReplyPlan | None) -> TokenConstraint | None:
         kinds = [kind for kind in CONSTRAINTS if getattr(config, kind) is not None]
         if len(kinds) > 1:
             raise InvalidArgumentError(
                 f"an answer can follow one constraint, not both {' and '.join(kinds[:2])}"
             )
-        if not kinds:
+        calls, thought = (plan.format, plan.thought) if plan else (None, None)
+        is_budgeted = plan and thought and plan.thought_budget is not None
+        if not (kinds or calls or is_budgeted):
             return None
-        tokenizer, end_tokens = self._tokenizer_for(kinds[0]), self._model_end_tokens(config)
+        purpose = kinds[0] if kinds else "a tool call" if calls else "a budget for thinking"
+        tokenizer, end_tokens = self._tokenizer_for(purpose), self._model_end_tokens(config)
         if not end_tokens:
-            raise InvalidArgumentError(f"{kinds[0]} needs an end token to finish with; leave out ignore_eos")
+            raise InvalidArgumentError(f"{purpose} needs an end token to finish with; leave out ignore_eos")
         compiler: GrammarCompiler = self._compiler(tokenizer, self.vocab_size, end_tokens)
-        return compiler.compile(kinds[0], getattr(config, kinds[0]))
+        answer = compiler.compile(kinds[0], getattr(config, kinds[0])) if kinds else None
+        return ReplyConstraint.of(plan, answer, compiler) if plan and (calls or thought) else answer
 
     def _tokenizer_for(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:

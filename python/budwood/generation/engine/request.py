@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from budwood.chat.replies.plan import ReplyPlan
+from budwood.chat.replies.reply import Reply
 from budwood.generation.engine.detokenizer import Detokenizer
 from budwood.generation.engine.runner import BoundAdapter, Context
 from budwood.generation.results import (
@@ -15,7 +17,7 @@ from budwood.generation.results import (
     SpeculationStats,
     Update,
 )
-from budwood.generation.sampling.constraint import Constraint
+from budwood.generation.sampling.constraint import TokenConstraint
 from budwood.generation.sampling.sampler import SamplingInput, SamplingParams, token_logprobs
 from budwood.tensors import Tensor
 
@@ -35,6 +37,7 @@ class Request:
     prompt_logprobs: int | None
     scores: PromptScores | None
     stream: bool  # whether each step reports, or only a sample's last
+    plan: ReplyPlan | None = None  # if it asks for a chat reply
     samples: list["Sample"] = field(default_factory=list)
     unforked: list["Sample"] = field(default_factory=list)  # the samples that wait for the prompt
     completions: list[Completion] = field(default_factory=list)
@@ -67,7 +70,7 @@ class Sample:
         request: Request,
         index: int,
         detokenizer: Detokenizer | None,
-        constraint: Constraint | None,
+        constraint: TokenConstraint | None,
         forced: list[int] | None = None,
     ) -> None:
         self.request = request
@@ -82,6 +85,9 @@ class Sample:
         self._detokenizer = detokenizer
         self._constraint = constraint
         self._pieces: list[str] = []  # one for each new token, and one at the end
+        self._parser = request.plan.parser() if request.plan else None
+        self._reply = Reply()  # as far as updates have carried it
+        self._reasoning_tokens = 0
         self._logprobs: list[float] = []
         self._top_logprobs: list[dict[int, float]] = []
         self._reported = 0  # new tokens that an update has carried
@@ -159,6 +165,9 @@ class Sample:
         self._reported += len(tokens)
         self._decode()
         update = Update(request.id, self.index, "".join(self._pieces[start:]), tokens)
+        new = self._parse(start) if self._parser else Reply(update.text or None)
+        self._reply.add(new)
+        update.content, update.reasoning, update.tool_calls = new.content, new.reasoning, new.tool_calls
         if request.logprobs is not None:
             update.logprobs = self._logprobs[start:]
             update.top_logprobs = self._top_logprobs[start:] if request.logprobs else None
@@ -174,6 +183,18 @@ class Sample:
         if self._detokenizer:
             for token in self.tokens[len(self.request.prompt) + len(self._pieces) :]:
                 self._pieces.append("" if token in self.request.end_tokens else self._detokenizer.push(token))
+
+    def _parse(self, start: int) -> Reply:
+        """What the pieces of text from `start` on add to the reply."""
+        assert self._parser
+        new = Reply()
+        for piece in self._pieces[start : len(self.tokens) - len(self.request.prompt)]:
+            was_thinking = self._parser.thinking
+            new.add(self._parser.feed(piece))
+            self._reasoning_tokens += was_thinking or self._parser.thinking
+        if self.finish_reason:
+            new.add(self._parser.feed(self._pieces[-1], last=True))
+        return new
 
     def _completion(self, reason: FinishReason) -> Completion:
         request = self.request
@@ -192,4 +213,9 @@ class Sample:
             speculation=self.speculation,
             first_token_seconds=self._first_token_time - request.submitted,
             seconds=time.perf_counter() - request.submitted,
+            content=self._reply.content,
+            reasoning=self._reply.reasoning,
+            tool_calls=self._reply.tool_calls,
+            reasoning_tokens=self._reasoning_tokens,
+            stop_string=self._detokenizer.stop_string if self._detokenizer else None,
         )

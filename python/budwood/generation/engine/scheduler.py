@@ -189,7 +189,7 @@ class Scheduler:
         return ScheduledSample(sample, sample.context, start, end, max(0, end - wanted))
 
     def _admit(self) -> Iterator[Sample]:
-        """Start waiting samples one by one, while there is room. Only those that a long prompt delays are passed."""
+        """Start waiting samples in order, while there is room. Those that wait for long ones are passed."""
         # Other threads append to `waiting`, so it is indexed and not iterated.
         requests = [self.waiting[place] for place in range(min(_LOOKAHEAD, len(self.waiting)))]
         for sample in [*self._preempted, *(request.samples[0] for request in requests)]:

@@ -4,10 +4,12 @@ import functools
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
+from budwood.chat.replies.grammar import JSON_LAYOUT
 from budwood.checks import refusal
 from budwood.errors import InvalidArgumentError, UnsupportedError, import_extra
 from budwood.generation.config import Logits
@@ -19,23 +21,58 @@ MAX_OPTIONAL_PROPERTIES = 2000  # in one object; each is an alternative at every
 MAX_REFERENCE_DEPTH = 1000  # llguidance recurses through each $ref, and twice this overflows its stack
 
 _CACHED_GRAMMARS = 32
-_NOUNS = {"json_schema": "JSON schema", "choices": "list of choices", "regex": "regex", "grammar": "grammar"}
-# One fixed layout, json.dumps's: given free whitespace, a model may write it until it runs out of tokens.
-JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_NOUNS = {
+    "json_schema": "JSON schema",
+    "choices": "list of choices",
+    "regex": "regex",
+    "grammar": "grammar",
+    "tools": "grammar of the tools",
+}
+
+
+class TokenConstraint(Protocol):
+    """What a sample needs of a constraint."""
+
+    def mask(self, logits: Logits) -> None:
+        """Set to -inf, in place, the logit of each token that cannot come next."""
+
+    def accept(self, token: int) -> None:
+        """Move past a token that the mask allowed."""
+
+    def copy(self) -> "TokenConstraint":
+        """One for another sample."""
 
 
 class Constraint:
     """One sample's place in a grammar. Once its text is complete, only the end tokens are allowed."""
 
-    def __init__(self, matcher: Any, noun: str) -> None:
+    def __init__(self, matcher: Any, noun: str, end_tokens: Sequence[int]) -> None:
         self._matcher = matcher
         self._noun = noun
+        self._end_tokens = end_tokens
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the text may end here."""
+        return bool(self._matcher.is_accepting())
+
+    def allowed(self, may_end: bool = True) -> NDArray[np.uint8]:
+        """A bit for each token, set if it may come next."""
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        _check(self._matcher, self._noun)
+        if not may_end:
+            bits = bits.copy()
+            for token in self._end_tokens:
+                bits[token // 8] &= 0xFF ^ 1 << token % 8
+        return bits
+
+    def allows(self, token: int) -> bool:
+        """Whether this token, which is no end token, may come next."""
+        return bool(self._matcher.validate_tokens([token]))
 
     def mask(self, logits: Logits) -> None:
         """Set to -inf, in place, the logit of each token that cannot come next."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        _check(self._matcher, self._noun)
-        np.putmask(logits, np.unpackbits(~bits, count=len(logits), bitorder="little").view(bool), -np.inf)
+        forbid_others(logits, self.allowed())
 
     def accept(self, token: int) -> None:
         """Move past a token that the mask allowed."""
@@ -44,7 +81,12 @@ class Constraint:
 
     def copy(self) -> "Constraint":
         """An independent constraint at the same place."""
-        return Constraint(self._matcher.deep_copy(), self._noun)
+        return Constraint(self._matcher.deep_copy(), self._noun, self._end_tokens)
+
+
+def forbid_others(logits: Logits, allowed: NDArray[np.uint8]) -> None:
+    """Set to -inf the logit of each token whose bit is clear."""
+    np.putmask(logits, np.unpackbits(~allowed, count=len(logits), bitorder="little").view(bool), -np.inf)
 
 
 class GrammarCompiler:
@@ -52,19 +94,26 @@ class GrammarCompiler:
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_token_ids: Iterable[int]) -> None:
         self._llguidance = llguidance = import_extra("llguidance", "serve")
+        self.tokenizer = tokenizer
+        self._end_tokens = sorted(end_token_ids)
         try:
             self._vocabulary = llguidance.LLTokenizer(
                 tokenizer.to_json(),
                 n_vocab=max(vocab_size, tokenizer.vocab_size),
-                eos_token=sorted(end_token_ids),
+                eos_token=self._end_tokens,
                 slices=llguidance.LLTokenizer.json_slices(),
             )
         except ValueError as error:
             raise UnsupportedError(f"no constraint can be enforced with this tokenizer: {error}") from None
         self._start = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
 
+    def special_tokens(self, tokens: Iterable[int]) -> dict[str, int]:
+        """Those of these tokens that a grammar must name by id, by their text."""
+        special = filter(self._vocabulary.is_special_token, sorted(tokens))
+        return {self.tokenizer.token_bytes(token).decode(): token for token in special}
+
     def compile(self, kind: str, value: Any) -> Constraint:
-        """A constraint at its start. `kind` is the field of `GenerateConfig` that held `value`."""
+        """A constraint at its start. `kind` is "tools", or the field of `GenerateConfig` for `value`."""
         text = (
             schema_text(value) if kind == "json_schema" else _choices(value) if kind == "choices" else value
         )
@@ -72,7 +121,7 @@ class GrammarCompiler:
             raise refusal(kind, "a string", value)
         if len(text) > MAX_CHARACTERS:
             hint = "; leave out its descriptions, or share repeated parts through $defs" * (
-                kind == "json_schema"
+                kind in ("json_schema", "tools")
             )
             raise InvalidArgumentError(
                 f"the {_NOUNS[kind]} has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}{hint}"
@@ -85,7 +134,7 @@ class GrammarCompiler:
             if kind == "json_schema":
                 grammar = llguidance.LLMatcher.grammar_from_json_schema(text, overrides=JSON_LAYOUT)
             else:
-                grammar = llguidance.grammar_from("lark" if kind == "choices" else kind, text)
+                grammar = llguidance.grammar_from("lark" if kind in ("choices", "tools") else kind, text)
         except ValueError as error:
             raise InvalidArgumentError(f"the {noun} cannot be read: {error}") from None
         limits = llguidance.LLParserLimits(
@@ -94,7 +143,7 @@ class GrammarCompiler:
         matcher = llguidance.LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # a grammar that nothing can begin shows only now
         _check(matcher, noun)
-        return Constraint(matcher, noun)
+        return Constraint(matcher, noun, self._end_tokens)
 
 
 def schema_text(schema: Any) -> str:

@@ -10,7 +10,7 @@ from budwood import _core
 from budwood.checks import real_number, refusal, token_ids, whole_number
 from budwood.errors import DTypeError, ShapeError, StateError
 from budwood.generation.config import GenerateConfig, Logits, LogitsProcessor
-from budwood.generation.sampling.constraint import Constraint
+from budwood.generation.sampling.constraint import TokenConstraint
 from budwood.generation.sampling.token_rules import TokenRules
 from budwood.tensors import Tensor
 
@@ -75,7 +75,7 @@ class SamplingInput(NamedTuple):
     params: SamplingParams
     sampler: _core.Sampler
     processors: Sequence[LogitsProcessor] = ()
-    constraint: Constraint | None = None
+    constraint: TokenConstraint | None = None
 
 
 def sample_tokens(logits: Tensor, inputs: Sequence[SamplingInput]) -> list[int | Exception]:

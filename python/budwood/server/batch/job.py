@@ -49,6 +49,7 @@ def run_batch(
     system: str | None = None,
     prompt_template: str | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
+    reply_format: str | None = None,
 ) -> BatchSummary:
     """Answer each row of a table, in order, going on from whatever the output holds already.
 
@@ -77,6 +78,7 @@ def run_batch(
         "system": system,
         "prompt_template": prompt_template,
         "chat_template_kwargs": chat_template_kwargs,
+        "reply_format": reply_format,
     }
     limits = dataclasses.replace(limits or SchedulerLimits(), max_queued=sys.maxsize)
     with join_ranks() as ranks, contextlib.ExitStack() as stack:

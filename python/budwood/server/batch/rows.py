@@ -16,7 +16,7 @@ from budwood.io.text import parse_json
 from budwood.server.errors import ApiError, invalid
 from budwood.server.model import GenerationRequest, ServedModel, Target
 from budwood.server.openai import COMPLETION_ROUTES
-from budwood.server.openai.fields import ConversationFields, SamplingFields, TopLogprobs
+from budwood.server.openai.fields import ConversationFields, PromptFields, SamplingFields, TopLogprobs
 from budwood.server.openai.logprobs import finite
 from budwood.server.schema import Schema, missing
 from budwood.server.writer import Completions, Json
@@ -79,8 +79,12 @@ def prepare_row(row: Json, position: int, model: ServedModel, defaults: RowDefau
     fields = _PromptRow.parse(row) if given == ["prompt"] else _ChatRow.parse(row)
     own = {name: value for name in CONSTRAINTS if (value := getattr(fields, name)) is not None}
     config = fields.to_config(target, defaults.config, logprobs=fields.logprobs, **own)
-    source = fields.prompt if isinstance(fields, _PromptRow) else fields.render(target)
-    request = GenerationRequest(target, [target.prompt(source, config, given[0])], config)
+    prompt = (
+        target.prompt(fields.prompt, config)
+        if isinstance(fields, _PromptRow)
+        else fields.to_prompt(target, config)
+    )
+    request = GenerationRequest(target, [prompt], config)
     return PreparedRow(request, partial(_plain_answer, request))
 
 
@@ -120,8 +124,8 @@ class _PlainRow(SamplingFields):
     grammar: str | None = None
 
 
-class _PromptRow(_PlainRow):
-    prompt: Any
+class _PromptRow(_PlainRow, PromptFields):
+    pass
 
 
 class _ChatRow(_PlainRow, ConversationFields):
@@ -130,7 +134,7 @@ class _ChatRow(_PlainRow, ConversationFields):
 
 FIELDS = (*_ChatRow.model_fields, "prompt", "system")
 LABELS = ("id", "custom_id", "metadata")
-_TEXT_FIELDS = ("prompt", "system", "adapter", "model", "regex", "grammar")
+_TEXT_FIELDS = ("prompt", "system", "adapter", "model", "regex", "grammar", "reasoning_effort")
 
 
 class _OpenAiRow(Schema):
@@ -142,14 +146,14 @@ class _OpenAiRow(Schema):
 def _prepare_openai_row(row: _OpenAiRow, position: int, model: ServedModel, job: RowDefaults) -> PreparedRow:
     if row.url not in COMPLETION_ROUTES:
         raise invalid("url", " or ".join(COMPLETION_ROUTES), row.url)
-    writer = COMPLETION_ROUTES[row.url].parse({"model": job.adapter} | row.body).prepare(model)
+    unstored = {"store": False} if row.url == "/v1/responses" else {}  # no row may depend on another
+    writer = COMPLETION_ROUTES[row.url].parse({"model": job.adapter} | row.body | unstored).prepare(model)
     if writer.request.stream:
         raise ApiError("a batch job cannot stream; leave stream out", "stream", "unsupported_parameter")
-    writer.key, writer.created = str(position), 0
+    writer.make_repeatable(str(position))
 
     def answer(completions: Completions) -> Json:
-        body = writer.whole(completions) | {"usage": writer.request.usage(completions)}
-        return {"response": {"status_code": 200, "body": body}}
+        return {"response": {"status_code": 200, "body": writer.whole(completions)}}
 
     return PreparedRow(writer.request, answer)
 
@@ -162,6 +166,9 @@ def _plain_answer(request: GenerationRequest, completions: Completions) -> Json:
 
 def _describe(sample: Completion) -> Json:
     content: Json = {"text": sample.text, "finish_reason": sample.finish_reason}
+    if sample.reasoning or sample.tool_calls or (sample.content or "") != sample.text:
+        calls = [vars(call) for call in sample.tool_calls]
+        content |= {"content": sample.content, "reasoning": sample.reasoning, "tool_calls": calls}
     if sample.logprobs is not None:
         content |= {"token_ids": sample.token_ids, "logprobs": list(map(finite, sample.logprobs))}
     if sample.top_logprobs is not None:

@@ -64,7 +64,7 @@ class AsyncEngine:
             try:
                 if writer.request.stream:
                     await self._stream(handle, writer, send)
-                elif response := await self._whole(handle, writer):
+                elif response := await self._whole(handle, writer, scope["path"]):
                     await response(scope, receive, send)
             finally:
                 watcher.cancel()
@@ -97,11 +97,11 @@ class AsyncEngine:
         handle.cancel()
         self._wake([handle])
 
-    async def _whole(self, handle: RequestHandle, writer: ResponseWriter) -> Response | None:
+    async def _whole(self, handle: RequestHandle, writer: ResponseWriter, path: str) -> Response | None:
         while not handle.done:
             await self._changed(handle)
         if handle.error:
-            return error_response(handle.error)
+            return error_response(handle.error, path)
         if len(handle.completions) < writer.request.choices:
             return None  # no one is listening
         if writer.request.config.logprobs is None:
@@ -111,6 +111,8 @@ class AsyncEngine:
 
     async def _stream(self, handle: RequestHandle, writer: ResponseWriter, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        if opening := writer.opening_events():
+            await send({"type": "http.response.body", "body": opening.encode(), "more_body": True})
         # While `send` waits for a slow reader, updates gather in the handle, and then go out together.
         while True:
             done, updates = handle.done, handle.take(_UPDATES_PER_TURN)

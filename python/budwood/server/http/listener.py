@@ -4,11 +4,12 @@ import errno
 import ipaddress
 import socket
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from budwood.encoding import Encoder
 from budwood.errors import InvalidArgumentError
 from budwood.generation import LLM, GenerateConfig
+from budwood.io.paths import StrPath, as_path
 from budwood.server.encoders import ServedEncoders
 from budwood.server.http.settings import HttpSettings
 from budwood.server.model import ServedModel
@@ -25,8 +26,10 @@ def serve(
     defaults: GenerateConfig | None = None,
     log_requests: bool = False,
     encoders: Mapping[str, Encoder] | None = None,
+    adapter_dir: StrPath | None = None,
+    cors_origins: Sequence[str] = (),
 ) -> None:
-    """Serve a model and its adapters through the OpenAI API, until SIGTERM or Ctrl-C.
+    """Serve a model and its adapters through OpenAI's and Anthropic's APIs, until SIGTERM or Ctrl-C.
 
     Args:
         llm: The model, with its adapters, its draft and its limits; or an encoder.
@@ -37,8 +40,13 @@ def serve(
         defaults: Settings for the requests that leave them out.
         log_requests: Print a line on stderr for each request, without its text.
         encoders: Further models for /v1/embeddings and /v1/rerank, by name.
+        adapter_dir: Lets clients load adapters from inside this folder, and unload any.
+        cors_origins: The origins of the web pages that may call the server; "*" is any.
     """
-    settings = HttpSettings(api_key, log_requests)
+    origins = (cors_origins,) if isinstance(cors_origins, str) else tuple(cors_origins)
+    settings = HttpSettings(
+        api_key, log_requests, None if adapter_dir is None else as_path(adapter_dir), origins
+    )
     with bind(host, port) as listener:
         serve_on(listener, llm, name, settings, defaults, encoders)
 

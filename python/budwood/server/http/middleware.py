@@ -39,7 +39,7 @@ class AccessMiddleware:
         app = self._app
         if not self._admits(scope):
             problem = "the API key is missing or wrong; send it in the header `Authorization: Bearer KEY`"
-            app = error_response(ApiError(problem, code="invalid_api_key", status=401))
+            app = error_response(ApiError(problem, code="invalid_api_key", status=401), scope["path"])
         try:
             return await app(scope, receive, counting_send)
         finally:
@@ -56,5 +56,7 @@ class AccessMiddleware:
     def _admits(self, scope: Scope) -> bool:
         if self._key is None or scope["path"] == "/health":
             return True
-        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        return scheme.lower() == b"bearer" and hmac.compare_digest(key.strip(), self._key)
+        headers = dict(scope["headers"])
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        keys = (token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b""))
+        return any(hmac.compare_digest(key.strip(), self._key) for key in keys)

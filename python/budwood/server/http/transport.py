@@ -7,7 +7,7 @@ from typing import Any
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from budwood.server import limits
+from budwood.server import anthropic, limits
 from budwood.server.errors import ApiError, as_api_error
 from budwood.server.writer import encode_json
 
@@ -19,11 +19,12 @@ def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | No
     return Response(encode_json(value), status, headers, "application/json")
 
 
-def error_response(cause: BaseException, headers: Mapping[str, str] | None = None) -> Response:
-    """An error as OpenAI's clients expect it."""
+def error_response(cause: BaseException, path: str, headers: Mapping[str, str] | None = None) -> Response:
+    """An error as the clients of the route at `path` expect it."""
     error = as_api_error(cause)
     headers = headers or _ERROR_HEADERS.get(error.status)
-    return json_response({"error": error.to_dict()}, error.status, headers)
+    body = anthropic.error_body(error) if path.startswith(anthropic.PATH) else {"error": error.to_dict()}
+    return json_response(body, error.status, headers)
 
 
 async def read_body(request: Request) -> bytes:

@@ -63,7 +63,7 @@ class ChoicesWriter(ResponseWriter):
     def whole(self, completions: Completions) -> Json:
         """The body of a response that is not streamed."""
         choices = [
-            {"index": index, **self._content(index, completion), "finish_reason": completion.finish_reason}
+            {"index": index, **self._content(index, completion), "finish_reason": finish_reason(completion)}
             for index, completion in sorted(completions.items())
         ]
         return self._head(self.object_name) | {"choices": choices, "usage": self._usage(completions)}
@@ -100,8 +100,14 @@ class ChoicesWriter(ResponseWriter):
         if index not in self._frames:
             before, _, after = self._chunk(index, self._text_delta("\0")).rpartition(encode_json("\0"))
             self._frames[index] = before, after
-        if logprobs is not None or update.finish_reason or self._is_counting:
-            return self._chunk(index, self._text_delta(text), logprobs, update.finish_reason)
+        if logprobs is not None or update.completion or self._is_counting:
+            reason = finish_reason(update.completion) if update.completion else None
+            return self._chunk(
+                index,
+                self._text_delta(text),
+                logprobs,
+                reason,
+            )
         return encode_json(text).join(self._frames[index]) if text else ""  # nearly every token ends here
 
     def _head(self, kind: str) -> Json:
@@ -109,5 +115,16 @@ class ChoicesWriter(ResponseWriter):
         return {"id": f"{self.id_prefix}-{self.key}", "object": kind, "created": self.created, "model": name}
 
     def _usage(self, completions: Completions) -> Json:
-        cached = sum(completion.cached_tokens for completion in completions.values() if not completion.index)
-        return self.request.usage(completions) | {"prompt_tokens_details": {"cached_tokens": cached}}
+        usage: Json = self.request.usage(completions)
+        if self.reports_cache:
+            cached = sum(each.cached_tokens for each in completions.values() if not each.index)
+            usage["prompt_tokens_details"] = {"cached_tokens": cached}
+        if thought := sum(each.reasoning_tokens for each in completions.values()):
+            usage["completion_tokens_details"] = {"reasoning_tokens": thought}
+        return usage
+
+
+def finish_reason(completion: Completion) -> str:
+    """OpenAI's word for why a sample ended."""
+    made_calls = completion.tool_calls and completion.finish_reason == "stop"
+    return "tool_calls" if made_calls else completion.finish_reason

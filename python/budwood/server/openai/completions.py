@@ -7,17 +7,16 @@ from budwood.server import limits
 from budwood.server.errors import too_many
 from budwood.server.model import GenerationRequest, ServedModel
 from budwood.server.openai.choices import ChoicesRequest, ChoicesWriter, StreamOptions
-from budwood.server.openai.fields import TopLogprobs
+from budwood.server.openai.fields import PromptFields, TopLogprobs
 from budwood.server.openai.logprobs import CompletionLogprobs, prompt_text
 from budwood.server.writer import Json
 
 _DEFAULT_MAX_TOKENS = 16
 
 
-class CompletionRequest(ChoicesRequest):
+class CompletionRequest(ChoicesRequest, PromptFields):
     """The body. `prompt` is a string, token ids, or a list of either."""
 
-    prompt: Any
     echo: bool = False
     logprobs: TopLogprobs | None = None
 

@@ -5,11 +5,13 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 from pydantic import BeforeValidator, Field, model_validator
 
 from budwood.chat.messages import MessageError, check_template_kwargs, normalize_messages
+from budwood.chat.replies.plan import ReplyPlan
+from budwood.chat.requests import ChatOptions
 from budwood.generation.config import GenerateConfig, with_defaults
 from budwood.io.text import parse_json
 from budwood.server import limits
 from budwood.server.errors import ApiError, too_many
-from budwood.server.model import Target
+from budwood.server.model import Prompt, Target
 from budwood.server.schema import Array, Range, Schema, missing, unsupported
 
 TopLogprobs: TypeAlias = Annotated[int, Range(0, limits.MAX_TOP_LOGPROBS)]
@@ -20,24 +22,35 @@ _Stop: TypeAlias = Annotated[
         lambda stop: [each for each in (stop if isinstance(stop, list) else [stop]) if each != ""]
     ),
 ]
-_TOOLS = "tool calling"
+_TOOLS = "tool calling without messages"
+_FUNCTIONS = "`functions`, the older form of `tools`"
 
 
 class ConversationFields(Schema):
-    """A conversation, and its template's variables. `budwood.chat` checks what they contain."""
+    """A conversation, its tools and its template's variables. `budwood.chat` checks what they contain."""
 
     messages: list[Any] = Field(max_length=limits.MAX_MESSAGES)
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    tools: list[Any] | None = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    thinking_token_budget: Annotated[int, Range(0)] | None = None
 
-    def render(self, target: Target) -> str:
-        """The text of the prompt."""
+    def to_prompt(self, target: Target, config: GenerateConfig) -> Prompt:
+        """The tokens of the prompt, which must fit the context."""
+        text, plan = self.render(target)
+        return target.prompt(text, config, "messages", plan)
+
+    def render(self, target: Target) -> tuple[str, ReplyPlan]:
+        """The text of the prompt, and the rules for its reply."""
         messages = normalize_messages(self.messages)
         for index, message in enumerate(messages):
-            for name in message.keys() & {"tool_calls", "audio"} or ["role"] * (message["role"] == "tool"):
-                problem = f"cannot be honoured: Budwood has no {_TOOLS} or audio input; leave it out"
-                raise MessageError(f"messages[{index}].{name}", problem, unsupported=True)
+            if "audio" in message:
+                problem = "cannot be honoured: Budwood has no audio input; leave it out"
+                raise MessageError(f"messages[{index}].audio", problem, unsupported=True)
         if (
             self.continue_final_message
             and self.add_generation_prompt
@@ -48,9 +61,25 @@ class ConversationFields(Schema):
         variables = {
             name: getattr(self, name) for name in ("add_generation_prompt", "continue_final_message")
         }
-        return target.tokenizer.render_chat(
-            messages, **variables | check_template_kwargs(self.chat_template_kwargs)
+        options = ChatOptions(
+            tools=self.tools,
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            reasoning_effort=self.reasoning_effort,
+            thinking_token_budget=self.thinking_token_budget,
+            variables=variables | check_template_kwargs(self.chat_template_kwargs),
         )
+        return options.render(target.tokenizer.templates, messages)
+
+
+class PromptFields(Schema):
+    """A plain prompt. Clients send a conversation's fields with it, which may ask for nothing."""
+
+    prompt: Any
+    tools: Annotated[Any, unsupported(_TOOLS, [])] = None
+    tool_choice: Annotated[Any, unsupported(_TOOLS, "none", "auto")] = None
+    parallel_tool_calls: Annotated[Any, unsupported(_TOOLS, False, True)] = None
+    reasoning_effort: Annotated[Any, unsupported("reasoning without messages", "none")] = None
 
 
 class JsonSchemaFormat(Schema):
@@ -125,11 +154,8 @@ class SamplingFields(Schema):
     stop_token_ids: list[Any] | None = None
     ignore_eos: bool | None = None
 
-    tools: Annotated[Any, unsupported(_TOOLS, [])] = None
-    functions: Annotated[Any, unsupported(_TOOLS, [])] = None
-    tool_choice: Annotated[Any, unsupported(_TOOLS, "none", "auto")] = None
-    function_call: Annotated[Any, unsupported(_TOOLS, "none", "auto")] = None
-    parallel_tool_calls: Annotated[Any, unsupported(_TOOLS, False, True)] = None
+    functions: Annotated[Any, unsupported(_FUNCTIONS, [])] = None
+    function_call: Annotated[Any, unsupported(_FUNCTIONS, "none", "auto")] = None
     cache_control: Any = None  # every prefix is cached anyway
     prompt_cache_breakpoint: Any = None
     audio: Annotated[Any, unsupported("audio output")] = None
@@ -138,7 +164,6 @@ class SamplingFields(Schema):
     prediction: Annotated[Any, unsupported("predicted outputs (`--draft lookup` has their purpose)")] = None
     prompt_cache_options: Annotated[Any, unsupported("cache settings", {}, {"mode": "implicit"})] = None
     prompt_cache_retention: Annotated[Any, unsupported("lasting prefix cache", "in_memory")] = None
-    reasoning_effort: Annotated[Any, unsupported("such setting (see chat_template_kwargs)", "none")] = None
     service_tier: Annotated[Any, unsupported("service tiers", "auto", "default")] = None
     store: Annotated[Any, unsupported("store of completions", False)] = None
     suffix: Annotated[Any, unsupported("insertion of text", "")] = None

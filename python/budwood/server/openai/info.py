@@ -31,7 +31,7 @@ def tokenize(model: ServedModel, body: Any) -> Json:
     request: _TokenizeChatRequest | _TokenizePromptRequest
     if isinstance(body, dict) and body.get("messages") is not None:
         request = _TokenizeChatRequest.parse(body)
-        text = request.render(model.target(request.model))
+        text, _ = request.render(model.target(request.model))
     else:
         request = _TokenizePromptRequest.parse(body)
         text = request.prompt
@@ -60,18 +60,28 @@ def describe_tokenizer(model: ServedModel) -> Json:
 
 def list_models(model: ServedModel | None, encoders: ServedEncoders) -> Json:
     """GET /v1/models."""
-    names = (*(model.names if model else ()), *encoders.targets)
-    return {"object": "list", "data": [describe_model(model, encoders, name) for name in names]}
+    cards = [language_card(model, name) for name in model.names] if model else []
+    return {
+        "object": "list",
+        "data": cards + [describe_model(None, encoders, name) for name in encoders.targets],
+    }
 
 
 def describe_model(model: ServedModel | None, encoders: ServedEncoders, name: str) -> Json:
     """GET /v1/models/NAME."""
     if target := encoders.targets.get(name):
-        created, parent, length = encoders.created, target.parent, target.pipeline.tokenizer.max_length
-    elif model:
-        created, parent, length = model.created, model.target(name).adapter and model.name, model.max_length
-    else:
-        message = f"the model {shown(name)} does not exist; choose from {', '.join(encoders.targets)}"
-        raise ApiError(message, "model", "model_not_found", status=404)
+        return _card(name, encoders.created, target.parent, target.pipeline.tokenizer.max_length)
+    if model:
+        return language_card(model, model.target(name).name)
+    message = f"the model {shown(name)} does not exist; choose from {', '.join(encoders.targets)}"
+    raise ApiError(message, "model", "model_not_found", status=404)
+
+
+def language_card(model: ServedModel, name: str) -> Json:
+    """The description of the language model, or of one of its adapters."""
+    return _card(name, model.created, None if name == model.name else model.name, model.max_length)
+
+
+def _card(name: str, created: int, parent: str | None, length: int) -> Json:
     card = {"id": name, "object": "model", "created": created, "owned_by": "budwood"}
     return card | {"parent": parent, "max_model_len": length}

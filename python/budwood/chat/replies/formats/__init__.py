@@ -11,7 +11,9 @@ from budwood.checks import refusal
 
 __all__ = ["FORMATS", "CallFormat", "Hermes", "find_format", "recognize"]
 
-FORMATS = {each.name: each for each in (Hermes(), Qwen3Xml(), Llama3(), Mistral(), Gemma4(), Lfm2(), SmolLM2())}
+FORMATS = {
+    each.name: each for each in (Hermes(), Qwen3Xml(), Llama3(), Mistral(), Gemma4(), Lfm2(), SmolLM2())
+}
 
 # The first entry whose signs all occur decides. None is a format that only looks like a later one.
 _SIGNS: list[tuple[tuple[str, ...], str | None]] = [

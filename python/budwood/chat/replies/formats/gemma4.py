@@ -54,7 +54,10 @@ class _Gemma(Notation):
         return self.grammar.literal(_spelled(value))
 
     def member(self, name: str | None, schema: Any) -> str:
-        return f"{'/[A-Za-z0-9_][A-Za-z0-9_ .-]*:/' if name is None else quoted(name + ':')} {self.value(schema)}"
+        return (
+            f"{'/[A-Za-z0-9_][A-Za-z0-9_ .-]*:/' if name is None else quoted(name + ':')} "
+            f"{self.value(schema)}"
+        )
 
     def order(self, names: Iterable[str]) -> list[str]:
         return sorted(names, key=str.lower)

@@ -2,7 +2,14 @@
 
 from collections.abc import Sequence
 
-from budwood.chat.replies.formats.base import CallFormat, Tools, json_calls, read_json_calls, repeated, to_json
+from budwood.chat.replies.formats.base import (
+    CallFormat,
+    Tools,
+    json_calls,
+    read_json_calls,
+    repeated,
+    to_json,
+)
 from budwood.chat.replies.grammar import Grammar
 from budwood.chat.replies.reply import ToolCall
 from budwood.chat.replies.scanner import Reading, Scanner
@@ -35,6 +42,7 @@ class Hermes(CallFormat):
         else:
             scanner.at = end
             yield from scanner.close(closer)
+
     def write(self, calls: Sequence[ToolCall]) -> str:
         """A block for each call."""
         return "\n".join(f"{self.marks[0]}\n{to_json(vars(call))}\n{self.marks[1]}" for call in calls)

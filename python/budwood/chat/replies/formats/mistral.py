@@ -3,7 +3,14 @@
 from collections.abc import Sequence
 
 from budwood.chat.replies.formats.base import (
-    CallFormat, Tools, checked_call, json_arguments, json_calls, read_json_calls, repeated, to_json,
+    CallFormat,
+    Tools,
+    checked_call,
+    json_arguments,
+    json_calls,
+    read_json_calls,
+    repeated,
+    to_json,
 )
 from budwood.chat.replies.grammar import Grammar, either, quoted
 from budwood.chat.replies.reply import ToolCall

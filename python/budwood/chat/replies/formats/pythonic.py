@@ -62,7 +62,7 @@ class _Python(Notation):
             return self.json(schema)
         if schema.keys() & {"pattern", "minLength", "maxLength"}:
             text = self.raw_text(schema, ("'", "\\", "\n"))
-            return either([self.json(schema), self.grammar.terminal(f"\"'\" {text} \"'\"")])
+            return either([self.json(schema), self.grammar.terminal(f'"\'" {text} "\'"')])
         return either([self.json(schema), self.grammar.terminal(_PLAIN_STRING)])
 
     def constant(self, value: Any) -> str:

@@ -1,0 +1,108 @@
+"""Tools, calls and results as plain turns, for the chat templates that would leave them out."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from budwood.chat.messages import Message
+from budwood.chat.replies.formats import CallFormat
+from budwood.chat.replies.reply import ToolCall
+from budwood.chat.replies.style import ReplyStyle
+
+# Adapters are trained on these words, so a change to them needs a new format's name.
+_INSTRUCTIONS = """You have access to these functions:
+<tools>{tools}</tools>
+
+To call one or more of them, reply in exactly this format, with no other text:
+{example}
+If no call is needed, answer in plain words."""
+_RESULT = "<tool_response>\n{}\n</tool_response>"
+_EXAMPLE = ToolCall("function_name", {"argument_name": "value"})
+_MISTRAL_ID_LENGTH = 9
+
+
+def with_tool_turns(turns: list[Message], tools: Any, style: ReplyStyle) -> list[Message]:
+    """Normalised messages, with all that the template does not print written into their content."""
+    if style.format is None or not (tools or any("tool_calls" in turn for turn in turns)):
+        return turns
+    if not style.prints_calls:
+        turns = [_with_written_calls(turn, style.format) for turn in turns]
+    elif style.format.name == "mistral":
+        turns = [_with_short_ids(turn) for turn in turns]
+    elif style.format.name == "gemma4":
+        turns = _with_named_results(turns)
+    if not style.prints_results:
+        turns = _with_results_from_user(turns)
+    if style.prints_tools or not (tools and isinstance(tools, list | tuple)):
+        return turns
+    listed = json.dumps([_signature(tool) for tool in tools], ensure_ascii=False, default=str)
+    text = _INSTRUCTIONS.format(tools=listed, example=style.format.write([_EXAMPLE]))
+    if turns[0]["role"] == "system":
+        return [turns[0] | {"content": f"{turns[0]['content']}\n\n{text}".lstrip()}, *turns[1:]]
+    return [{"role": "system", "content": text}, *turns]
+
+
+def _signature(tool: Any) -> Any:
+    function = tool.get("function", tool) if isinstance(tool, Mapping) else tool
+    if not isinstance(function, Mapping):
+        return function
+    return {key: function[key] for key in ("name", "description", "parameters") if function.get(key)}
+
+
+def _with_written_calls(turn: Message, format: CallFormat) -> Message:
+    functions = [call.get("function") for call in turn.get("tool_calls", ()) if isinstance(call, Mapping)]
+    calls = [ToolCall(f.get("name", ""), f.get("arguments", {})) for f in functions if isinstance(f, Mapping)]
+    if not calls or not all(isinstance(call.arguments, dict) for call in calls):
+        return turn
+    return turn | {"content": "\n".join(filter(None, (turn["content"], format.write(calls))))}
+
+
+def _with_results_from_user(turns: list[Message]) -> list[Message]:
+    """Results, and what the user adds to them, make one turn: many templates want roles to alternate."""
+    joined: list[Message] = []
+    after_result = False
+    for turn in turns:
+        is_result = turn["role"] == "tool"
+        content = _RESULT.format(turn["content"]) if is_result else turn["content"]
+        if after_result and turn["role"] in ("tool", "user"):
+            joined[-1]["content"] += "\n" + content
+        else:
+            joined.append({"role": "user", "content": content} if is_result else turn)
+        after_result = is_result
+    return joined
+
+
+def _with_named_results(turns: list[Message]) -> list[Message]:
+    """Gemma's template prints the tool's name with a result. A result without an id answers the next call."""
+    named: list[Message] = []
+    unanswered: list[Message] = []
+    for turn in turns:
+        if turn["role"] != "tool":
+            unanswered = [
+                call for call in turn.get("tool_calls", ()) if isinstance(call, dict) and "function" in call
+            ]
+        elif unanswered:
+            call = next(
+                (each for each in unanswered if each.get("id") == turn.get("tool_call_id")), unanswered[0]
+            )
+            unanswered.remove(call)
+            turn = {"name": call["function"].get("name")} | turn
+        named.append(turn)
+    return named
+
+
+def _with_short_ids(turn: Message) -> Message:
+    """Mistral's templates refuse any id but one of nine letters and digits."""
+
+    def short(given: Any) -> str:
+        if isinstance(given, str) and len(given) == _MISTRAL_ID_LENGTH:
+            return given
+        return hashlib.sha256(ascii(given).encode()).hexdigest()[:_MISTRAL_ID_LENGTH]
+
+    if turn["role"] == "tool":
+        return turn | {"tool_call_id": short(turn.get("tool_call_id"))}
+    calls = [
+        call | {"id": short(call.get("id"))} for call in turn.get("tool_calls", ()) if isinstance(call, dict)
+    ]
+    return turn | {"tool_calls": calls} if calls else turn
