@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
+from budwood.chat.messages import MessageError
 from budwood.checks import whole_number
-from budwood.errors import InvalidArgumentError, StateError
+from budwood.errors import InvalidArgumentError, MissingExtraError, StateError
 from budwood.generation import GenerateConfig
 from budwood.generation.config import CONSTRAINTS
 from budwood.io.atomic import protect_inputs
@@ -29,6 +30,7 @@ from budwood.training.objectives import OBJECTIVES
 from budwood.training.objectives.base import Objective, Prediction
 from budwood.training.objectives.embed import Embedding
 from budwood.training.objectives.pooled import PooledObjective
+from budwood.training.tool_calls import calling_turns, count_right_calls
 
 _ROWS_PER_CALL = 64  # between reports of progress
 _GENERATION_SETTINGS = (*CONSTRAINTS, "max_tokens", "stop")
@@ -209,7 +211,8 @@ def _evaluate(
     totals = measure(objective, corpus, ranks, progress)
     if not math.isfinite(totals.loss):
         raise StateError("the loss is not finite: the weights of the model or the adapter are damaged")
-    rows, metrics = len(corpus) - totals.skipped, totals.means()
+    rows = len(corpus) - totals.skipped
+    metrics = totals.means() | _judge_calls(objective, corpus, answers, ranks, progress)
     result = Evaluation(
         totals.loss / max(totals.count, 1),  # no two texts of a batch may have had one label
         totals.count,
@@ -235,6 +238,37 @@ def _evaluate(
     return dataclasses.replace(
         result, exact_match=share, confusions=tuple(confusions(pairs)) if labels else ()
     ), found
+
+
+def _judge_calls(
+    objective: Objective[Any],
+    corpus: Corpus[Any],
+    answers: GenerateConfig | None,
+    ranks: Ranks,
+    progress: ProgressDisplay,
+) -> dict[str, float]:
+    """`tool_call_accuracy`, if the rows call their tools. Tools that cannot be served cost only that."""
+    source = corpus.source
+    examples = map(source.__getitem__, range(len(source)))
+    if objective.config.objective != "sft" or not any(any(calling_turns(each)) for each in examples):
+        return {}
+    mine, counts, problem = range(ranks.rank, len(corpus), ranks.size), [], None
+    try:
+        for start in range(0, len(mine), _ROWS_PER_CALL):
+            part = [corpus[index].example for index in mine[start : start + _ROWS_PER_CALL]]
+            most = answers.max_tokens if answers else None
+            counts.append(
+                count_right_calls(part, objective.tokenizer, objective.engine, objective.max_length, most)
+            )
+            progress("call tools", start + len(part), len(mine))
+    except (MessageError, MissingExtraError) as error:
+        problem = str(error)
+    gathered = ranks.all_gather((counts, problem))
+    if problems := [problem for _, problem in gathered if problem]:
+        progress.say(f"the tool calls were not judged: {problems[0]}")
+        return {}
+    right, total = (sum(count[place] for own, _ in gathered for count in own) for place in (0, 1))
+    return {"tool_call_accuracy": right / total} if total else {}
 
 
 def _predict(

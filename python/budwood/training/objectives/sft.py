@@ -1,13 +1,14 @@
 """Supervised fine-tuning: the cross-entropy of the replies, or of all of a plain text."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
 from budwood.chat.loss_masks import Encoding, Renderer
-from budwood.chat.messages import Example
+from budwood.chat.messages import Example, MessageError
 from budwood.generation import GenerateConfig
-from budwood.generation.config import with_defaults
+from budwood.generation.config import ChatPrompt, with_defaults
 from budwood.io.atomic import write_text
 from budwood.io.paths import StrPath
 from budwood.tensors.random import keyed
@@ -19,6 +20,7 @@ from budwood.training.data.sources import Source
 from budwood.training.data.steps import Shard
 from budwood.training.labels import LABELS_FILE, find_labels
 from budwood.training.objectives.base import Loss, Objective, Prediction
+from budwood.training.tool_calls import calls_of, describe_reply, served_prompt
 
 _SPARE_TOKENS = 16  # a model may spell the right reply in more tokens than the tokenizer does
 
@@ -47,11 +49,23 @@ class SupervisedTuning(Objective[Example]):
         longest = max((len(row.sequences[-1].targets) for row, _ in asked if row.sequences), default=0)
         spare = max(map(len, config.choices)) if config.choices else _SPARE_TOKENS
         config = with_defaults(config, GenerateConfig(max_tokens=longest + spare, temperature=0))
-        results = self.engine.submit([(prompt, None) for _, prompt in asked], config, stream=False).result()
-        return [
-            Prediction(row.index, row.example.messages[-1]["content"].strip(), result.text.strip())
-            for (row, _), result in zip(asked, results, strict=True)
-        ]
+        prompts = [self._as_served(row.example, prompt) for row, prompt in asked]
+        results = self.engine.submit([(prompt, None) for prompt in prompts], config, stream=False).result()
+        predictions = []
+        for (row, _), result in zip(asked, results, strict=True):
+            last = row.example.messages[-1]
+            expected = describe_reply(last["content"], calls_of(last) if row.example.tools else [])
+            predictions.append(
+                Prediction(row.index, expected, describe_reply(result.content, result.tool_calls))
+            )
+        return predictions
+
+    def _as_served(self, example: Example, tokens: list[int]) -> list[int] | ChatPrompt:
+        """A row with tools is answered under their grammar, if a server would take them."""
+        if example.tools:
+            with suppress(MessageError):
+                return served_prompt(self.tokenizer, example, -1, self.max_length)
+        return tokens
 
     def save(self, folder: Path, facts: Mapping[str, object]) -> None:
         """Also write the labels, one on each line, for `--choices-file`."""
