@@ -15,12 +15,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+
 from finetune import run, show
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 EMBEDDERS = (NAME, "intfloat/e5-small-v2", "sentence-transformers/all-mpnet-base-v2")
 BODIES = ("google-bert/bert-base-uncased", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base")
-CLASSIFIERS = ("cross-encoder/ms-marco-MiniLM-L6-v2", "distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+CLASSIFIERS = (
+    "cross-encoder/ms-marco-MiniLM-L6-v2",
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+)
 BATCH, RATE = 32, 1e-4
 
 Runtime = Callable[[list[str]], Any]
@@ -52,7 +56,9 @@ def onnx_runtime(file: str, threads: int, size: int) -> Runtime:
             for padded, row in zip(ids, rows, strict=True):
                 padded[: len(encodings[row])] = encodings[row].ids
             mask = np.minimum(ids, 1)
-            hidden = session.run(None, {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids})[0]
+            hidden = session.run(None, {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids})[
+                0
+            ]
             vectors[rows] = (mask[:, None].astype(np.float32) @ hidden)[:, 0]
         return vectors
 
@@ -90,9 +96,13 @@ def embedding(data: Path, threads: int, rounds: int) -> None:
             seconds.setdefault(name, []).append(time.perf_counter() - started)
         speeds = {name: len(texts) / float(np.median(each)) for name, each in seconds.items()}
         best = max(speed for name, speed in speeds.items() if not name.startswith("Budwood"))
-        print(f"{len(texts):,} {title}: texts a second, against the fastest peer, and mean cosine with PyTorch")
+        print(
+            f"{len(texts):,} {title}: texts a second, against the fastest peer, and mean cosine with PyTorch"
+        )
         for name, speed in speeds.items():
-            cosine = ((vectors[name] * vectors["PyTorch f32"]).sum(1) / np.linalg.norm(vectors[name], axis=1)).mean()
+            cosine = (
+                (vectors[name] * vectors["PyTorch f32"]).sum(1) / np.linalg.norm(vectors[name], axis=1)
+            ).mean()
             show(name, f"{speed:,.1f}", f"{speed / best:.2f}x  {cosine:.5f}")
 
 
@@ -126,11 +136,36 @@ def training(data: Path, threads: int, steps: int) -> None:
             writer.writeheader()
             writer.writerows(rows[index] for index in np.random.default_rng(0).permutation(len(rows)))
         shared = ("--threads", threads, "--steps", steps)
-        recipe = ("--objective", "classify", "--full", "--no-shuffle", "--no-plot", "--batch-size", BATCH, "--lr", RATE)
-        _, own_gb, _ = run(sys.executable, "-m", "budwood", "finetune", "--model", NAME, "--data", shuffled, "--out", out, *recipe, *shared)
+        recipe = (
+            "--objective",
+            "classify",
+            "--full",
+            "--no-shuffle",
+            "--no-plot",
+            "--batch-size",
+            BATCH,
+            "--lr",
+            RATE,
+        )
+        _, own_gb, _ = run(
+            sys.executable,
+            "-m",
+            "budwood",
+            "finetune",
+            "--model",
+            NAME,
+            "--data",
+            shuffled,
+            "--out",
+            out,
+            *recipe,
+            *shared,
+        )
         own = (out / "metrics.jsonl").read_text()
         peer, peer_gb, _ = run(sys.executable, __file__, "peer", shuffled, *shared)
-    own_step, peer_step = (np.mean([json.loads(line)["seconds"] for line in log.splitlines()[1:]]) for log in (own, peer))
+    own_step, peer_step = (
+        np.mean([json.loads(line)["seconds"] for line in log.splitlines()[1:]]) for log in (own, peer)
+    )
     print(f"Full tuning as a classifier, {steps} steps of {BATCH} rows: seconds a step, and peak memory")
     show("Budwood", f"{own_step:.3f}", f"{own_gb:.2f} GB")
     show("PyTorch", f"{peer_step:.3f}", f"{peer_gb:.2f} GB")
@@ -151,10 +186,15 @@ def agreement(data: Path) -> None:
         expected = SentenceTransformer(name, device="cpu").encode(texts, batch_size=1)
         show(name, f"{abs(bw.Encoder(name).embed(texts) - expected).max():.1e}")
     for name in CLASSIFIERS:
-        model, tokenizer = AutoModelForSequenceClassification.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+        model, tokenizer = (
+            AutoModelForSequenceClassification.from_pretrained(name),
+            AutoTokenizer.from_pretrained(name),
+        )
         inputs = [*zip(texts[:8]), *((queries[-1], text) for text in texts if text)]
         with torch.no_grad():
-            logits = [model(**tokenizer(*each, truncation=True, return_tensors="pt")).logits[0] for each in inputs]
+            logits = [
+                model(**tokenizer(*each, truncation=True, return_tensors="pt")).logits[0] for each in inputs
+            ]
         own = bw.Encoder(name).logits([each if len(each) == 2 else each[0] for each in inputs])
         show(name, f"{abs(own - torch.stack(logits).numpy()).max():.1e}")
 
