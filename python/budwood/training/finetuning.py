@@ -160,7 +160,7 @@ def _prepare(
                 checkpoint.require_same(run.identity)
         elif config.resume:
             progress.say(f"{folder.path} has no checkpoint yet; starting from the beginning")
-    objective.before_training([train, *filter(None, [validation])], progress)
+    objective.before_training([train, *filter(None, [validation])], ranks, progress)
     run.restore(checkpoint)
     if config.max_minutes and not run.state.fitted_steps and not run.state.step:
         run.fit_to_time(60 * config.max_minutes - (time.perf_counter() - began))

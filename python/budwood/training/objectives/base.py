@@ -197,7 +197,7 @@ class Objective(ABC, Generic[E]):
             continue_adapter(twin, self.config, self.start)
         return twin.eval()
 
-    def before_training(self, corpora: Sequence[Corpus[E]], progress: ProgressDisplay) -> None:
+    def before_training(self, corpora: Sequence[Corpus[E]], ranks: Ranks, progress: ProgressDisplay) -> None:
         """Take what is needed of the weights before a checkpoint or a step changes them."""
 
     def save(self, folder: Path, facts: Mapping[str, object]) -> None:

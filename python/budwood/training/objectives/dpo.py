@@ -11,6 +11,7 @@ from budwood.chat.loss_masks import Encoding, Renderer
 from budwood.generation import GenerateConfig
 from budwood.io.paths import StrPath
 from budwood.models.loading.weights import WeightFormat
+from budwood.mpi import Ranks
 from budwood.nn.functional import logsigmoid
 from budwood.progress import ProgressDisplay
 from budwood.tensors import Tensor, from_numpy, no_grad, stack
@@ -74,17 +75,19 @@ class PreferenceOptimization(Objective[Preference]):
             self.reference = Policy(self.starting_model())
         super().make_trainable()
 
-    def before_training(self, corpora: Sequence[Corpus[Preference]], progress: ProgressDisplay) -> None:
+    def before_training(
+        self, corpora: Sequence[Corpus[Preference]], ranks: Ranks, progress: ProgressDisplay
+    ) -> None:
         """Training every weight overwrites the reference, so it scores all the rows first."""
         if self.reference.model is not self.model:
             return
         for corpus in corpora:
-            mine = range(self.ranks.rank, len(corpus), self.ranks.size)
+            mine = range(ranks.rank, len(corpus), ranks.size)
             for done, row in enumerate(map(corpus.__getitem__, mine), 1):
                 if row.sequences:
                     self._reference_log_probs(row)
                 progress("reference row", done, len(mine))
-        for theirs in self.ranks.all_gather(self._known):
+        for theirs in ranks.all_gather(self._known):
             self._known |= theirs
 
     def losses(self, shard: Shard[Preference], step: int) -> Iterator[Loss]:
