@@ -8,7 +8,7 @@ from budwood.nn.linear import Linear
 from budwood.nn.module import Module
 from budwood.nn.parameter import Parameter
 from budwood.nn.ragged import Batch, KVCache, KVSpec, causal_attention, project
-from budwood.tensors import Tensor, empty, zeros
+from budwood.tensors import Tensor, empty, is_grad_enabled, zeros
 
 
 class MultiheadAttention(Module):
@@ -100,7 +100,7 @@ class MultiheadAttention(Module):
     def _projected(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
         if self.in_proj_weight is None:
             weights: tuple[Tensor, ...] = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
-        elif query is key is value:
+        elif query is key is value and not is_grad_enabled():  # a chunk's gradient is as large as the whole
             return functional.linear(query, self.in_proj_weight, self.in_proj_bias).chunk(3, -1)
         else:
             weights = self.in_proj_weight.chunk(3)
