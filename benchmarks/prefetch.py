@@ -59,27 +59,30 @@ def small_training(options: dict[str, Any]) -> Callable[[], str]:
 
 def report(name: str, workload: Workload, runs: int) -> None:
     times: dict[int, list[float]] = {workers: [] for workers in WORKERS}
+    busy: dict[int, list[float]] = {workers: [] for workers in WORKERS}
     checksums = set()
     for _ in range(1 + runs):  # the settings take turns, so that drift in the machine's speed hits all alike
         for workers in WORKERS:
             run = workload({"num_workers": workers, "prefetch_depth": 2 * workers})
-            started = time.perf_counter()
+            started, used = time.perf_counter(), time.process_time()
             checksums.add(run())
             times[workers].append(1e3 * (time.perf_counter() - started))
+            busy[workers].append(1e3 * (time.process_time() - used) / times[workers][-1])
     if len(checksums) != 1:
         raise AssertionError(f"{name}: the checksums differ between workers or runs: {sorted(checksums)}")
     print(f"\n{name} (checksum {checksums.pop()[:12]}, equal in all runs)")
-    print("workers  median ms      quartiles ms  time ratio")
+    print("workers  median ms      quartiles ms  time ratio  cores busy")
     for workers, measured in times.items():
         low, median, high = statistics.quantiles(measured[1:], method="inclusive")
         ratio = median / statistics.median(times[0][1:])
-        print(f"{workers:7} {median:10.2f} {low:8.2f} {high:8.2f} {ratio:11.2f}")
+        cores = statistics.median(busy[workers][1:])
+        print(f"{workers:7} {median:10.2f} {low:8.2f} {high:8.2f} {ratio:11.2f} {cores:11.2f}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="two runs in place of five")
-    runs = 2 if parser.parse_args().quick else 5
+    parser.add_argument("--quick", action="store_true", help="two runs in place of 25")
+    runs = 2 if parser.parse_args().quick else 25
     report("64 costly rows in batches of 4", costly_fetch, runs)
     report("3 epochs of a 16-32-4 MLP on 512 rows", small_training, runs)
 
