@@ -79,3 +79,9 @@ def test_parquet_shards_read_in_order_with_their_labels_names(tmp_path):
     )
     with pytest.raises(FormatError, match="damaged Parquet"):
         examples(write(tmp_path / "cut.parquet", "PAR1 and no more"))
+
+
+def test_a_header_may_stand_under_the_names_of_its_groups(tmp_path):
+    assert examples(write(tmp_path / "a.csv", "Ticket,,Notes\nid,text,note\n1,A pear,\n")) == examples(
+        ["A pear"]
+    )

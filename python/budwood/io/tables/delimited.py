@@ -122,7 +122,8 @@ def _heads(header: Delimited, row: Delimited) -> bool:
         row.padded,
         len(row.header),
     )
-    return alike and header.header_line < row.header_line and sum(map(bool, header.header)) > 1
+    filled = sum(map(bool, header.header)) >= max(2, sum(map(bool, row.header)))
+    return alike and filled and header.header_line < row.header_line
 
 
 def _split(line: str, number: int) -> list[Delimited]:
