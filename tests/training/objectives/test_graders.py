@@ -1,11 +1,13 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from budwood.errors import BudwoodError
+from budwood.models import Tokenizer
 from budwood.training import preview_data
 from budwood.training.data.prompts import TaskParser
-from budwood.training.objectives.graders import GRADERS
+from budwood.training.objectives.graders import GRADERS, Written, read_replies
 
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 CALL, OTHER = ({"name": "add", "arguments": {"a": a, "b": 2}} for a in (1, 3))
@@ -14,7 +16,9 @@ CALL, OTHER = ({"name": "add", "arguments": {"a": a, "b": 2}} for a in (1, 3))
 def grade(choice, row, content="", calls=()):
     name, _, argument = choice.partition(":")
     reply = {"role": "assistant", "content": content, "tool_calls": [{"function": call} for call in calls]}
-    return GRADERS[name](name, argument or None)(TaskParser()({"prompt": "?"} | row), [reply])[0]
+    return GRADERS[name](name, argument or None)(
+        TaskParser()({"prompt": "?"} | row), [Written(content, reply)]
+    )[0]
 
 
 @pytest.mark.parametrize(
@@ -57,6 +61,21 @@ def test_a_schema_comes_from_a_file(tmp_path):
 def test_tool_calls_must_all_be_right(row):
     made = [[OTHER, CALL], [CALL], [CALL, CALL], [CALL, OTHER, OTHER], []]
     assert [grade("tool_call", row, calls=calls) for calls in made] == [1, 0, 0, 0, 0]
+
+
+def test_a_sample_is_read_as_the_server_reads_it(model):
+    tokenizer = Tokenizer(model)
+    tools = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
+    task = TaskParser()({"prompt": "?", "tools": tools, "answer": [CALL]})
+    texts = [f"<think>3?</think><tool_call>{json.dumps([call])}</tool_call>" for call in (CALL, OTHER)]
+    samples = [
+        SimpleNamespace(prompt_token_ids=[5], token_ids=[*tokenizer.encode(text), 2], finish_reason="stop")
+        for text in texts
+    ]
+    replies = read_replies(samples, task, tokenizer)
+    assert [reply.text for reply in replies] == texts
+    assert replies[0].message["reasoning_content"] == "3?"
+    assert GRADERS["tool_call"]("tool_call", None)(task, replies) == [1, 0]
 
 
 def test_an_answer_in_words_asks_for_no_call():

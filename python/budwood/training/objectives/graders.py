@@ -8,11 +8,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from budwood.chat.messages import Message, MessageError, normalize_messages
+from budwood.chat.requests import ChatOptions
 from budwood.errors import FormatError, InvalidArgumentError, import_extra
 from budwood.generation import Completion
+from budwood.generation.engine.detokenizer import Detokenizer
+from budwood.generation.sampling.reply_constraint import mark_tokens
 from budwood.io.tables import find_column
 from budwood.io.text import parse_json, read_json_object
 from budwood.models import Tokenizer
@@ -20,6 +23,13 @@ from budwood.training.data.prompts import Task, text_of
 
 # A dash is a sign unless it follows a word or a number, as in "3-4".
 _NUMBER = re.compile(r"((?<![\w)])[-\u2212])?\$?((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
+
+
+class Written(NamedTuple):
+    """A sample's whole text, and the same as a message, with its reasoning and its tool calls apart."""
+
+    text: str
+    message: Message
 
 
 class Grader(ABC):
@@ -36,7 +46,7 @@ class Grader(ABC):
     def __str__(self) -> str:
         return f"{self.name}:{self.argument}" if self.argument else self.name
 
-    def __call__(self, task: Task, replies: Sequence[Message]) -> list[float]:
+    def __call__(self, task: Task, replies: Sequence[Written]) -> list[float]:
         """Each reply's reward."""
         expected = self.expected(task)
         return [float(self.accepts(reply, expected)) for reply in replies]
@@ -46,7 +56,7 @@ class Grader(ABC):
         """What a row asks of its reply. Raises `FormatError` if it does not say."""
 
     @abstractmethod
-    def accepts(self, reply: Message, expected: Any) -> bool:
+    def accepts(self, reply: Written, expected: Any) -> bool:
         """Whether a reply is right."""
 
     def _answer(self, task: Task) -> Any:
@@ -65,9 +75,9 @@ class ExactMatch(Grader):
         """The answer's text."""
         return text_of(self._answer(task)).strip()
 
-    def accepts(self, reply: Message, expected: str) -> bool:
+    def accepts(self, reply: Written, expected: str) -> bool:
         """Whether the texts are the same."""
-        return bool(reply["content"].strip() == expected)
+        return bool(reply.message["content"].strip() == expected)
 
 
 class FinalNumber(Grader):
@@ -81,9 +91,9 @@ class FinalNumber(Grader):
             raise FormatError(f"the reward {self.name} needs a number in the answer; got {answer!r:.60}")
         return number
 
-    def accepts(self, reply: Message, expected: Decimal) -> bool:
+    def accepts(self, reply: Written, expected: Decimal) -> bool:
         """Whether the values are equal, however they are written."""
-        return _last_number(reply["content"]) == expected
+        return _last_number(reply.message["content"]) == expected
 
 
 class Regex(Grader):
@@ -101,9 +111,9 @@ class Regex(Grader):
         except re.error as error:
             raise FormatError(f"the reward's pattern {pattern!r:.60} is malformed: {error}") from None
 
-    def accepts(self, reply: Message, expected: re.Pattern[str]) -> bool:
+    def accepts(self, reply: Written, expected: re.Pattern[str]) -> bool:
         """Whether it is found anywhere; ^ and $ anchor it."""
-        return bool(expected.search(reply["content"].strip()))
+        return bool(expected.search(reply.text.strip()))
 
 
 class ValidJson(Grader):
@@ -121,10 +131,10 @@ class ValidJson(Grader):
             None if schema is None else _validator(schema if isinstance(schema, str) else json.dumps(schema))
         )
 
-    def accepts(self, reply: Message, expected: Any) -> bool:
+    def accepts(self, reply: Written, expected: Any) -> bool:
         """Whether it parses, and is valid."""
         try:
-            value = json.loads(reply["content"], parse_constant=int)  # which refuses NaN and Infinity
+            value = json.loads(reply.message["content"], parse_constant=int)  # which refuses NaN and Infinity
         except (ValueError, RecursionError):
             return False
         return expected is None or bool(expected.is_valid(value))
@@ -150,9 +160,9 @@ class RightToolCall(Grader):
         except MessageError as error:
             raise FormatError(str(error)) from None
 
-    def accepts(self, reply: Message, expected: list[Any]) -> bool:
+    def accepts(self, reply: Written, expected: list[Any]) -> bool:
         """Whether names and arguments are equal."""
-        made = _calls(reply)
+        made = _calls(reply.message)
         return len(made) == len(expected) and all(
             made.count(call) == expected.count(call) for call in expected
         )
@@ -167,9 +177,18 @@ GRADERS: dict[str, type[Grader]] = {
 }
 
 
-def as_message(sample: Completion, task: Task, tokenizer: Tokenizer) -> Message:
-    """A sample as the assistant's message."""
-    return {"role": "assistant", "content": sample.text}
+def read_replies(samples: Sequence[Completion], task: Task, tokenizer: Tokenizer) -> list[Written]:
+    """Samples as the server would read them. They were not held to a grammar, or they would be off policy."""
+    asked = task.conversation
+    options = ChatOptions(tools=asked.tools, variables=asked.chat_template_kwargs or {})
+    _, plan = options.render(tokenizer.templates, asked.messages)
+    marks, replies = mark_tokens(tokenizer, plan.marks), []
+    for sample in samples:
+        decoder = Detokenizer(tokenizer, sample.prompt_token_ids, (), shown=marks)
+        tokens = sample.token_ids[:-1] if sample.finish_reason == "stop" else sample.token_ids
+        text = "".join(map(decoder.push, tokens)) + decoder.finish()
+        replies.append(Written(text, plan.parser().feed(text, last=True).to_message()))
+    return replies
 
 
 def _cell(task: Task, *names: str) -> Any:

@@ -94,7 +94,8 @@ def entropies(logits: Tensor) -> NDArray[np.float32]:
     table = logits.detach()
     means = np.einsum("ij,ij->i", table.softmax(-1).numpy(), table.numpy())
     normalizers = np.array(_core.log_normalizers(table, list(range(len(table)))), np.float32)
-    return np.subtract(normalizers, means, dtype=np.float32)
+    found: NDArray[np.float32] = normalizers - means
+    return found
 
 
 def _with_gradient_of(surrogate: Tensor, values: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from budwood.chat.messages import Message
 from budwood.checks import real_number, refusal
 from budwood.errors import InvalidArgumentError, NotFoundError, RewardError
 from budwood.generation import Completion
@@ -28,7 +29,7 @@ from budwood.training.config import RewardChoice
 from budwood.training.data.corpus import EncodedRow
 from budwood.training.data.prompts import Task
 from budwood.training.objectives.base import Series
-from budwood.training.objectives.graders import GRADERS, Grader, as_message
+from budwood.training.objectives.graders import GRADERS, Grader, Written, read_replies
 
 
 @dataclasses.dataclass
@@ -106,11 +107,10 @@ class Rewards:
     def grade(self, row: EncodedRow[Task], group: Sequence[Completion], step: int) -> Grades:
         """Every function's rewards for one row's samples."""
         task, size, grades = row.example, len(group), Grades()
-        replies = [as_message(sample, task, self._tokenizer) for sample in group]
-        as_text = isinstance(task.prompt, str)
+        replies = read_replies(group, task, self._tokenizer)
         arguments = {name: [value] * size for name, value in task.columns.items()} | {
             "prompts": [task.prompt] * size,
-            "completions": [sample.text for sample in group] if as_text else [[reply] for reply in replies],
+            "completions": [_completion(reply, task) for reply in replies],
             "completion_ids": [sample.token_ids[:] for sample in group],
             "trainer_state": SimpleNamespace(global_step=max(step - 1, 0)),
             "log_metric": grades.log_metric,
@@ -132,6 +132,13 @@ class Rewards:
             warnings.warn(printable(message), stacklevel=1)
         grades.rewards = np.where(unscored, np.nan, np.nansum(table.T * self.weights, 1))
         return grades
+
+
+def _completion(reply: Written, task: Task) -> str | list[Message]:
+    """In the prompt's form. Unless there are tools it is left whole, for rewards that check its marks."""
+    if isinstance(task.prompt, str):
+        return reply.text
+    return [reply.message if task.conversation.tools else {"role": "assistant", "content": reply.text}]
 
 
 def _call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
