@@ -24,7 +24,7 @@ from budwood.tensors import from_numpy, no_grad
 Rows = NDArray[np.float32]
 
 # Fewer leave Python's share of a pass too large, and more push its activations out of the cache.
-PASS_TOKENS = 768
+PASS_TOKENS = 384
 
 
 def passes(texts: Sequence[TextTokens], most_tokens: int = PASS_TOKENS) -> Iterator[slice]:
