@@ -73,7 +73,7 @@ class Bench:
 
     def dpo_speed(self) -> None:
         """The same first pairs on both sides."""
-        train, steps = self.options.preferences / "train.jsonl", self.options.steps or 12
+        train, steps = self.options.preferences / "train.jsonl", self.options.steps or 9
         ours = self.budwood(train, "--objective", "dpo", "--steps", steps, "--no-shuffle")
         self.compare(ours, self.peer("dpo", train, steps)[0], "3x or more", "0.33x or less")
 
@@ -90,14 +90,14 @@ class Bench:
 
     def grpo_speed(self) -> None:
         """Steps of four prompts and eight samples each."""
-        train, steps = self.questions / "train.jsonl", self.options.steps or 4
+        train, steps = self.questions / "train.jsonl", self.options.steps or 5
         ours = self.budwood(train, *self.grpo_flags(), "--steps", steps, "--no-shuffle")
         self.compare(ours, self.peer("grpo", train, steps)[0], "5x or more")
 
     def grpo(self) -> None:
-        """The default recipe, judged by greedy answers to unseen questions."""
-        test, steps = self.questions / "test.jsonl", self.options.steps or 100
-        outcome = self.budwood(self.questions / "train.jsonl", *self.grpo_flags(), "--steps", steps)
+        """The first steps of the default recipe, judged by greedy answers to unseen questions."""
+        test, steps = self.questions / "test.jsonl", self.options.steps or 20
+        outcome = self.budwood(self.questions / "train.jsonl", *self.grpo_flags(), "--stop-after", steps)
         result = self.evaluate(self.out, test, *self.grpo_flags(), "--compare-base")
         show("solved before", f"{result['base']['reward']:.1%}", "10% to 40%")
         show("solved after", f"{result['reward']:.1%}", "80% or more")

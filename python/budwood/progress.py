@@ -4,7 +4,7 @@ import collections
 import datetime
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
@@ -49,9 +49,9 @@ class _Stage:
         self.visible = False
         self.bar: rich.progress.TaskID | None = None
 
-    def status(self, total: int, loss: float | None) -> str:
+    def status(self, total: int, figures: Mapping[str, float | None]) -> str:
         (start, first, first_tokens), (now, done, _) = self.recent[0], self.recent[-1]
-        parts = [] if loss is None else [f"loss {loss:.4f}"]
+        parts = [f"{name} {value:.4f}" for name, value in figures.items() if value is not None]
         if done > first and now > start:
             if self.tokens:
                 parts.append(f"{(self.tokens - first_tokens) / (now - start):,.0f} tokens/s")
@@ -75,9 +75,7 @@ class ProgressDisplay:
         if self._shown:
             print(printable(message), file=sys.stderr, flush=True)
 
-    def __call__(
-        self, name: str, done: int, total: int, *, tokens: int = 0, loss: float | None = None
-    ) -> None:
+    def __call__(self, name: str, done: int, total: int, *, tokens: int = 0, **figures: float | None) -> None:
         """Report a stage's count, reached through `tokens` more tokens. Its first report starts its clock."""
         if not self._shown or not total:
             return
@@ -90,7 +88,7 @@ class ProgressDisplay:
         if now < self._due and not (ended and stage.visible):
             return
         stage.visible = True
-        count, status = printable(f"{name} {done}/{total}"), stage.status(total, loss)
+        count, status = printable(f"{name} {done}/{total}"), stage.status(total, figures)
         if not sys.stderr.isatty():
             self.say(f"{count}  {status}".rstrip())
             self._due = now + _LOG_SECONDS

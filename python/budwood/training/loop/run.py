@@ -187,7 +187,8 @@ class Run:
                     self._metrics.append(
                         record | {k: v for k, v in totals.means().items() if k not in record}
                     )
-                self.progress("step", state.step, self.total, tokens=totals.tokens, loss=loss)
+                headline = self._headline(totals)
+                self.progress("step", state.step, self.total, tokens=totals.tokens, loss=loss, **headline)
                 if signal := self._validate_if_due():
                     return signal
         # No later step will vouch for the last update.
@@ -234,9 +235,12 @@ class Run:
                 self.folder.publish_best(self._write_weights)
         return 0
 
+    def _headline(self, totals: Totals) -> dict[str, float]:
+        means = totals.means().items()
+        return {name.replace("_", " "): value for name, value in means if name == self.objective.headline}
+
     def _report_validation(self, totals: Totals) -> None:
-        name, means = self.objective.headline, totals.means()
-        headline = f", {name.replace('_', ' ')} {means[name]:.3f}" if name and name in means else ""
+        headline = "".join(f", {name} {value:.3f}" for name, value in self._headline(totals).items())
         self.progress.say(
             f"step {self.state.step}: validation loss {totals.loss / totals.count:.4f}{headline}"
         )
