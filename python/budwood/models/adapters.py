@@ -55,6 +55,8 @@ def load_for_model(path: Adapter | StrPath, base: StrPath | None = None) -> Adap
 
 def bind_adapter(model: M, adapter: Adapter) -> tuple[M, _core.Adapter]:
     """The model, or a copy with the weights that the adapter replaces, and the low-rank changes."""
+    if adapter.config.get("task_type") == "SEQ_CLS" and not model.pooled_head:
+        raise UnsupportedError(f"{adapter.path} is a classifier, which writes no text; use budwood.Encoder")
     adapted, rest = with_replacements(model, adapter)
     return adapted, build_adapter(adapted, rest) if rest.modules or adapted is model else _core.Adapter([])
 

@@ -97,6 +97,14 @@ def test_a_classifier_replaces_an_embedding_model(bert, tmp_path):
     assert bw.Encoder(tmp_path).labels and not (tmp_path / "modules.json").exists()
 
 
+def test_an_embedding_adapter_can_be_baked(bert, tmp_path):
+    out = finetune(bert, TRIPLETS, tmp_path / "out", objective="embed", lr=0.01, steps=2, **QUIET).path
+    bw.lora.bake(out, bert, tmp_path / "baked")
+    assert bw.Encoder(tmp_path / "baked").embed("bud") == pytest.approx(
+        bw.Encoder(out).embed("bud"), abs=1e-5
+    )
+
+
 def test_the_commands_on_tables(bert, tmp_path):
     def table(name, rows):
         with (tmp_path / name).open("w", newline="") as file:

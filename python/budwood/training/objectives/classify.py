@@ -21,6 +21,7 @@ from budwood.models.base import PreTrainedModel
 from budwood.models.heads import PooledHead
 from budwood.models.loading.pooled import find_head, head_slots, set_values
 from budwood.models.loading.sentence_files import TextSettings, copy_text_settings
+from budwood.models.pooling import TextTokens
 from budwood.mpi import Ranks
 from budwood.nn.parameter import dense
 from budwood.progress import ProgressDisplay
@@ -39,7 +40,7 @@ _Floats = NDArray[np.float64]
 
 _MAX_LABELS = 10_000
 _CENTROID_ROWS = 16  # of each label
-_SHARPEST = 1.1  # a new head's logits have a deviation of at most 2 to this power
+_DEVIATIONS = 2.0 ** np.arange(-4, 1.5, 0.5)  # that a new head's logits may have; it starts unsure
 _UNKNOWN = -100
 
 
@@ -126,12 +127,8 @@ class Classification(PooledObjective):
         """Fit a new head's last layer."""
         if not self._centroid_rows:
             return
-        rows = [
-            (self._indices[label], self.encode(row))
-            for label, some in self._centroid_rows.items()
-            for row in some
-        ]
-        texts = [(label, each.text) for label, encoding in rows for each in encoding.sequences]  # type: ignore[attr-defined]
+        rows = [(self._indices[label], row) for label, some in self._centroid_rows.items() for row in some]
+        texts = [(label, text) for label, row in rows if (text := self._tokens(row)).ids]
         self.model.pooled_head = dataclasses.replace(self.head, steps=self.head.steps[:-1])
         features = self.pipeline.run([text for _, text in texts]).astype(np.float64)
         self.model.pooled_head = self.head
@@ -146,12 +143,17 @@ class Classification(PooledObjective):
 
     @property
     def _output(self) -> nn.Linear:
-        return self.model.adaptable()[self.head.steps[-1].path]  # type: ignore[return-value]
+        layer = self.model.get_submodule(self.head.steps[-1].path)
+        assert isinstance(layer, nn.Linear)
+        return layer
 
     def encode(self, example: Texts) -> Encoding:
         """A text or a pair as one sequence."""
+        return self.encoding([self._tokens(example)])
+
+    def _tokens(self, example: Texts) -> TextTokens:
         first, *others = example.texts
-        return self.encoding(self.texts([(first, others[0]) if others else first], self.texts.prompt()))
+        return self.texts([(first, others[0]) if others else first], self.texts.prompt())[0]
 
     def losses(self, shard: Shard[Texts], step: int) -> Iterator[Loss]:
         """The summed cross-entropy of each micro-batch."""
@@ -206,7 +208,7 @@ def nearest_centroid(features: _Floats, labels: NDArray[np.int64], count: int) -
 
     weight, bias = fit(features[::2], labels[::2])
     held_out = np.einsum("rd,cd->rc", features[1::2], weight) + bias
-    scales = 2.0 ** np.arange(-4, _SHARPEST, 0.5) / max(held_out.std(1).mean(), 1e-6)
+    scales = _DEVIATIONS / max(held_out.std(1).mean(), 1e-6)
     scale = min(scales, key=lambda scale: loss(held_out * scale))
     weight, bias = fit(features, labels)
     return weight * scale, bias * scale

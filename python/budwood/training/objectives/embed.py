@@ -11,6 +11,7 @@ from budwood import _core
 from budwood.chat.loss_masks import Encoding
 from budwood.checks import refusal
 from budwood.encoding.pipeline import Rows, text_settings
+from budwood.errors import InvalidArgumentError
 from budwood.generation import GenerateConfig
 from budwood.io.paths import StrPath
 from budwood.models.base import PreTrainedModel
@@ -48,6 +49,10 @@ class Embedding(PooledObjective):
 
     def choose_head(self, body: PreTrainedModel) -> tuple[PooledHead, TextSettings]:
         """The model's own pooling, dense layers and prompts."""
+        if self.start and self.start.config.get("task_type") == "SEQ_CLS":
+            raise InvalidArgumentError(
+                f"{self.start.path} is a classifier; use --objective classify, or its base"
+            )
         return embedding_head(body, self.start), text_settings(body, self.start, classifies=False)
 
     def encode(self, example: Texts) -> Encoding:
