@@ -94,9 +94,11 @@ def test_reading_the_prompt_is_part_of_what_a_useless_draft_may_waste(model, cos
     assert time(plain) / (time(target) + cost * time(draft)) >= 0.95
 
 
-def test_a_small_draft_reads_a_long_prompt_over_several_steps_and_then_helps(model):
+@pytest.mark.parametrize("own", [False, True])
+def test_a_small_draft_reads_a_long_prompt_over_several_steps_and_then_helps(model, own):
+    draft = Watched(model) if own else model
     limits, speculation = bw.SchedulerLimits(max_step_tokens=64), SpeculativeConfig(draft_cost=0.11)
-    scheduler = bw.BatchScheduler(Watched(model), limits, draft=Watched(model), speculation=speculation)
+    scheduler = bw.BatchScheduler(Watched(model), limits, draft=draft, speculation=speculation)
     request = scheduler.submit(random_tokens(300), GenerateConfig(max_tokens=128))
     assert drain(scheduler)[request][0].speculation.accepted > 100
 
