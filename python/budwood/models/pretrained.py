@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Literal, TypeVar, get_args
 
 from budwood._core import PackedWeight
 from budwood.checks import refusal
@@ -14,11 +14,11 @@ from budwood.models.architectures import build, build_any, is_encoder
 from budwood.models.base import PreTrainedModel
 from budwood.models.causal_lm import CausalLM
 from budwood.models.config import Config, read_config
-from budwood.models.loading.pooled import body_tensors
 from budwood.models.loading.weights import WeightFormat, load_weights
-from budwood.models.replacing import M
 from budwood.models.tokenizer import Tokenizer
 from budwood.nn.parameter import Compute
+
+M = TypeVar("M", bound=PreTrainedModel)
 
 
 def load_model(
@@ -57,6 +57,8 @@ def load_body(
     folder: Path, weights: WeightFormat = "auto", trainable: bool = False, *, compute: Compute = "precise"
 ) -> PreTrainedModel:
     """An encoder or a decoder, without whatever head its checkpoint has."""
+    from budwood.models.loading.pooled import body_tensors  # brings the LoRA tools
+
     _check_options(weights, trainable, compute)
     body = _filled(outline_body(folder), body_tensors(open_checkpoint(folder)), weights, trainable)
     return _with_compute(body, compute)

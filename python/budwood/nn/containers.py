@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, Self, TypeVar, overload
 
 from budwood import _core
-from budwood.data import DataLoader, TensorDataset
 from budwood.errors import InvalidArgumentError, OutOfRangeError
 from budwood.nn import functional
 from budwood.nn.module import Module
@@ -220,6 +219,8 @@ class Sequential(_List[Module]):
         By default the loss is cross-entropy for integer targets and MSE for floats, and the optimiser is
         Adam at `lr`. `batch_size`, `shuffle` and `seed` are for the loader that is built from tensors.
         """
+        from budwood.data import DataLoader, TensorDataset  # brings numpy.random, which inference never needs
+
         if targets is not None:
             inputs = DataLoader(TensorDataset(inputs, targets), batch_size, shuffle, seed=seed)
         elif isinstance(inputs, Tensor) or hasattr(inputs, "__array__"):

@@ -281,3 +281,4 @@ def test_loading_imports_nothing_slow(tmp_path):
     modules = set(subprocess.run(run, capture_output=True, text=True, check=True).stdout.split())
     assert "tokenizers" in modules
     assert not modules & {"jinja2", "huggingface_hub", "ml_dtypes", "rich", "torch", "transformers"}
+    assert not modules & {"budwood.data", "budwood.lora.adapter"}
