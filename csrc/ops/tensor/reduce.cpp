@@ -23,14 +23,18 @@ DType wide_type(DType dtype) { return is_floating(dtype) ? DType::kFloat32 : DTy
 template <class Total, class T, class Combine>
 void fold(const T* x, const AxisSplit& split, Total identity, Combine combine, T* out) {
   constexpr int64_t kSideBySide = 32;  // independent totals, which the compiler keeps in vectors
-  const int64_t strips = ceil_div(split.inner, kSideBySide);
-  const double cost = 0.4 * static_cast<double>(split.length * std::min(split.inner, kSideBySide)) + 10;
+  constexpr int64_t kWidestStrip = 512;
+  // Columns have separate totals, so a strip's width is free. Memory delivers long rows much faster.
+  const int64_t share = ceil_div(split.inner, split.outer > 1 ? 1 : launch_width());
+  const int64_t width = std::clamp(round_up(share, kSideBySide), kSideBySide, kWidestStrip);
+  const int64_t strips = ceil_div(split.inner, width);
+  const double cost = 0.4 * static_cast<double>(split.length * std::min(split.inner, width)) + 10;
   parallel_ranges(split.outer * strips, cost, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
-      const int64_t first = task / strips * split.inner + task % strips * kSideBySide;
+      const int64_t first = task / strips * split.inner + task % strips * width;
       const T* source = x + split.line_start(first);
-      std::array<Total, kSideBySide> totals;
-      totals.fill(identity);
+      std::array<Total, kWidestStrip> totals;
+      std::fill_n(totals.begin(), width, identity);
       const auto absorb = [&](const T* row, int64_t count) {
         for (int64_t i = 0; i < count; ++i) totals[i] = combine(totals[i], static_cast<Total>(row[i]));
       };
@@ -41,7 +45,7 @@ void fold(const T* x, const AxisSplit& split, Total identity, Combine combine, T
         const auto used = totals.begin() + std::min(kSideBySide, split.length);
         out[first] = static_cast<T>(std::accumulate(totals.begin(), used, identity, combine));
       } else {
-        const int64_t count = std::min(kSideBySide, split.inner - task % strips * kSideBySide);
+        const int64_t count = std::min(width, split.inner - task % strips * width);
         for (int64_t i = 0; i < split.length; ++i) absorb(source + i * split.inner, count);
         for (int64_t i = 0; i < count; ++i) out[first + i] = static_cast<T>(totals[i]);
       }

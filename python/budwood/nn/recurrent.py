@@ -72,7 +72,9 @@ class _Recurrent(Module):
     ) -> tuple[Tensor, list[Tensor]]:
         """The outputs of one set of weights for packed rows, and the last state."""
         weight_ih, weight_hh = (getattr(self, name + suffix) for name in _WEIGHTS[:2])
-        bias_ih, bias_hh = (getattr(self, name + suffix, None) for name in _WEIGHTS[2:])
+        bias_ih, bias_hh = (getattr(self, name + suffix) if self.bias else None for name in _WEIGHTS[2:])
+        if bias_ih is not None and self._cell != "gru":  # one sum over the rows serves both gradients
+            bias_ih, bias_hh = bias_ih + bias_hh, None
         cell, x = _core.Cell[self._cell], functional.linear(rows, weight_ih, bias_ih)
         memory, reverse = state[1] if len(state) == 2 else None, suffix.endswith("_reverse")
         output, *last = _core.recur(cell, x, batch_sizes, state[0], memory, weight_hh, bias_hh, reverse)
