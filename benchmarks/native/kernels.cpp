@@ -64,7 +64,8 @@ void attention_over_cache(benchmark::State& state) {
   const int64_t layers = kColdBytes / bytes;
   const KVCache cache(layers, kKvHeads, kDim, DType::kFloat16, 2 * kColdBytes);
   const auto sequence = cache.sequence();
-  for (std::byte* page : sequence->reserve(context)) std::fill_n(page, cache.page_bytes(), std::byte{0x2c});
+  const StepPages pages = sequence->reserve(context);
+  for (std::byte* page : pages.page_tables[0]) std::fill_n(page, cache.page_bytes(), std::byte{0x2c});
   sequence->advance(context - tokens);
 
   const Batch batch({std::vector<int64_t>(tokens)}, std::vector{sequence}, {}, {}, {});

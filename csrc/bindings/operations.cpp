@@ -5,6 +5,7 @@
 #include "ops/layers/channel_norm.h"
 #include "ops/layers/convolution.h"
 #include "ops/layers/embedding.h"
+#include "ops/layers/experts.h"
 #include "ops/layers/linear.h"
 #include "ops/layers/loss.h"
 #include "ops/layers/norm.h"
@@ -59,7 +60,7 @@ void bind_general(py::module_& m) {
   m.def("arg_extreme", arg_extreme, "x"_a, "axis"_a, "largest"_a);
   m.def("argsort", argsort, "x"_a, "axis"_a, "descending"_a);
   m.def("cumsum", cumsum, "x"_a, "axis"_a);
-  m.def("softmax", softmax, "x"_a, "axis"_a, "log"_a);
+  m.def("softmax", kReplayable<softmax>, "x"_a, "axis"_a, "log"_a);
   m.def("matmul", matmul, "a"_a, "b"_a);
   m.def("index_select", index_select, "x"_a, "axis"_a, "index"_a);
   m.def("gather", gather, "x"_a, "axis"_a, "index"_a);
@@ -91,9 +92,13 @@ void bind_layers(py::module_& m) {
       .def_property_readonly("nbytes", &PackedWeight::bytes)
       .def("unpack", &PackedWeight::unpack);
 
+  bind_enum<Rows>(m, "Rows", std::array{"tokens", "logits"});
   m.def("linear", kReplayable<linear>, "x"_a, "weight"_a, "bias"_a);
   m.def("project", kReplayable<project>, "x"_a, "projections"_a, "residual"_a = py::none(),
-        "batch"_a = py::none());
+        "batch"_a = py::none(), "rows"_a = py::none());
+  m.def("reshape_rows", kReplayable<reshape_rows>, "x"_a, "shape"_a);
+  m.def("top_k_gates", kReplayable<top_k_gates>, "scores"_a, "bias"_a, "k"_a, "normalize"_a, "eps"_a);
+  m.def("mix_experts", kReplayable<mix_experts>, "x"_a, "gates"_a, "experts"_a, "activation"_a);
   m.def("add_low_rank", kReplayable<add_low_rank>, "y"_a, "x"_a, "down"_a, "up"_a, "scale"_a);
   m.def("embedding", embedding, "weight"_a, "ids"_a);
   m.def("rms_norm", kReplayable<rms_norm>, "x"_a, "weight"_a, "eps"_a, "offset"_a = 0.0);

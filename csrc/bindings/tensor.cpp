@@ -5,6 +5,7 @@
 #include <new>
 
 #include "bindings/bindings.h"
+#include "ops/step/recording.h"
 #include "ops/tensor/custom.h"
 
 namespace budwood::bindings {
@@ -86,7 +87,10 @@ void bind_dtype(py::module_& m) {
 
 bool is_tensor(py::handle object) { return PyObject_TypeCheck(object.ptr(), base_type) != 0; }
 
-py::handle wrap(const Tensor& tensor) { return allocate(result_type, tensor); }
+py::handle wrap(const Tensor& tensor) {
+  if (Recording* recording = Recording::active()) recording->observe(tensor);
+  return allocate(result_type, tensor);
+}
 
 Tensors or_undefined(const OptionalTensors& tensors) {
   Tensors plain;

@@ -102,6 +102,28 @@ struct Norm {
   bool centered;
 };
 
+// One token's gated delta rule on a panel of a head's state S [key_dim][W], whose lanes are value features:
+//   S = decay * S;  S += key (beta * (value - S^T key))^T;  out = S^T query
+struct DeltaStep {
+  const float* query;
+  const float* key;
+  const float* value;  // the panel's `columns` features
+  int64_t key_dim;
+  int64_t columns;
+  float decay;
+  float beta;
+  float overlap;  // query . key
+};
+
+// The gradients of a DeltaStep, which are added to.
+struct DeltaGradients {
+  float* query;
+  float* key;
+  float* value;
+  float* decay;
+  float* beta;
+};
+
 struct AdamUpdate {
   float beta1;
   float beta2;
@@ -164,6 +186,12 @@ struct Kernels {
   void (*rotate)(const float* x, const float* table, int64_t heads, int64_t half, float sign, float* y);
   void (*adam)(const AdamUpdate& update, const float* grad, int64_t count, float* parameter, float* mean,
                float* square);
+
+  // Recurrences. `after` may be `before`, and `out` null. `dstate` goes from after the step to before it.
+  void (*multiply_add)(const float* a, const float* b, int64_t count, float* y);  // y += a * b
+  void (*delta_step)(const DeltaStep& step, const float* before, float* after, float* out);
+  void (*delta_step_backward)(const DeltaStep& step, const float* before, const float* dout, float* dstate,
+                              const DeltaGradients& gradients);
 
   // Vectors. Outputs may be inputs.
   void (*scale)(const float* x, float factor, int64_t count, float* y);

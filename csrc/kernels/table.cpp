@@ -13,6 +13,7 @@
 #include "kernels/loops/planes.h"
 #include "kernels/loops/quantize.h"
 #include "kernels/loops/quantize_bytes.h"
+#include "kernels/loops/recurrences.h"
 #include "kernels/loops/sampling.h"
 #include "kernels/loops/vectors.h"
 
@@ -45,6 +46,9 @@ constinit const Kernels kTable = {
     .normalize_backward = normalize_backward,
     .rotate = rotate,
     .adam = adam,
+    .multiply_add = multiply_add,
+    .delta_step = delta_step,
+    .delta_step_backward = delta_step_backward,
     .scale = scale,
     .add_scaled = add_scaled,
     .maximum = maximum,

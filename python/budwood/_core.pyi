@@ -235,7 +235,9 @@ def argsort(x: TensorBase, axis: int, descending: bool) -> Tensor:
     """Stable; NaN counts as the largest."""
 
 def cumsum(x: TensorBase, axis: int) -> Tensor: ...
-def softmax(x: TensorBase, axis: int, log: bool) -> Tensor: ...
+def softmax(x: TensorBase, axis: int, log: bool) -> Tensor:
+    """*Replayable*."""
+
 def matmul(a: TensorBase, b: TensorBase) -> Tensor:
     """NumPy's rules: vectors, matrices and broadcast batches, of floats."""
 
@@ -312,17 +314,38 @@ class PackedWeight:
     def unpack(self) -> Tensor: ...  # f32
 
 def linear(x: TensorBase, weight: _Weight, bias: TensorBase | None) -> Tensor: ...
+class Rows(enum.Enum):
+    """What a tensor's rows stand for: every token of a batch, or those whose logits it asks for."""
+
+    tokens = 0
+    logits = 1
+
 def project(
     x: TensorBase,
     projections: Sequence[tuple[_Weight, TensorBase | None, int]],
     residual: TensorBase | None = None,
     batch: Batch | None = None,
+    rows: Rows | None = None,
 ) -> list[Tensor]:
     """Several linear layers (weight, bias, adapter site) of one input, in one launch. *Replayable*.
 
     `residual` is added to a single projection's output. With a batch, `x` has a row per token or a row per
-    logit row, and each row gets its sequence's `Adapter` (without gradients only).
+    logit row, as `rows` says, and each row gets its sequence's `Adapter` (without gradients only).
     """
+
+def reshape_rows(x: TensorBase, shape: Sequence[int]) -> Tensor:
+    """x with each row in another shape. *Replayable*."""
+
+def top_k_gates(scores: TensorBase, bias: TensorBase | None, k: int, normalize: bool, eps: float) -> Tensor:
+    """Each row's k scores that are greatest once `bias` is added, and zeros elsewhere. *Replayable*.
+
+    With `normalize`, they are divided by their sum plus eps.
+    """
+
+def mix_experts(
+    x: TensorBase, gates: TensorBase, experts: Sequence[tuple[_Weight, _Weight, _Weight]], activation: Unary
+) -> Tensor:
+    """Each row's gated MLPs (gate, up, down), weighted by its gates that are not zero. *Replayable*."""
 
 def add_low_rank(y: TensorBase, x: TensorBase, down: TensorBase, up: TensorBase, scale: float) -> Tensor:
     """Trainable LoRA: y + scale * (x @ down.T) @ up.T."""
@@ -422,6 +445,38 @@ def scale_grads(parameters: Sequence[TensorBase], factor: float) -> None: ...
 # Sequences
 
 @final
+class LayerState:
+    """A layer has keys and values, or reads those of `source`, or has a recurrent state, or none."""
+
+    def __init__(
+        self,
+        *,
+        kv_heads: int = 0,
+        head_dim: int = 0,
+        window: int = 0,
+        source: int = -1,
+        conv_floats: int = 0,
+        matrix_rows: int = 0,
+        matrix_columns: int = 0,
+    ) -> None: ...
+
+@final
+class CacheLayout:
+    """Where the layers' state lies in pages. It reserves no memory."""
+
+    def __init__(self, layers: Sequence[LayerState], dtype: DType) -> None: ...
+    @property
+    def page_bytes(self) -> int: ...  # the unit of memory: 32 tokens in every layer that has keys
+    @property
+    def recurrent_bytes(self) -> int: ...  # of one sequence at one position
+    def peak_pages(self, length: int, step: int) -> int:
+        """The most pages that a sequence holds on its way to `length`, at `step` tokens a time."""
+
+@final
+class KVSnapshot:
+    """The windows' pages and the recurrent state that a sequence needs to go on from the end of a page."""
+
+@final
 class KVPage:
     """A counted reference to a page, which is free again when no handle or sequence holds it."""
 
@@ -434,9 +489,21 @@ class KVSequence:
 
     @property
     def length(self) -> int: ...
-    def pages_needed(self, tokens: int) -> int:
+    planned_length: int  # how long it is known to become, which LongRoPE's rotation depends on
+    def pages_needed(self, tokens: int, checkpoints: int = 0) -> int:
         """Free pages that appending so many tokens takes, with the copy of a shared last page."""
 
+    def pages_to_reach(self, length: int, step: int) -> int:
+        """The same for steps of at most `step` tokens, with the history released after each."""
+
+    def restorable(self, length: int) -> int:
+        """The greatest length up to this one that `truncate` can return to."""
+
+    def release_history(self) -> None:
+        """Free what only a rollback would need: pages behind the windows, and earlier recurrent states."""
+
+    def snapshot(self, length: int) -> KVSnapshot | None: ...  # at the end of a page, if that is restorable
+    def restore(self, snapshot: KVSnapshot) -> None: ...  # after `append_page` has reached its length
     def truncate(self, length: int) -> None: ...
     def fork(self) -> KVSequence:
         """A copy that shares its pages until either side writes."""
@@ -448,7 +515,10 @@ class KVCache:
     """Pages of `page_tokens` tokens, committed as they are first used."""
 
     page_tokens: int  # 32; a class attribute
-    def __init__(self, layers: int, kv_heads: int, head_dim: int, dtype: DType, max_bytes: int) -> None: ...
+    def __init__(self, layout: CacheLayout, max_bytes: int) -> None: ...
+    def pages_used_without(self, pages: Sequence[KVPage], snapshots: Sequence[KVSnapshot]) -> int:
+        """The pages that would still be in use if these were dropped."""
+
     @property
     def page_bytes(self) -> int: ...
     @property
@@ -480,12 +550,15 @@ class Batch:
         starts: Sequence[int] | None = None,
         logit_rows: Sequence[int] | None = None,
         adapters: Sequence[Adapter | None] | None = None,
+        checkpoints: Sequence[Sequence[int]] | None = None,
     ) -> None:
         """With `sequences`, tokens continue them, and pages are reserved now (OutOfMemoryError if full).
 
         Without, positions count from `starts` (default 0); in cacheless attention a sequence that starts
         at n > 0 continues the first n tokens of the first: a shared prefix is computed once.
         `logit_rows` are ascending indices into the flat tokens (default: all).
+        With `checkpoints`, each sequence keeps its recurrent state at those lengths, and its earlier ones,
+        until `release_history`.
         """
 
     @property
@@ -496,6 +569,7 @@ class Batch:
     def offsets(self) -> Tensor: ...
     @property
     def logit_rows(self) -> Tensor: ...
+    def sequence_ids(self, rows: Rows) -> Tensor: ...  # the index of each row's sequence
     def __len__(self) -> int: ...  # tokens
     def adapts(self, site: int) -> bool: ...  # whether any sequence's adapter changes this site
     def commit(self) -> None:
@@ -513,8 +587,44 @@ def select_logit_rows(x: TensorBase, batch: Batch) -> Tensor:
 def rotary_table(frequencies: TensorBase, batch: Batch, scale: float) -> Tensor:
     """[tokens, 2 * len(frequencies)]: scaled cosines, then sines; once per pass. *Replayable*."""
 
-def rope(x: TensorBase, table: TensorBase) -> Tensor:
-    """Rotate the halves of each head of x [tokens, heads * head_dim]. *Replayable*."""
+def long_rotary_table(frequencies: TensorBase, batch: Batch, scale: float, threshold: int) -> Tensor:
+    """The same; sequences longer than `threshold` take the second row of `frequencies`. *Replayable*."""
+
+def rope(x: TensorBase, table: TensorBase, head_dim: int = 0) -> Tensor:
+    """Rotate each head of x [tokens, heads * head_dim], as far as the table's width. *Replayable*."""
+
+def position_scales(batch: Batch, beta: float, period: int) -> Tensor:
+    """[tokens, 1]: 1 + beta * log(1 + position // period). *Replayable*."""
+
+def shared_attention(
+    q: TensorBase, batch: Batch, cache: KVCache | None, layer: int, scale: float, rows: Rows
+) -> Tensor:
+    """Attention over the keys and values that this layer's source has stored in the cache. *Replayable*."""
+
+def short_conv(
+    x: TensorBase,
+    weight: TensorBase,
+    bias: TensorBase | None,
+    silu: bool,
+    batch: Batch,
+    cache: KVCache | None,
+    layer: int,
+) -> Tensor:
+    """A causal convolution of each channel of x [tokens, channels] by [channels, 1, taps]. *Replayable*."""
+
+def gated_delta_rule(
+    qkv: TensorBase,
+    a: TensorBase,
+    b: TensorBase,
+    a_log: TensorBase,
+    dt_bias: TensorBase,
+    key_heads: int,
+    key_dim: int,
+    batch: Batch,
+    cache: KVCache | None,
+    layer: int,
+) -> Tensor:
+    """Gated DeltaNet's recurrence, as csrc/ops/layers/delta_rule.h defines it. *Replayable*."""
 
 def bidirectional_attention(
     q: TensorBase,
@@ -552,8 +662,14 @@ def attention(
 class Recording:
     """The replayable calls of one forward pass without gradients, to be run again on any batch."""
 
-    def __init__(self, forward: Callable[[], TensorBase]) -> None:
-        """Run `forward` eagerly and record it. Weights are held by reference."""
+    def __init__(self, forward: Callable[[], TensorBase], caller: Callable[[], str] | None = None) -> None:
+        """Run `forward` eagerly and record it. Weights are held by reference.
+
+        `caller` names the operation that is running, whenever that is not a replayable one.
+        """
+
+    @property
+    def obstacle(self) -> str: ...  # the first reason why it is not complete, or ""
 
     def take_result(self) -> Tensor: ...  # what `forward` returned; once
     @property

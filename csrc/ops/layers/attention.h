@@ -40,4 +40,8 @@ struct AttentionShape {
 Tensor paged_attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionShape& shape,
                        const Batch& batch, const KVCache& cache, int64_t layer);
 
+// Over the keys and values that an earlier layer has stored in this pass. q may hold only the logit rows.
+Tensor shared_attention(const Tensor& q, const Batch& batch, const KVCache* cache, int64_t layer, float scale,
+                        Rows rows);
+
 }  // namespace budwood

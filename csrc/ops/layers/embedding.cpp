@@ -33,7 +33,7 @@ void adapt_row(const LowRank& change, int64_t id, float* row) {
 Tensor embed(const char* what, const Weight& weight, std::span<const int64_t> ids, const Batch& batch,
              int64_t site) {
   Tensor y = look_up(what, weight, index_tensor(ids));
-  const std::vector<const LowRank*> changes = batch.changes_by_row(site, batch.size());
+  const std::vector<const LowRank*> changes = batch.changes_by_row(site, batch.size(), Rows::kTokens);
   require(changes.empty() || !y.requires_grad(), Fault::kAutograd,
           "a batch's frozen adapters work only under no_grad()");
   for (const LowRank* change : changes) {
@@ -65,6 +65,11 @@ Tensor select_logit_rows(const Tensor& x, const Batch& batch) {
   require(x.ndim() >= 1 && x.size(0) == batch.size(), Fault::kShape, "select_logit_rows: shape ", x.shape(),
           " does not have a row for each of the batch's ", batch.size(), " tokens");
   return index_select(x, 0, index_tensor(batch.logit_rows()));
+}
+
+Tensor reshape_rows(const Tensor& x, const Dims& shape) {
+  require(x.ndim() >= 1, Fault::kShape, "reshape_rows: a scalar has no rows");
+  return reshape(x, x.shape().first(1) + shape);
 }
 
 }  // namespace budwood

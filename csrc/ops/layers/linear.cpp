@@ -55,8 +55,9 @@ Tensor batched_product(const Tensor& a, const Tensor& b) {
 // The frozen adapters of one projection's rows, with the first half of their work done.
 class AdaptedRows {
  public:
-  AdaptedRows(const Batch& batch, int64_t site, const Dims& weight_shape, const MatrixView& x)
-      : changes_(batch.changes_by_row(site, x.rows)), order_(changes_.size()), rows_(changes_.size()) {
+  AdaptedRows(const Batch& batch, int64_t site, const Dims& weight_shape, const MatrixView& x,
+              std::optional<Rows> kind)
+      : changes_(batch.changes_by_row(site, x.rows, kind)), order_(changes_.size()), rows_(changes_.size()) {
     std::iota(order_.begin(), order_.end(), 0);
     std::ranges::sort(
         order_, {}, [&](int64_t row) { return std::pair(reinterpret_cast<uintptr_t>(changes_[row]), row); });
@@ -201,7 +202,7 @@ Tensor linear(const Tensor& x, const Weight& weight, const std::optional<Tensor>
 }
 
 Tensors project(const Tensor& x, const std::vector<Projection>& projections,
-                const std::optional<Tensor>& residual, const Batch* batch) {
+                const std::optional<Tensor>& residual, const Batch* batch, std::optional<Rows> kind) {
   require(residual ? projections.size() == 1 : !projections.empty(), Fault::kArgument,
           "project needs a projection, and exactly one with a residual");
   const Tensor input = float_input("linear", x);
@@ -236,7 +237,7 @@ Tensors project(const Tensor& x, const std::vector<Projection>& projections,
     }
     if (batch != nullptr && batch->adapts(site)) {
       adapted.reserve(projections.size());
-      product.destination.adapters = adapted.emplace_back(*batch, site, shape, rows_of(input)).rows();
+      product.destination.adapters = adapted.emplace_back(*batch, site, shape, rows_of(input), kind).rows();
     }
     products.push_back(product);
   }

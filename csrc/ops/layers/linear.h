@@ -27,7 +27,7 @@ Tensor tensor_of(const Weight& weight);
 Tensor matmul(const Tensor& a, const Tensor& b);
 Tensor linear(const Tensor& x, const Weight& weight, const std::optional<Tensor>& bias);
 Tensors project(const Tensor& x, const std::vector<Projection>& projections,
-                const std::optional<Tensor>& residual, const Batch* batch);
+                const std::optional<Tensor>& residual, const Batch* batch, std::optional<Rows> kind = {});
 Tensor add_low_rank(const Tensor& y, const Tensor& x, const Tensor& down, const Tensor& up, float scale);
 
 }  // namespace budwood

@@ -5,7 +5,9 @@
 #include <atomic>
 #include <vector>
 
+#include "autograd/tape.h"
 #include "ops/layers/attention.h"
+#include "ops/tensor/checks.h"
 #include "runtime/arithmetic.h"
 #include "runtime/thread_pool.h"
 
@@ -15,8 +17,8 @@ namespace {
 // A sequence with more tiles than this for each head already has enough tasks.
 constexpr int64_t kSplitUpToTiles = 4;
 
-// Rows [first, first + rows) of one sequence's queries for one KV head, numbered token by token, head by
-// head.
+// Rows [first, first + rows) of the queries for one KV head, numbered token by token, head by head. They
+// belong to one sequence.
 struct Tile {
   const Batch::Sequence* sequence;
   int64_t kv_head;
@@ -36,8 +38,14 @@ struct Task {
 class PagedAttention {
  public:
   PagedAttention(const Tensor& q, const AttentionShape& shape, const Batch& batch, const KVCache& cache,
-                 int64_t layer)
-      : q_(q), shape_(shape), batch_(batch), cache_(cache), layer_(layer), out_(Tensor::empty(q.shape())) {}
+                 const CacheLayout::Layer& layer, Rows rows)
+      : q_(q),
+        shape_(shape),
+        batch_(batch),
+        cache_(cache),
+        layer_(layer),
+        rows_(rows),
+        out_(Tensor::empty(q.shape())) {}
 
   void store(const Tensor& k, const Tensor& v) const {
     const int64_t tasks = std::ssize(batch_.sequences()) * shape_.kv_heads;
@@ -45,31 +53,41 @@ class PagedAttention {
       const Batch::Sequence& sequence = batch_.sequences()[task / shape_.kv_heads];
       const int64_t head = task % shape_.kv_heads;
       if (sequence.tokens == 0) return;
-      kernels().store_kv(cache_.head(sequence.page_table, layer_, head), sequence.start,
+      kernels().store_kv(cache_.head(sequence.pages, layer_, head), sequence.start,
                          shape_.head_of(k, head, sequence.first_row, sequence.tokens),
                          shape_.head_of(v, head, sequence.first_row, sequence.tokens));
     });
   }
 
   Tensor attend() {
-    for (const Batch::Sequence& sequence : batch_.sequences()) plan(sequence);
+    const std::span<const int64_t> ids = batch_.sequence_ids(rows_);
+    for (auto first = ids.begin(); first != ids.end();) {
+      const auto last = std::upper_bound(first, ids.end(), *first);
+      plan(batch_.sequences()[*first], first - ids.begin(), last - first);
+      first = last;
+    }
     states_ = Buffer::of<float>(state_rows_ * state_size());
     parallel_for(std::ssize(tasks_), nanoseconds_, [&](int64_t task) { run(tasks_[task]); });
     return out_;
   }
 
  private:
-  int64_t state_size() const { return cache_.padded_dim() + kAttentionStateTail; }
+  int64_t state_size() const { return layer_.padded_dim + kAttentionStateTail; }
 
-  void plan(const Batch::Sequence& sequence) {
-    const int64_t rows = sequence.tokens * shape_.group();
+  int64_t position_of(int64_t query) const {
+    const int64_t token = query / shape_.group();
+    return batch_.positions()[rows_ == Rows::kTokens ? token : batch_.logit_rows()[token]];
+  }
+
+  void plan(const Batch::Sequence& sequence, int64_t first_token, int64_t tokens) {
+    const int64_t rows = tokens * shape_.group();
     const int64_t tiles = ceil_div(rows, kernels().tile_rows);
     for (int64_t kv_head = 0; kv_head < shape_.kv_heads; ++kv_head) {
       for (int64_t index = 0; index < tiles; ++index) {
-        const int64_t first = rows * index / tiles;
-        const int64_t count = rows * (index + 1) / tiles - first;
-        const int64_t earliest = sequence.start + first / shape_.group();
-        const int64_t end = sequence.start + (first + count - 1) / shape_.group() + 1;
+        const int64_t first = first_token * shape_.group() + rows * index / tiles;
+        const int64_t count = rows * (index + 1) / tiles - rows * index / tiles;
+        const int64_t earliest = position_of(first);
+        const int64_t end = position_of(first + count - 1) + 1;
         const int64_t begin = shape_.window > 0 ? std::max<int64_t>(0, earliest + 1 - shape_.window) : 0;
         const int64_t partitions = ceil_div(end, kAttentionPartition) - begin / kAttentionPartition;
         const bool split = tiles <= kSplitUpToTiles && partitions > 1;
@@ -86,18 +104,18 @@ class PagedAttention {
 
   // Where a tile's row lies in q, and in the output.
   int64_t offset_of(const Tile& tile, int64_t row) const {
-    const int64_t token = tile.sequence->first_row + (tile.first + row) / shape_.group();
+    const int64_t token = (tile.first + row) / shape_.group();
     return (token * shape_.heads + tile.kv_head * shape_.group() + (tile.first + row) % shape_.group()) *
            shape_.head_dim;
   }
 
   void run(const Task& task) {
     Tile& tile = tiles_[task.tile];
-    const PagedHead head = cache_.head(tile.sequence->page_table, layer_, tile.kv_head);
+    const PagedHead head = cache_.head(tile.sequence->pages, layer_, tile.kv_head);
     QueryTile queries = {{}, {}, tile.rows, shape_.window, shape_.scale};
     for (int64_t row = 0; row < tile.rows; ++row) {
       queries.queries[row] = q_.data() + offset_of(tile, row);
-      queries.positions[row] = tile.sequence->start + (tile.first + row) / shape_.group();
+      queries.positions[row] = position_of(tile.first + row);
     }
     if (tile.first_state < 0) {
       alignas(64) std::array<float, kMaxTileRows*(kMaxHeadDim + kAttentionStateTail)> states;
@@ -120,7 +138,7 @@ class PagedAttention {
 
   void finish(const Tile& tile, const float* states) const {
     for (int64_t row = 0; row < tile.rows; ++row, states += state_size()) {
-      kernels().scale(states, 1 / states[cache_.padded_dim() + 1], shape_.head_dim,
+      kernels().scale(states, 1 / states[layer_.padded_dim + 1], shape_.head_dim,
                       out_.data() + offset_of(tile, row));
     }
   }
@@ -129,7 +147,8 @@ class PagedAttention {
   const AttentionShape& shape_;
   const Batch& batch_;
   const KVCache& cache_;
-  int64_t layer_;
+  const CacheLayout::Layer& layer_;
+  Rows rows_;
   Tensor out_;
   std::vector<Tile> tiles_;
   std::vector<Task> tasks_;
@@ -142,15 +161,38 @@ class PagedAttention {
 
 Tensor paged_attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionShape& shape,
                        const Batch& batch, const KVCache& cache, int64_t layer) {
-  require(shape.kv_heads == cache.kv_heads() && shape.head_dim == cache.head_dim(), Fault::kShape,
+  const CacheLayout::Layer& state = cache.layout().layer("attention", layer);
+  require(shape.kv_heads == state.kv_heads && shape.head_dim == state.head_dim, Fault::kShape,
           "attention: ", shape.kv_heads, " KV heads of ", shape.head_dim, " do not fit a cache for ",
-          cache.kv_heads(), " of ", cache.head_dim());
-  require(layer >= 0 && layer < cache.layers(), Fault::kRange, "attention: a cache of ", cache.layers(),
-          " layers has no layer ", layer);
-  batch.check_cache(cache);
-  PagedAttention attention(q, shape, batch, cache, layer);
+          state.kv_heads, " of ", state.head_dim);
+  require(state.source == -1, Fault::kArgument, "attention: layer ", layer,
+          " stores no keys, but reads those of layer ", state.source);
+  require(state.window == 0 || (shape.window > 0 && shape.window <= state.window), Fault::kArgument,
+          "attention: the cache keeps only a window of ", state.window, " tokens for layer ", layer);
+  batch.check_state("attention", &cache);
+  PagedAttention attention(q, shape, batch, cache, state, Rows::kTokens);
   attention.store(k, v);  // even new keys are read back from the cache, rounded as later steps will see them
   return attention.attend();
+}
+
+Tensor shared_attention(const Tensor& q, const Batch& batch, const KVCache* cache, int64_t layer, float scale,
+                        Rows rows) {
+  require(cache != nullptr, Fault::kArgument, "shared_attention needs a KV cache");
+  const CacheLayout::Layer& state = cache->layout().layer("shared_attention", layer);
+  require(state.source != -1, Fault::kArgument, "shared_attention: layer ", layer,
+          " does not share another's keys");
+  const int64_t count = std::ssize(batch.sequence_ids(rows));
+  require(q.ndim() == 2 && q.size(0) == count && q.size(1) > 0 &&
+              q.size(1) % (state.kv_heads * state.head_dim) == 0,
+          Fault::kShape, "shared_attention: queries ", q.shape(), " do not fit ", count, " rows and ",
+          state.kv_heads, " KV heads of ", state.head_dim);
+  require(!is_tracked(q), Fault::kAutograd,
+          "attention over a KV cache has no gradient; run it under no_grad()");
+  batch.check_state("shared_attention", cache);
+  const Tensor queries = float_input("shared_attention", q);
+  const AttentionShape shape = {q.size(1) / state.head_dim, state.kv_heads, state.head_dim, scale,
+                                state.window};
+  return PagedAttention(queries, shape, batch, *cache, state, rows).attend();
 }
 
 }  // namespace budwood

@@ -11,8 +11,9 @@ Batch::Batch(const std::vector<std::vector<int64_t>>& tokens,
              const std::optional<std::vector<std::shared_ptr<KVSequence>>>& sequences,
              const std::optional<std::vector<int64_t>>& starts,
              const std::optional<std::vector<int64_t>>& logit_rows,
-             const std::optional<std::vector<std::shared_ptr<Adapter>>>& adapters)
-    : sequences_(tokens.size()) {
+             const std::optional<std::vector<std::shared_ptr<Adapter>>>& adapters,
+             const std::optional<std::vector<std::vector<int64_t>>>& checkpoints)
+    : sequences_(tokens.size()), keeps_checkpoints_(checkpoints.has_value()) {
   const auto check_count = [&](const auto& list, const char* name) {
     if (list) {
       require(list->size() == tokens.size(), Fault::kArgument, "Batch: ", tokens.size(),
@@ -22,6 +23,8 @@ Batch::Batch(const std::vector<std::vector<int64_t>>& tokens,
   check_count(sequences, "sequences");
   check_count(starts, "starts");
   check_count(adapters, "adapters");
+  check_count(checkpoints, "lists of checkpoints");
+  require(sequences || !checkpoints, Fault::kArgument, "Batch: checkpoints need `sequences`");
   require(!(sequences && starts), Fault::kArgument,
           "Batch: sequences know where they start; leave out `starts`");
   if (sequences) {
@@ -41,6 +44,7 @@ Batch::Batch(const std::vector<std::vector<int64_t>>& tokens,
     offsets_.push_back(size());
     tokens_.insert(tokens_.end(), tokens[i].begin(), tokens[i].end());
     for (int64_t t = 0; t < sequence.tokens; ++t) positions_.push_back(sequence.start + t);
+    sequence_ids_[0].resize(tokens_.size(), static_cast<int64_t>(i));
   }
   offsets_.push_back(size());
 
@@ -53,16 +57,33 @@ Batch::Batch(const std::vector<std::vector<int64_t>>& tokens,
     logit_rows_.resize(tokens_.size());
     std::iota(logit_rows_.begin(), logit_rows_.end(), 0);
   }
-  if (sequences && !tokens.empty()) reserve_pages(*sequences);
+  for (const int64_t row : logit_rows_) sequence_ids_[1].push_back(sequence_ids_[0][row]);
+  find_lengths(sequences);
+  if (sequences && !tokens.empty())
+    reserve_pages(*sequences, checkpoints.value_or(std::vector<std::vector<int64_t>>(tokens.size())));
 }
 
-void Batch::reserve_pages(const std::vector<std::shared_ptr<KVSequence>>& sequences) {
+// Sequences that share rows must treat them alike, so each takes the greatest of their lengths.
+void Batch::find_lengths(const std::optional<std::vector<std::shared_ptr<KVSequence>>>& sequences) {
+  int64_t shared = 0;
+  for (size_t i = 0; i < sequences_.size(); ++i) {
+    Sequence& each = sequences_[i];
+    each.length = std::max(each.start + each.tokens, sequences ? (*sequences)[i]->planned_length : 0);
+    if (!sequences && (i == 0 || each.start > 0)) shared = std::max(shared, each.length);
+  }
+  for (size_t i = 0; !sequences && i < sequences_.size(); ++i) {
+    if (i == 0 || sequences_[i].start > 0) sequences_[i].length = shared;
+  }
+}
+
+void Batch::reserve_pages(const std::vector<std::shared_ptr<KVSequence>>& sequences,
+                          const std::vector<std::vector<int64_t>>& checkpoints) {
   store_ = sequences.front()->store();
   try {
     for (size_t i = 0; i < sequences.size(); ++i) {
       require(sequences[i]->store() == store_, Fault::kArgument,
               "Batch: the sequences are in different KV caches");
-      sequences_[i].page_table = sequences[i]->reserve(sequences_[i].tokens);
+      sequences_[i].pages = sequences[i]->reserve(sequences_[i].tokens, checkpoints[i]);
       sequences_[i].kv = sequences[i];
       sequences_[i].version = sequences[i]->version();
     }
@@ -77,15 +98,15 @@ bool Batch::adapts(int64_t site) const {
                              [&](const Sequence& s) { return s.adapter && s.adapter->find(site); });
 }
 
-std::vector<const LowRank*> Batch::changes_by_row(int64_t site, int64_t rows) const {
+std::vector<const LowRank*> Batch::changes_by_row(int64_t site, int64_t count,
+                                                  std::optional<Rows> rows) const {
   if (!adapts(site)) return {};
-  require(rows == size() || rows == std::ssize(logit_rows_), Fault::kShape, "an adapted layer got ", rows,
+  const auto ids = sequence_ids(rows.value_or(count == size() ? Rows::kTokens : Rows::kLogits));
+  require(count == std::ssize(ids), Fault::kShape, "an adapted layer got ", count,
           " rows, but its batch has ", size(), " tokens and ", logit_rows_.size(), " logit rows");
-  std::vector<const LowRank*> changes(rows);
-  size_t index = 0;
-  for (int64_t row = 0; row < rows; ++row) {
-    while (offsets_[index + 1] <= (rows == size() ? row : logit_rows_[row])) ++index;
-    if (const auto& adapter = sequences_[index].adapter) changes[row] = adapter->find(site);
+  std::vector<const LowRank*> changes(count);
+  for (int64_t row = 0; row < count; ++row) {
+    if (const auto& adapter = sequences_[ids[row]].adapter) changes[row] = adapter->find(site);
   }
   return changes;
 }
@@ -99,16 +120,28 @@ void Batch::check_current() const {
   }
 }
 
-void Batch::check_cache(const KVCache& cache) const {
-  require(sequences_.empty() || store_.get() == cache.store(), Fault::kArgument,
-          "attention: the batch was not built on sequences of this KV cache");
-  check_current();
+void Batch::check_state(const char* operation, const KVCache* cache) const {
+  if (cache != nullptr) {
+    require(sequences_.empty() || store_.get() == cache->store(), Fault::kArgument, operation,
+            ": the batch was not built on sequences of this KV cache");
+    return check_current();
+  }
+  for (const Sequence& each : sequences_) {
+    const int64_t available = &each == &sequences_.front() ? 0 : sequences_.front().tokens;
+    require(each.start <= available, Fault::kArgument, operation,
+            ": without a KV cache, a sequence cannot start at ", each.start, ", since the batch holds only ",
+            available, " tokens for it to continue");
+  }
 }
 
 void Batch::commit() const {
   if (store_ == nullptr) return;
   check_current();
-  for (const Sequence& sequence : sequences_) sequence.kv.lock()->advance(sequence.tokens);
+  for (const Sequence& sequence : sequences_) {
+    const auto kv = sequence.kv.lock();
+    kv->advance(sequence.tokens);
+    if (!keeps_checkpoints_) kv->release_checkpoints();
+  }
 }
 
 }  // namespace budwood

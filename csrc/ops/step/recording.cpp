@@ -13,7 +13,8 @@ thread_local Recording* active_recording = nullptr;
 
 Recording* Recording::active() { return active_recording; }
 
-Recording::Recording(const std::function<Tensor()>& forward) {
+Recording::Recording(const std::function<Tensor()>& forward, std::function<std::string()> caller)
+    : caller_(std::move(caller)) {
   Recording* const outer = std::exchange(active_recording, this);
   try {
     result_ = forward();
@@ -24,7 +25,7 @@ Recording::Recording(const std::function<Tensor()>& forward) {
   active_recording = outer;
 
   output_ = source(result_);
-  complete_ &= !result_.requires_grad();
+  expect(!result_.requires_grad(), "a result that requires a gradient");
   for (size_t slot = 0; slot < last_use_.size(); ++slot) calls_[last_use_[slot]].dead_slots.push_back(slot);
   // After the last product comes the next step's first.
   size_t next =
@@ -33,6 +34,17 @@ Recording::Recording(const std::function<Tensor()>& forward) {
     if (!calls_[call].weights.empty()) calls_[call].next_product = std::exchange(next, call);
   }
   slot_by_serial_.clear();
+  origins_.clear();
+  caller_ = nullptr;
+}
+
+void Recording::observe(const Tensor& result) {
+  if (caller_ && complete() && result.serial() >= first_serial_ && !slot_by_serial_.contains(result.serial()))
+    origins_.emplace(result.serial(), caller_());
+}
+
+void Recording::expect(bool condition, const char* obstacle) {
+  if (!condition && complete()) obstacle_ = obstacle;
 }
 
 Tensor Recording::take_result() {
@@ -41,7 +53,7 @@ Tensor Recording::take_result() {
 }
 
 Tensor Recording::replay(const Batch& batch, const KVCache* cache) const {
-  require(complete_, Fault::kState, "this recording is incomplete, and cannot be replayed");
+  require(complete(), Fault::kState, "this recording is incomplete, and cannot be replayed");
   require(cache != nullptr || cache_ == nullptr, Fault::kArgument, "this recording needs a KV cache");
   const NoGrad no_grad;
   const HostUnlocked unlocked;
@@ -61,12 +73,24 @@ Recording::TensorSource Recording::source(const Tensor& x) {
     expect_constant(x);
     return {x};
   }
-  complete_ &= x.storage().version == 0;  // a change in place is not among the calls
+  expect(x.storage().version == 0, "a change in place");
   last_use_[found->second] = calls_.size() - 1;
   return {{}, found->second};
 }
 
-void Recording::expect_constant(const Tensor& x) { complete_ &= !x || x.serial() < first_serial_; }
+void Recording::expect_constant(const Tensor& x) {
+  if (!x || x.serial() < first_serial_) return;
+  const auto origin = origins_.find(x.serial());
+  const bool named = origin != origins_.end() && !origin->second.empty();
+  expect(false, named ? origin->second.c_str() : "a tensor that was made during the pass");
+}
+
+// Which experts a step reads is not known ahead, so none is prefetched.
+void Recording::expect_constant(const std::vector<Expert>& experts) {
+  for (const auto& [gate, up, down] : experts) {
+    for (const Weight* weight : {&gate, &up, &down}) expect_constant(*weight);
+  }
+}
 
 void Recording::expect_constant(const std::vector<Projection>& projections) {
   for (const auto& [weight, bias, site] : projections) {
@@ -78,7 +102,7 @@ void Recording::expect_constant(const std::vector<Projection>& projections) {
 }
 
 void Recording::expect_same(const void*& seen, const void* argument) {
-  complete_ &= seen == nullptr || seen == argument;
+  expect(seen == nullptr || seen == argument, "a second batch or cache");
   seen = argument;
 }
 

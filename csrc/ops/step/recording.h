@@ -6,12 +6,14 @@
 #include <functional>
 #include <optional>
 #include <span>
+#include <string>
 #include <tuple>
 #include <unordered_map>
 #include <utility>
 #include <vector>
 
 #include "autograd/tape.h"
+#include "ops/layers/experts.h"
 #include "ops/layers/linear.h"
 #include "ops/step/batch.h"
 #include "ops/tensor/elementwise.h"
@@ -21,12 +23,19 @@ namespace budwood {
 class Recording {
  public:
   // Runs `forward`, and notes the calls that it makes through kReplayable.
-  explicit Recording(const std::function<Tensor()>& forward);
+  // `caller` names the operation that is running, if it turns out not to be one of those.
+  explicit Recording(const std::function<Tensor()>& forward, std::function<std::string()> caller = {});
 
   Tensor take_result();
 
   // False if the result depends on anything but those calls and tensors older than the recording.
-  bool complete() const { return complete_; }
+  bool complete() const { return obstacle_.empty(); }
+
+  // The first such thing.
+  const std::string& obstacle() const { return obstacle_; }
+
+  // Told of each tensor that an operation hands to the model.
+  void observe(const Tensor& result);
 
   Tensor replay(const Batch& batch, const KVCache* cache) const;
 
@@ -110,23 +119,29 @@ class Recording {
   template <class Plain>
     requires std::is_scalar_v<Plain>
   void expect_constant(Plain) {}
+  void expect_constant(std::optional<Rows>) {}
+  void expect_constant(const Dims&) {}
+  void expect_constant(const std::vector<Expert>& experts);
   void expect_constant(const Tensor& x);
   void expect_constant(const Weight& weight) { expect_constant(tensor_of(weight)); }
   void expect_constant(const std::vector<Projection>& projections);
   void expect_same(const void*& seen, const void* argument);
 
+  void expect(bool condition, const char* obstacle);
   void assign_slots(const Tensor& result);
   void assign_slots(const Tensors& results);
 
   std::vector<Call> calls_{1};  // the last is the one being noted, and in the end stands for the result
   TensorSource output_;
   Tensor result_;
-  bool complete_ = true;
+  std::string obstacle_;
 
   // Used only while recording.
   uint64_t first_serial_ = next_serial();
   std::unordered_map<uint64_t, size_t> slot_by_serial_;
-  std::vector<size_t> last_use_;  // by slot
+  std::function<std::string()> caller_;
+  std::unordered_map<uint64_t, std::string> origins_;  // of the new tensors that have no slot
+  std::vector<size_t> last_use_;                       // by slot
   const void* batch_ = nullptr;
   const void* cache_ = nullptr;
 };
