@@ -60,7 +60,14 @@ class Arguments:
         self.random = random.Random(seed)
         self.size = self.random.choice([0, 1, 2, 2, 2, 3, 4, 33])
         self.axes = self.random.choice([0, 1, 2, 2, 2, 3])
-        self.cache = _core.KVCache(2, 1, max(self.size, 1), bw.float16, 1 << 18)
+        size = max(self.size, 1)
+        self.states = [
+            _core.LayerState(kv_heads=1, head_dim=size, window=self.random.choice([0, 0, 1])),
+            self.random.choice([_core.LayerState(source=0), _core.LayerState(conv_floats=size)]),
+            _core.LayerState(matrix_rows=size, matrix_columns=1),
+        ]
+        self.layout = _core.CacheLayout(self.states, bw.float16)
+        self.cache = _core.KVCache(self.layout, 1 << 18)
         self.sequences = []
 
     def rarely(self):
@@ -145,6 +152,9 @@ class Arguments:
             "Batch": self.batch,
             "Adapter": self.adapter,
             "KVCache": lambda: self.cache,
+            "LayerState": lambda: pick(self.states),
+            "CacheLayout": lambda: self.layout,
+            "KVSnapshot": lambda: self.sequence().snapshot(pick([0, 32])),
             "KVSequence": self.sequence,
             "KVPage": lambda: self.sequence().page(0),
             "Sampler": lambda: _core.Sampler(

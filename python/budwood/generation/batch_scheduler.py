@@ -74,8 +74,8 @@ class BatchScheduler:
         models = [model] if draft is None or isinstance(draft, str) else [model, draft]
         for role, each in zip(("model", "draft"), models, strict=False):
             check_model(role, each)
-        limit = _length_limit(model, limits, pages=0)
-        pages = count_pages(models, kv, limits.kv_bytes, limit.tokens if limit else 0)
+        limit = _length_limit(model, limits, capacity=None)
+        pages = count_pages(models, kv, limits.kv_bytes, limit.tokens if limit else 0, limits.max_step_tokens)
         self._runners = [ModelRunner(each, pages, kv, prefix_cache) for each in models]
         runner = self._runners[0]
         proposer: Proposer | None = None
@@ -84,7 +84,7 @@ class BatchScheduler:
         elif draft is not None:
             proposer = ModelDrafter(speculation, self._runners[1], model, limits.max_step_tokens)
 
-        limit = _length_limit(model, limits, runner.page_counts()[0])
+        limit = _length_limit(model, limits, runner.capacity(limits.max_step_tokens))
         own = (
             ModelDefaults(with_defaults(defaults, None))
             if defaults
@@ -217,10 +217,10 @@ class BatchScheduler:
                 self._step_lock.release()
 
 
-def _length_limit(model: AutoregressiveModel, limits: SchedulerLimits, pages: int) -> LengthLimit | None:
+def _length_limit(model: AutoregressiveModel, limits: SchedulerLimits, capacity: int | None) -> LengthLimit | None:
     bounds = {
         "the model's context": getattr(model, "context_length", None),
         "max_sequence_length": limits.max_sequence_length,
-        "the KV cache (kv_bytes)": pages * PAGE_TOKENS,
+        "the KV cache (kv_bytes)": capacity,
     }
     return min((LengthLimit(tokens, source) for source, tokens in bounds.items() if tokens), default=None)

@@ -63,10 +63,12 @@ from budwood.nn.pooling import (
     MaxPool1d as MaxPool1d,
     MaxPool2d as MaxPool2d,
 )
+from budwood.nn.state import KVCache as KVCache, KVSpec as KVSpec, KVState as KVState, RecurrentState as RecurrentState, SharedKV as SharedKV
 from budwood.nn.ragged import (
     Batch as Batch,
-    KVCache as KVCache,
-    KVSpec as KVSpec,
+    Rows as Rows,
+    gated_delta_rule as gated_delta_rule,
+    short_conv as short_conv,
     causal_attention as causal_attention,
     embed_positions as embed_positions,
     embed_tokens as embed_tokens,

@@ -4,13 +4,12 @@ These functions make only calls that a recorded step can replay, but for a train
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
 
 from budwood import _core
-from budwood._core import Batch, DType
+from budwood._core import Batch, Rows
 from budwood.errors import InvalidArgumentError
 from budwood.nn.linear import Embedding, Linear
+from budwood.nn.state import KVCache, KVSpec
 from budwood.tensors import Tensor
 from budwood.tensors.random import KeySource, current_source
 
@@ -18,60 +17,33 @@ __all__ = [
     "Batch",
     "KVCache",
     "KVSpec",
+    "Rows",
     "causal_attention",
     "embed_positions",
     "embed_tokens",
+    "gated_delta_rule",
     "project",
     "rope",
     "rotary_table",
     "select_logit_rows",
+    "short_conv",
 ]
 
-_CACHE_DTYPES = {"f16": DType.float16, "f32": DType.float32}
-
-
-@dataclass(frozen=True)
-class KVSpec:
-    """What a model keeps for each token: in each layer, a key and a value for each head."""
-
-    layers: int
-    kv_heads: int
-    head_dim: int
-
-    def __post_init__(self) -> None:
-        if min(self.layers, self.kv_heads, self.head_dim) < 1:
-            raise InvalidArgumentError(f"every size must be positive in {self}")
-
-    def page_bytes(self, dtype: Literal["f16", "f32"] = "f16") -> int:
-        """The memory of one page. The kernels pad a head to a multiple of 32."""
-        head = 2 * KVCache.page_tokens * -(-self.head_dim // 32) * 32 * (2 if dtype == "f16" else 4)
-        return self.layers * self.kv_heads * head
-
-
-class KVCache(_core.KVCache):
-    """Paged keys and values for many sequences. `max_bytes` is a limit: pages take memory when first used."""
-
-    def __init__(self, spec: KVSpec, max_bytes: int = 1 << 30, dtype: Literal["f16", "f32"] = "f16") -> None:
-        if dtype not in _CACHE_DTYPES:
-            raise InvalidArgumentError(f"a KV cache holds 'f16' or 'f32', not {dtype!r}")
-        super().__init__(spec.layers, spec.kv_heads, spec.head_dim, _CACHE_DTYPES[dtype], max_bytes)
-        self.spec = spec
-
-
 def project(
-    x: Tensor, layers: Sequence[Linear], batch: Batch, residual: Tensor | None = None
+    x: Tensor, layers: Sequence[Linear], batch: Batch, residual: Tensor | None = None, rows: Rows | None = None
 ) -> list[Tensor]:
     """Each layer's output for `x`, in one launch, with the batch's adapters and the layers' own LoRAs.
 
-    `x` has a row for each token, or for each logit row. `residual` is added to a single layer's output.
+    `x` has a row for each token, or for each logit row, as `rows` says (by default, as its length
+    shows). `residual` is added to a single layer's output.
     """
     projections = [(layer.weight, layer.bias, layer.site) for layer in layers]
     if all(layer.lora is None for layer in layers):
-        return _core.project(x, projections, residual, batch)
+        return _core.project(x, projections, residual, batch, rows)
 
     # DoRA rescales its layer's output, which must not hold the residual yet.
     rescaled = any(layer.lora is not None and layer.lora.magnitude is not None for layer in layers)
-    outputs = _core.project(x, projections, None if rescaled else residual, batch)
+    outputs = _core.project(x, projections, None if rescaled else residual, batch, rows)
     source = current_source()
     row_keys = source.row_keys
     if row_keys is not None and len(row_keys) == len(batch) != len(x):
@@ -104,9 +76,12 @@ def rotary_table(frequencies: Tensor, batch: Batch, scale: float = 1.0) -> Tenso
     return _core.rotary_table(frequencies, batch, scale)
 
 
-def rope(x: Tensor, table: Tensor) -> Tensor:
-    """Rotary positions: turn the halves of each head of x [tokens, heads * head_dim] by a table's angles."""
-    return _core.rope(x, table)
+def rope(x: Tensor, table: Tensor, head_dim: int = 0) -> Tensor:
+    """Rotary positions: turn the halves of each head of x [tokens, heads * head_dim] by a table's angles.
+
+    Given a `head_dim` that is wider than the table, the rest of each head stays as it is.
+    """
+    return _core.rope(x, table, head_dim)
 
 
 def causal_attention(
@@ -131,3 +106,47 @@ def causal_attention(
     return _core.attention(
         q, k, v, batch, cache, layer, head_dim, head_dim**-0.5 if scale is None else scale, window
     )
+
+
+def short_conv(
+    x: Tensor,
+    weight: Tensor,
+    batch: Batch,
+    cache: KVCache | None = None,
+    *,
+    layer: int = 0,
+    bias: Tensor | None = None,
+    silu: bool = False,
+) -> Tensor:
+    """A causal convolution of each channel of x [tokens, channels] by `weight` [channels, 1, taps].
+
+    With a cache, the latest inputs are kept in the `RecurrentState` of `layer`, and there is no gradient.
+    """
+    return _core.short_conv(x, weight, bias, silu, batch, cache, layer)
+
+
+def gated_delta_rule(
+    qkv: Tensor,
+    a: Tensor,
+    b: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    batch: Batch,
+    cache: KVCache | None = None,
+    *,
+    layer: int = 0,
+    key_heads: int,
+    key_dim: int,
+) -> Tensor:
+    """Gated DeltaNet's recurrence, with a matrix S [key_dim, value_dim] for each value head.
+
+    A row of `qkv` holds queries, keys and values; a and b are [tokens, value heads]. For each token, with q
+    and k scaled to length 1:
+
+        S *= exp(-exp(a_log) * softplus(a + dt_bias))
+        S += outer(k, sigmoid(b) * (v - k @ S))
+        output = q @ S / sqrt(key_dim)
+
+    With a cache, S is kept in the `RecurrentState` of `layer`, and there is no gradient.
+    """
+    return _core.gated_delta_rule(qkv, a, b, a_log, dt_bias, key_heads, key_dim, batch, cache, layer)

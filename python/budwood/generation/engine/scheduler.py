@@ -50,7 +50,11 @@ class ScheduledSample:
     def chunk(self) -> Chunk:
         """What the model is given."""
         tokens = self.sample.tokens[self.start : self.end]
-        return Chunk(self.context, tokens + self.draft, self.rows + len(self.draft))
+        return Chunk(self.context, tokens + self.draft, self.rows + len(self.draft), self.rollback(self.draft))
+
+    def rollback(self, draft: list[int]) -> int:
+        """How many of a draft's tokens may be rejected. Forced ones never are."""
+        return len(draft) if self.sample.forced is None else 0
 
 
 class Scheduler:
@@ -197,15 +201,17 @@ class Scheduler:
                 return
             if any(_will_cache(leader, sample) for leader in self._long) and self.runner.caches_prefixes:
                 continue
-            context = self.runner.open(sample.tokens[: sample.first_wanted], sample.request.adapter)
+            cacheable = sample.tokens[: sample.first_wanted]
+            context = self.runner.open(cacheable, sample.request.adapter, len(sample.tokens))
             count = len(sample.tokens) - len(context.tokens)
             is_long = self._budget.cost(len(context.tokens), count) > self._budget.step
             if is_long and len(self._long) == _MAX_LONG_PROMPTS:
                 self.runner.close(context)
                 continue
             # Room for everyone's tokens, not just for their chunks, or it would soon be preempted.
-            promised = sum(s.context.pages_needed(s.uncomputed) for s in self._running if s.context)
-            if not self.runner.make_room(promised + context.pages_needed(count)):
+            step = self._limits.max_step_tokens
+            promised = sum(s.context.pages_to_reach(len(s.tokens), step) for s in self._running if s.context)
+            if not self.runner.make_room(promised + context.pages_to_reach(len(sample.tokens), step)):
                 self.runner.close(context)
                 return
             self._start(sample, context)
@@ -239,9 +245,9 @@ class Scheduler:
                 free, self._proposer.propose([item.sample for item in free], self._token_budget), strict=True
             )
         for item, draft in drafts:
-            if draft:
-                count = item.end - item.start
-                pages = item.context.pages_needed(count + len(draft)) - item.context.pages_needed(count)
+            context, count = item.context, item.end - item.start
+            if draft := draft[: context.max_length - item.end]:
+                pages = context.pages_needed(count + len(draft), item.rollback(draft)) - context.pages_needed(count)
                 if not pages or self.runner.make_room(self._pages + pages):  # a draft preempts no one
                     self._pages += pages
                     item.draft = draft
