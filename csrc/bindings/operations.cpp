@@ -107,7 +107,7 @@ void bind_layers(py::module_& m) {
   m.def("dropout", dropout, "x"_a, "p"_a, "key"_a, "row_keys"_a = py::none());
   m.def("cross_entropy", cross_entropy, "logits"_a, "targets"_a, "ignore_index"_a, "mean"_a);
   m.def("mse_loss", mse_loss, "prediction"_a, "target"_a);
-  m.def("head_loss", head_loss, "hidden"_a, "weight"_a, "targets"_a);
+  m.def("head_loss", head_loss, "hidden"_a, "weight"_a, "targets"_a, "softcap"_a = 0.0);
 }
 
 void bind_planes_and_cells(py::module_& m) {

@@ -314,6 +314,7 @@ class PackedWeight:
     def unpack(self) -> Tensor: ...  # f32
 
 def linear(x: TensorBase, weight: _Weight, bias: TensorBase | None) -> Tensor: ...
+
 class Rows(enum.Enum):
     """What a tensor's rows stand for: every token of a batch, or those whose logits it asks for."""
 
@@ -369,7 +370,7 @@ def cross_entropy(logits: TensorBase, targets: TensorBase, ignore_index: int, me
 def mse_loss(prediction: TensorBase, target: TensorBase) -> Tensor:
     """The mean, for equal shapes."""
 
-def head_loss(hidden: TensorBase, weight: _Weight, targets: TensorBase) -> Tensor:
+def head_loss(hidden: TensorBase, weight: _Weight, targets: TensorBase, softcap: float = 0.0) -> Tensor:
     """The summed cross-entropy of hidden @ weight.T, holding only a chunk of logits at a time."""
 
 # Images [batch, channels, height, width], and recurrent layers
@@ -670,7 +671,6 @@ class Recording:
 
     @property
     def obstacle(self) -> str: ...  # the first reason why it is not complete, or ""
-
     def take_result(self) -> Tensor: ...  # what `forward` returned; once
     @property
     def complete(self) -> bool: ...  # False if the result depends on a call that is not replayable

@@ -16,10 +16,10 @@ struct StateRow {
   Floats low{};
   Floats high{};
 
-  static BUDWOOD_INLINE StateRow at(const float* panel, int64_t row) {
+  BUDWOOD_INLINE static StateRow at(const float* panel, int64_t row) {
     return {load(panel + row * kWidth), load(panel + row * kWidth + kLanes)};
   }
-  static BUDWOOD_INLINE StateRow first(const float* x, int64_t count) {
+  BUDWOOD_INLINE static StateRow first(const float* x, int64_t count) {
     return {load_first(x, min<int64_t>(count, kLanes)),
             count > kLanes ? load_first(x + kLanes, count - kLanes) : Floats{}};
   }

@@ -58,6 +58,23 @@ Tensor total_of(const Tensor& losses, double divisor) {
               DType::kFloat32);
 }
 
+// Leaves logits / softcap in `logits`, for the slope.
+void apply_softcap(const Tensor& logits, float softcap, const Tensor& capped) {
+  parallel_ranges(logits.numel(), 0.5, [&](int64_t begin, int64_t end) {
+    kernels().scale(logits.data() + begin, 1 / softcap, end - begin, logits.data() + begin);
+    kernels().activate(Activation::kTanh, logits.data() + begin, nullptr, end - begin, capped.data() + begin);
+    kernels().scale(capped.data() + begin, softcap, end - begin, capped.data() + begin);
+  });
+}
+
+// Overwrites those quotients with the logits' gradient, in which the two factors of softcap cancel.
+void softcap_backward(const Tensor& quotients, const Tensor& dcapped) {
+  parallel_ranges(quotients.numel(), 0.5, [&](int64_t begin, int64_t end) {
+    kernels().activate_backward(Activation::kTanh, quotients.data() + begin, nullptr, dcapped.data() + begin,
+                                end - begin, quotients.data() + begin, nullptr);
+  });
+}
+
 }  // namespace
 
 // Saves the logits, and takes their softmax again.
@@ -108,7 +125,7 @@ Tensor mse_loss(const Tensor& prediction, const Tensor& target) {
 
 // The gradients are taken during the forward pass, while each chunk of logits exists, and are all that is
 // saved.
-Tensor head_loss(const Tensor& hidden, const Weight& weight, const Tensor& targets) {
+Tensor head_loss(const Tensor& hidden, const Weight& weight, const Tensor& targets, float softcap) {
   const Dims shape = shape_of(weight);
   require(hidden.ndim() == 2 && shape.size() == 2 && hidden.size(1) == shape[1] && shape[0] > 0,
           Fault::kShape, "head_loss: an input of shape ", hidden.shape(), " does not fit a weight of shape ",
@@ -127,8 +144,11 @@ Tensor head_loss(const Tensor& hidden, const Weight& weight, const Tensor& targe
     const NoGrad no_grad;
     const Tensor part = slice(input, 0, first, std::min(rows, first + height), 1);
     const Tensor logits = linear(part, weight, std::nullopt);
-    cross_entropy_rows(rows_of(logits), classes.data<int64_t>() + first, losses.data() + first,
-                       dhidden || dweight ? logits.data() : nullptr, [](int64_t) { return 1.0F; });
+    const Tensor capped = softcap != 0 ? Tensor::empty(logits.shape()) : logits;
+    if (softcap != 0) apply_softcap(logits, softcap, capped);
+    cross_entropy_rows(rows_of(capped), classes.data<int64_t>() + first, losses.data() + first,
+                       dhidden || dweight ? capped.data() : nullptr, [](int64_t) { return 1.0F; });
+    if (softcap != 0 && (dhidden || dweight)) softcap_backward(logits, capped);
     if (dhidden) {
       const Destination to = {dhidden.data() + first * shape[1], shape[1]};
       plain ? multiply(rows_of(logits), matrix_of(plain), to)
