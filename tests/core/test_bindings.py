@@ -43,6 +43,16 @@ FITTING = {
     "sum_pool": lambda n: {"x": weights(n, 3, n), "rows": [(0, 3, 2)], "columns": [(0, n, 1)]},
     "batch_norm": lambda n: {"weight": weights(n)},
     "group_norm": lambda n: {"weight": weights(n)},
+    "short_conv": lambda n: {"x": weights(n, n), "weight": weights(n, 1, 2)},
+    "gated_delta_rule": lambda n: {
+        "qkv": weights(n, 2 * n + 1),
+        **dict.fromkeys(["a", "b"], weights(n, 1)),
+        **dict.fromkeys(["a_log", "dt_bias"], weights(1)),
+        "key_heads": 1,
+        "key_dim": n,
+    },
+    "mix_experts": lambda n: {"experts": [(weights(3, n), weights(3, n), weights(n, 3))] * n},
+    "shared_attention": lambda n: {"q": bw.ones(n, 2 * n), "layer": 1},
     "recur": lambda n: {
         "cell": _core.Cell.lstm,
         "x": weights(n + 1, 4 * n),

@@ -57,6 +57,7 @@ def command(
 
     if as_json:
         facts = {"instruction_set": _core.isa(), **vars(compute), "threads": used, "kv": kv, **rates}
+        facts["replay_obstacle"] = llm.model.replay_obstacle
         if sweep:
             facts["sweep"] = [{"threads": count, **each} for count, each in by_count.items()]
         print(json.dumps(facts))
@@ -65,6 +66,8 @@ def command(
     print(f"{_core.isa()} kernels, {used} threads, {settings}, median of {runs}")
     print(f"prefill {rates['prefill']:9.1f} tokens/s  (1 x {prompt_tokens} tokens)")
     print(f"decode  {rates['decode']:9.1f} tokens/s  ({requests} x {new_tokens} tokens after {context})")
+    if obstacle := llm.model.replay_obstacle:
+        print(f"steps ran call by call, since a replay cannot repeat {obstacle}")
     if sweep:
         _print_sweep(by_count)
 

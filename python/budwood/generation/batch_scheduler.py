@@ -15,7 +15,6 @@ from budwood.generation.engine.executor import Executor
 from budwood.generation.engine.input_processor import InputProcessor, LengthLimit
 from budwood.generation.engine.interrupts import DeferredInterrupt
 from budwood.generation.engine.limits import SchedulerLimits
-from budwood.generation.engine.prefix_cache import PAGE_TOKENS
 from budwood.generation.engine.request import Request
 from budwood.generation.engine.runner import (
     AutoregressiveModel,
@@ -217,7 +216,9 @@ class BatchScheduler:
                 self._step_lock.release()
 
 
-def _length_limit(model: AutoregressiveModel, limits: SchedulerLimits, capacity: int | None) -> LengthLimit | None:
+def _length_limit(
+    model: AutoregressiveModel, limits: SchedulerLimits, capacity: int | None
+) -> LengthLimit | None:
     bounds = {
         "the model's context": getattr(model, "context_length", None),
         "max_sequence_length": limits.max_sequence_length,

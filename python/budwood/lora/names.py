@@ -57,6 +57,23 @@ _BLOCKS = (
 )
 
 
+# A multimodal model's text model, as transformers 4 and 5 name it, and its other parts.
+_TEXT_HEAD = re.compile(r"^language_model\.(?=lm_head\b)")
+_TEXT_BODY = re.compile(r"^(?:model\.)?language_model\.(?:model\.)?")
+_NOT_TEXT = re.compile(
+    r"(?:model\.)?(?:visual|vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio|mtp)\."
+)
+
+
+def text_model_name(name: str, model_type: object = None) -> str | None:
+    """What a text model alone calls a checkpoint's layer or tensor; None for a part that text skips."""
+    if _NOT_TEXT.match(name):
+        return None
+    if model_type == "lfm3":
+        name = name.replace(".self_attn.gate_proj", ".self_attn.g_proj")
+    return _TEXT_BODY.sub("model.", _TEXT_HEAD.sub("", name))
+
+
 class Target(NamedTuple):
     """The layer that a module changes. `dotted` is false while `path` is still joined by underscores."""
 

@@ -1,6 +1,7 @@
 """Running an adapter on a model: what can be run, and its form for the kernels."""
 
 import hashlib
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ from budwood.lora.algebra.lazy import LazyTensor
 from budwood.lora.algebra.module import Module
 from budwood.lora.formats.config import contradictions
 from budwood.lora.formats.reading import load
+from budwood.lora.names import Target
 from budwood.lora.targets.base import open_base
 from budwood.lora.targets.prefixes import find_prefix
 from budwood.models.base import PreTrainedModel
@@ -24,6 +26,7 @@ from budwood.models.tokenizer import Tokenizer
 from budwood.nn.parameter import dense
 from budwood.tensors import Tensor, no_grad
 
+_ROUTED = re.compile(r"\.(?:mlp|feed_forward)\.(?:gate$|experts\b)")
 _TABLE_OPTIONS = ("modules_to_save", "trainable_token_indices")
 _BAKE = "bake it into the model with `budwood lora bake`"
 
@@ -57,8 +60,18 @@ def bind_adapter(model: M, adapter: Adapter) -> tuple[M, _core.Adapter]:
     """The model, or a copy with the weights that the adapter replaces, and the low-rank changes."""
     if adapter.config.get("task_type") == "SEQ_CLS" and not model.pooled_head:
         raise UnsupportedError(f"{adapter.path} is a classifier, which writes no text; use budwood.Encoder")
-    adapted, rest = with_replacements(model, adapter)
+    adapted, rest = with_replacements(model, in_own_names(model, adapter))
     return adapted, build_adapter(adapted, rest) if rest.modules or adapted is model else _core.Adapter([])
+
+
+def in_own_names(model: PreTrainedModel, adapter: Adapter) -> Adapter:
+    """The adapter with the model's module paths. What it changes in a vision or audio tower is left out."""
+    paths = {path: model.own_name(path) for path in adapter.modules}
+    if all(own == path for path, own in paths.items()):
+        return adapter
+    return adapter.with_modules(
+        module.renamed(Target("", own)) for path, module in adapter.modules.items() if (own := paths[path])
+    )
 
 
 def adapter_tokenizer(adapter: Adapter, base: Tokenizer) -> Tokenizer:
@@ -71,7 +84,7 @@ def build_adapter(model: PreTrainedModel, adapter: Adapter) -> _core.Adapter:
 
     The result fits only this model object, and DoRA only its present weights.
     """
-    check_adapter(model, adapter)
+    check_adapter(model, adapter := in_own_names(model, adapter))
     layers, sites = model.adaptable(), []
     with no_grad():
         for path, module in adapter.modules.items():
@@ -88,6 +101,10 @@ def check_adapter(model: PreTrainedModel, adapter: Adapter) -> None:
     if not modules:
         raise InvalidArgumentError("the adapter changes no module")
     if unmatched := [path for path in adapter.modules if path not in layers]:
+        if routed := [path for path in unmatched if _ROUTED.search(path)]:
+            raise UnsupportedError(
+                f"the adapter changes experts or their router ({listing(routed)}); {_BAKE}"
+            )
         prefix = find_prefix(modules, layers, lambda module: module.name in layers)
         hint = (
             f"they would fit {prefix.change()}" if prefix and prefix.matched == len(modules) else OTHER_BASE

@@ -83,6 +83,15 @@ class PreTrainedModel(nn.Module):
         """Every layer that an adapter can change, by path, in the order of the forward pass."""
         return {path: m for path, m in self.named_modules() if isinstance(m, nn.Linear | nn.Embedding)}
 
+    @property
+    def ties_embeddings(self) -> bool:
+        """Whether the head's weight is the embedding's, unless the checkpoint holds two."""
+        return self.config.flag("tie_word_embeddings")
+
+    def own_name(self, name: str) -> str | None:
+        """The model's name for a checkpoint's tensor or an adapter's layer; None if it has no use for it."""
+        return name
+
     def stores_transposed(self, path: str) -> bool:
         """Whether checkpoints hold this layer's weight as [in, out]. In memory it is always [out, in]."""
         return False

@@ -9,7 +9,7 @@ from budwood.models.config import Config
 from budwood.models.heads import LMHead
 from budwood.models.layers import linear
 from budwood.models.loading.saving import save_model
-from budwood.nn.module import revision
+from budwood.models.replay import RecordedStep
 from budwood.tensors import Tensor
 
 
@@ -19,15 +19,17 @@ class CausalLM(PreTrainedModel):
     Attributes:
         vocab_size: The width of the logits.
         kv_spec: The shape of the KV cache that `forward_step` needs.
+        long_rope_from: With LongRoPE, the length from which all of a sequence's tokens turn another way.
     """
 
     lm_head: nn.Linear
+    long_rope_from: int | None = None
 
     def __init__(self, config: Config, folder: Path, kv_spec: nn.KVSpec, context_length: int) -> None:
         super().__init__(config, folder, kv_spec.layers, context_length)
         self.kv_spec = kv_spec
         self.vocab_size = config.count("vocab_size")
-        self._recorded = _RecordedStep()
+        self._recorded = RecordedStep()
 
     def _add_head(self, width: int, softcap: float | None = None) -> None:
         self.lm_head = linear(width, self.vocab_size)
@@ -47,6 +49,11 @@ class CausalLM(PreTrainedModel):
             return self.forward(batch, cache)
         return self._recorded.run(self, batch, cache)
 
+    @property
+    def replay_obstacle(self) -> str | None:
+        """What made the latest `forward_step` run call by call, or None if nothing did."""
+        return self._recorded.obstacle
+
     def loss(self, batch: nn.Batch, targets: Tensor) -> Tensor:
         """The summed cross-entropy of one target token for each of `batch.logit_rows`."""
         return self.head.loss(self.lm_head, self.hidden(batch), batch, targets)
@@ -54,24 +61,3 @@ class CausalLM(PreTrainedModel):
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write a new folder that transformers and Budwood can load, with the tokenizer's files."""
         save_model(self, Path(folder))
-
-
-class _RecordedStep:
-    """A model's recorded pass. Threads may race to record it: each gets a right answer, and one stays."""
-
-    def __init__(self) -> None:
-        self._current: tuple[int, _core.Recording | None] | None = None
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return type(self), ()  # a copy of the model has other weights, and records anew
-
-    def run(self, model: CausalLM, batch: nn.Batch, cache: nn.KVCache) -> Tensor:
-        # A recording holds weights by reference, so it sees a change in place, but not a replacement.
-        now, current = revision(), self._current
-        if current is not None and current[0] == now:
-            return model.forward(batch, cache) if current[1] is None else current[1].replay(batch, cache)
-        recording = _core.Recording(lambda: model.forward(batch, cache))
-        # A replay would skip hooks.
-        usable = recording.complete and not any(module._hooks for module in model.modules())
-        self._current = now, recording if usable else None
-        return recording.take_result()

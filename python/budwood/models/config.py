@@ -1,12 +1,15 @@
 """Reading config.json and generation_config.json, as transformers 4 and 5 write them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
 from budwood.checks import whole_number
 from budwood.errors import FormatError, InvalidArgumentError, UnsupportedError
 from budwood.io.text import read_json_object
+
+# The field in which a text model's config names the multimodal model whose module paths it has.
+WRAPPER = "wrapper_model_type"
 
 _MAX_COUNT = 2**31 - 1
 
@@ -82,6 +85,15 @@ class Config(Mapping[str, Any]):
             )
         return options[value]
 
+    def indices(self, name: str, default: Collection[int]) -> Collection[int]:
+        """A list of whole numbers."""
+        if self.has(name) and (
+            not isinstance(self[name], list) or any(type(i) is not int for i in self[name])
+        ):
+            self.reject(name, "a list of whole numbers")
+        indices: Collection[int] = self._value(name, default)
+        return indices
+
     def section(self, name: str) -> "Config":
         """A nested object, which is empty if the field is absent."""
         value = self._value(name, {})
@@ -93,6 +105,12 @@ class Config(Mapping[str, Any]):
         """Refuse settings that would change the model's results if they were ignored."""
         for name in names:
             if self.get(name):
+                raise UnsupportedError(f"{self.source}: {name} = {_brief(self[name])} is not supported")
+
+    def require(self, **values: object) -> None:
+        """Refuse any of these settings that is given another value."""
+        for name, value in values.items():
+            if self.has(name) and self[name] != value:
                 raise UnsupportedError(f"{self.source}: {name} = {_brief(self[name])} is not supported")
 
     def reject(self, name: str, expected: str) -> NoReturn:
@@ -131,6 +149,8 @@ def read_end_tokens(folder: Path) -> list[int]:
     tokens = []
     for name in ("config.json", "generation_config.json"):
         config = read_config(folder / name, optional=True)
+        if not config.has("eos_token_id"):
+            config = config.section("text_config")
         if config.has("eos_token_id"):
             value = config["eos_token_id"]
             listed = value if isinstance(value, list) else [value]

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from budwood import nn
+from budwood.lora.names import text_model_name
 from budwood.models.causal_lm import CausalLM
-from budwood.models.config import Config
+from budwood.models.config import WRAPPER, Config
 from budwood.models.layers import (
     Attention,
     DecoderSpec,
@@ -34,21 +35,20 @@ __all__ = [
 class DecoderLayer(nn.Module):
     """Attention, then an MLP, each with a norm before it and a residual around it."""
 
+    attention_class: ClassVar[type[Attention]] = Attention
+    mlp_class: ClassVar[Callable[[DecoderSpec], nn.Module]] = GatedMLP
+
     def __init__(self, spec: DecoderSpec, index: int) -> None:
         super().__init__()
         self.index = index
-        self.self_attn = self.make_attention(spec)
+        self.self_attn = self.attention_class(spec, index)
         self.mlp = self.make_mlp(spec)
         self.input_layernorm = spec.norm()
         self.post_attention_layernorm = spec.norm()
 
-    def make_attention(self, spec: Any) -> nn.Module:
-        """The block that mixes the tokens."""
-        return Attention(spec, self.index)
-
     def make_mlp(self, spec: Any) -> nn.Module:
         """The block that acts on each token alone."""
-        return GatedMLP(spec)
+        return type(self).mlp_class(spec)
 
     def forward(self, x: Tensor, ctx: ForwardContext) -> Tensor:
         """[tokens, width] in and out; the last layer returns the logit rows only."""
@@ -64,6 +64,7 @@ class Decoder(Renamable):
 
     def __init__(self, spec: DecoderSpec, layer_class: Callable[..., nn.Module]) -> None:
         super().__init__({"norm": self.norm_name})
+        self.spec = spec
         self.embedding_scale = spec.embedding_scale
         self.embed_tokens = embedding(spec.vocab_size, spec.width)
         self.layers = nn.ModuleList([layer_class(spec, index) for index in range(spec.layers)])
@@ -91,10 +92,20 @@ class DecoderLM(CausalLM):
     def __init__(self, config: Config, folder: Path) -> None:
         spec = self.describe(config)
         super().__init__(
-            config, folder, nn.KVSpec(spec.layers, spec.kv_heads, spec.head_dim), spec.context_length
+            config, folder, nn.KVSpec.of(map(spec.state, range(spec.layers))), spec.context_length
         )
-        self.model = self.body_class(spec, self.layer_class)
+        self.long_rope_from = next((rotary.long_from for rotary in spec.rotaries if rotary), None)
+        self.model: nn.Module = self.body_class(spec, self.layer_class)
+        if config.has(WRAPPER):
+            self.model = nn.ModuleDict({"language_model": self.model})
+            self.body_name = "model.language_model"
+            self.embedding_path = f"{self.body_name}.embed_tokens"
         self._add_head(spec.width, spec.logit_softcap)
+
+    def own_name(self, name: str) -> str | None:
+        """Any wrapper's prefix gives way to this model's. Its other towers are not part of the model."""
+        text = text_model_name(name, self.model_type)
+        return self.body_name + text.removeprefix("model") if text and text.startswith("model.") else text
 
     @staticmethod
     def describe(config: Config) -> DecoderSpec:

@@ -21,8 +21,8 @@ class LMHead:
 
     def loss(self, projection: nn.Linear, hidden: Tensor, batch: nn.Batch, targets: Tensor) -> Tensor:
         """The summed cross-entropy."""
-        if projection.lora is None and self.softcap is None and not batch.adapts(projection.site):
-            return _core.head_loss(hidden, projection.weight, targets)
+        if projection.lora is None and not batch.adapts(projection.site):
+            return _core.head_loss(hidden, projection.weight, targets, self.softcap or 0.0)
         return _core.cross_entropy(self.logits(projection, hidden, batch), targets, -100, False).sum()
 
 

@@ -25,10 +25,14 @@ class Rotary:
     frequencies: Tensor
     scale: float
     context_length: int
+    head_dim: int = 0  # if a head is wider than the part that turns
+    long_from: int | None = None  # LongRoPE: a sequence of this length takes the second row of frequencies
 
     def table(self, batch: _core.Batch) -> Tensor:
         """The cosines and sines at the batch's positions."""
-        return _core.rotary_table(self.frequencies, batch, self.scale)
+        if self.long_from is None:
+            return _core.rotary_table(self.frequencies, batch, self.scale)
+        return _core.long_rotary_table(self.frequencies, batch, self.scale, self.long_from - 1)
 
 
 def _default(periods: _Floats, settings: Config) -> tuple[_Floats, float]:
@@ -78,36 +82,68 @@ def _yarn(periods: _Floats, settings: Config) -> tuple[_Floats, float]:
     )
 
 
-# "dynamic" and "longrope" are missing on purpose: their frequencies follow the length of the longest
-# sequence in a pass, so a token's result would depend on how its prompt was chunked.
+def _proportional(periods: _Floats, settings: Config) -> tuple[_Floats, float]:
+    """Only the fastest waves turn."""
+    turning = int(settings.number("partial_rotary_factor", 1) * len(periods))
+    return (np.arange(len(periods)) < turning) * (1 / periods) / np.float32(settings.number("factor", 1)), 1.0
+
+
+def _longrope(periods: _Floats, settings: Config) -> tuple[_Floats, float]:
+    """Each wave is slowed by its own factor: one within the original context, and another beyond it."""
+    for name in ("short_factor", "long_factor"):
+        given = settings.get(name)
+        numbers = isinstance(given, list) and all(type(x) in (int, float) and 0 < x < 1e38 for x in given)
+        if not numbers or len(settings[name]) != len(periods):
+            settings.reject(name, f"a list of {len(periods)} positive numbers")
+    settings.refuse("short_mscale", "long_mscale")
+    original = settings.count("original_max_position_embeddings", least=2)
+    factor = settings.number("factor", settings.count("max_position_embeddings") / original)
+    scale = math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))
+    factors = np.array([settings["short_factor"], settings["long_factor"]], np.float32)
+    return 1 / (factors * periods), settings.number("attention_factor", scale)
+
+
+# "dynamic" is missing on purpose: its frequencies change with every token, and cached keys keep the old ones,
+# so a token's result would depend on how its prompt was chunked.
 _TYPES: dict[str, Callable[[_Floats, Config], tuple[_Floats, float]]] = {
     "default": _default,
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,
+    "proportional": _proportional,
+    "longrope": _longrope,
 }
 
 
-def read_rotary(config: Config, head_dim: int, *, local: bool = False) -> Rotary:
-    """The rotation that `config` describes; with `local`, that of Gemma's sliding-window layers."""
-    settings = _settings(config, local)
-    if settings.number("partial_rotary_factor", 1) != 1:
+def read_rotary(config: Config, head_dim: int, *, local: bool = False, partial: bool = False) -> Rotary:
+    """The rotation that `config` describes; with `local`, that of the sliding-window layers.
+
+    Only an architecture that is `partial` may turn just the start of each head.
+    """
+    settings = rope_settings(config, local)
+    if (share := settings.number("partial_rotary_factor", 1)) > 1:
+        settings.reject("partial_rotary_factor", "at most 1")
+    turned = head_dim if settings["rope_type"] == "proportional" else int(head_dim * share)
+    if turned != head_dim and not partial:
         raise UnsupportedError(f"{config.source}: a partial_rotary_factor other than 1 is not supported")
-    if head_dim % 2:
-        config.reject("head_dim", "even")
+    if turned % 2 or not turned:
+        config.reject("head_dim", "even" if turned == head_dim else "even when times partial_rotary_factor")
     if (theta := settings.number("rope_theta")) <= 1:
         settings.reject("rope_theta", "above 1")
-    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+    exponents = np.arange(0, turned, 2, dtype=np.float32) / np.float32(turned)
     periods = (theta ** exponents.astype(np.float64)).astype(np.float32)
     frequencies, scale = settings.choice("rope_type", _TYPES)(periods, settings)
     context_length = config.count("max_position_embeddings")
     if settings["rope_type"] == "yarn":  # users switch it on without raising max_position_embeddings
         stretched = settings.count("original_max_position_embeddings") * settings.number("factor", 1)
         context_length = max(context_length, int(stretched))
-    return Rotary(_core.from_buffer(frequencies, _core.DType.float32), scale, context_length)
+    long_from = settings.count("original_max_position_embeddings") + 1 if frequencies.ndim == 2 else None
+    return Rotary(
+        _core.from_buffer(frequencies, _core.DType.float32), scale, context_length, head_dim, long_from
+    )
 
 
-def _settings(config: Config, local: bool) -> Config:
+def rope_settings(config: Config, local: bool = False) -> Config:
     """Flatten `rope_parameters` (transformers 5) or `rope_theta` with `rope_scaling` (4) into one section."""
     parameters = config.section("rope_parameters")
     scaling = {} if local else dict(config.section("rope_scaling"))

@@ -63,19 +63,18 @@ from budwood.nn.pooling import (
     MaxPool1d as MaxPool1d,
     MaxPool2d as MaxPool2d,
 )
-from budwood.nn.state import KVCache as KVCache, KVSpec as KVSpec, KVState as KVState, RecurrentState as RecurrentState, SharedKV as SharedKV
 from budwood.nn.ragged import (
     Batch as Batch,
     Rows as Rows,
-    gated_delta_rule as gated_delta_rule,
-    short_conv as short_conv,
     causal_attention as causal_attention,
     embed_positions as embed_positions,
     embed_tokens as embed_tokens,
+    gated_delta_rule as gated_delta_rule,
     project as project,
     rope as rope,
     rotary_table as rotary_table,
     select_logit_rows as select_logit_rows,
+    short_conv as short_conv,
 )
 from budwood.nn.recurrent import (
     GRU as GRU,
@@ -84,6 +83,14 @@ from budwood.nn.recurrent import (
     GRUCell as GRUCell,
     LSTMCell as LSTMCell,
     RNNCell as RNNCell,
+)
+from budwood.nn.state import (
+    KVCache as KVCache,
+    KVSpec as KVSpec,
+    KVState as KVState,
+    LayerState as LayerState,
+    RecurrentState as RecurrentState,
+    SharedKV as SharedKV,
 )
 from budwood.nn.transformer import (
     Transformer as Transformer,

@@ -29,8 +29,13 @@ __all__ = [
     "short_conv",
 ]
 
+
 def project(
-    x: Tensor, layers: Sequence[Linear], batch: Batch, residual: Tensor | None = None, rows: Rows | None = None
+    x: Tensor,
+    layers: Sequence[Linear],
+    batch: Batch,
+    residual: Tensor | None = None,
+    rows: Rows | None = None,
 ) -> list[Tensor]:
     """Each layer's output for `x`, in one launch, with the batch's adapters and the layers' own LoRAs.
 

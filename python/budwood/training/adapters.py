@@ -12,7 +12,7 @@ from budwood.lora.adapter import Adapter
 from budwood.lora.algebra.module import Module
 from budwood.lora.formats.peft import save_peft
 from budwood.models import CausalLM
-from budwood.models.adapters import check_adapter
+from budwood.models.adapters import check_adapter, in_own_names
 from budwood.models.base import PreTrainedModel
 from budwood.models.loading.pooled import as_saved_adapter
 from budwood.models.loading.weights import find_slots
@@ -47,7 +47,7 @@ def continue_adapter(model: PreTrainedModel, config: FinetuneConfig, adapter: Ad
             "be trained "
             "further; bake it into the model with `budwood lora bake`, and train a new one on that"
         )
-    check_adapter(model, adapter)
+    check_adapter(model, adapter := in_own_names(model, adapter))
     modules = adapter.modules.values()
     rslora = any(m.alpha is not None and m.alpha != m.alpha_for(rslora=False) for m in modules)
     if len({module.is_dora for module in modules}) > 1:

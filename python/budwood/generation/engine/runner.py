@@ -79,6 +79,8 @@ class Context:
     def pages_to_reach(self, length: int, step: int) -> int:
         """The free pages that it takes to reach a length, in steps of at most `step` tokens."""
         return self.kv.pages_to_reach(length, step) if self.kv else 0
+
+
 class Chunk(NamedTuple):
     """Tokens that continue a context. The last `rows` need logits; the last `rollback` may be taken back."""
 
@@ -142,6 +144,7 @@ class ModelRunner:
             kv.truncate(kv.restorable(len(context.tokens)))
             del context.tokens[kv.length :], context.path.links[kv.length // PAGE_TOKENS :]
         kv.release_history()
+
     def close(self, context: Context) -> None:
         """Free a context's pages now, whoever may still refer to it."""
         if self._prefixes:
@@ -171,6 +174,7 @@ class ModelRunner:
         taken = self.cache.total_pages - self.cache.free_pages
         held = min(taken, self._prefixes.pages_in_use()) if self._prefixes else taken
         return self.cache.total_pages, held, taken - held
+
     def model_of(self, context: Context) -> AutoregressiveModel:
         """The model that computes a context."""
         return context.adapter.model if context.adapter else self.model
@@ -243,7 +247,11 @@ def check_kv(kv: object) -> None:
 
 
 def count_pages(
-    models: Sequence[AutoregressiveModel], kv: Literal["f16", "f32"], kv_bytes: int | None, length: int, step: int
+    models: Sequence[AutoregressiveModel],
+    kv: Literal["f16", "f32"],
+    kv_bytes: int | None,
+    length: int,
+    step: int,
 ) -> int:
     """The pages that each model gets out of `kv_bytes`; by default, enough for `length` tokens at least."""
     check_kv(kv)
@@ -257,7 +265,8 @@ def count_pages(
     if kv_bytes < (least := max(layout.peak_pages(1, step) for layout in layouts) * page_bytes):
         recurrent = ", with the recurrent state," if least > page_bytes else ""
         raise InvalidArgumentError(
-            f"kv_bytes is {kv_bytes}, but a single page of {PAGE_TOKENS} tokens{recurrent} takes {least} bytes"
+            f"kv_bytes is {kv_bytes}, but a single page of {PAGE_TOKENS} tokens{recurrent} "
+            f"takes {least} bytes"
         )
     return kv_bytes // page_bytes
 

@@ -50,7 +50,9 @@ class ScheduledSample:
     def chunk(self) -> Chunk:
         """What the model is given."""
         tokens = self.sample.tokens[self.start : self.end]
-        return Chunk(self.context, tokens + self.draft, self.rows + len(self.draft), self.rollback(self.draft))
+        return Chunk(
+            self.context, tokens + self.draft, self.rows + len(self.draft), self.rollback(self.draft)
+        )
 
     def rollback(self, draft: list[int]) -> int:
         """How many of a draft's tokens may be rejected. Forced ones never are."""
@@ -247,7 +249,9 @@ class Scheduler:
         for item, draft in drafts:
             context, count = item.context, item.end - item.start
             if draft := draft[: context.max_length - item.end]:
-                pages = context.pages_needed(count + len(draft), item.rollback(draft)) - context.pages_needed(count)
+                pages = context.pages_needed(count + len(draft), item.rollback(draft)) - context.pages_needed(
+                    count
+                )
                 if not pages or self.runner.make_room(self._pages + pages):  # a draft preempts no one
                     self._pages += pages
                     item.draft = draft

@@ -21,7 +21,7 @@ from budwood.lora.algebra.kinds import Shape, matrix_shape
 from budwood.lora.algebra.lazy import LazyTensor, lazy_tensors
 from budwood.lora.algebra.module import Module
 from budwood.lora.algebra.reshaping import with_shape
-from budwood.lora.names import Target, local_if_file, parse_target
+from budwood.lora.names import Target, local_if_file, parse_target, text_model_name
 from budwood.lora.targets.layouts import diffusers_parts
 from budwood.lora.targets.prefixes import Prefix, find_prefix
 from budwood.lora.targets.vocabulary import Vocabulary, resized
@@ -241,6 +241,11 @@ class Base:
         self.layers[layer.target.name] = layer
         self._by_name[layer.target.flat] = layer
         self._by_name.setdefault(stored_as.flat, layer)
+        # An adapter for a multimodal model names its text model's layers in any of three ways.
+        if self.config and (text := text_model_name(layer.target.path, self.config.get("model_type"))):
+            for path in (text, f"language_model.{text}", re.sub(r"^model\.", "model.language_model.", text)):
+                if text != layer.target.path:
+                    self._by_name.setdefault(Target("", path).flat, layer)
         for path, rows in diffusers_parts(layer.target.path, matrix_shape(layer.weight.shape)[0]):
             self._by_part[layer.target._replace(path=path).flat] = Placement(layer, rows)
 

@@ -53,12 +53,10 @@ class Gemma3(DecoderLM):
         causal = not config.flag("use_bidirectional_attention")
         if not causal:  # as in EmbeddingGemma; the window is then shared between the two sides
             windows = [window and window // 2 + 1 for window in windows]
-        local = read_rotary(config, spec.head_dim, local=True)
+        spec = spec.with_windows(windows, read_rotary(config, spec.head_dim, local=True))
         return replace(
             spec.with_attention_bias(config),
             causal=causal,
-            windows=windows,
-            rotaries=[local if window else spec.rotaries[0] for window in windows],
             attention_scale=config.number("query_pre_attn_scalar", 256) ** -0.5,
             qk_norm=True,
             norm_offset=1.0,

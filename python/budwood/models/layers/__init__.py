@@ -1,7 +1,9 @@
 """The parts that bodies are built from. Each is called with its input and the pass's `ForwardContext`."""
 
 from budwood.models.layers.attention import Attention, HeadNorm
-from budwood.models.layers.context import ForwardContext
+from budwood.models.layers.context import ForwardContext, split
+from budwood.models.layers.conv import ShortConv
+from budwood.models.layers.experts import ExpertSpec, Router, SparseMLP
 from budwood.models.layers.mlp import GatedMLP
 from budwood.models.layers.placeholders import (
     MAX_LAYERS,
@@ -21,14 +23,19 @@ __all__ = [
     "MAX_WIDTH",
     "Attention",
     "DecoderSpec",
+    "ExpertSpec",
     "ForwardContext",
     "GatedMLP",
     "HeadNorm",
     "Pass",
     "Renamable",
+    "Router",
+    "ShortConv",
+    "SparseMLP",
     "embedding",
     "linear",
     "placeholder",
     "read_layer_types",
     "read_windows",
+    "split",
 ]

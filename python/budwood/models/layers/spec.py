@@ -47,7 +47,7 @@ class DecoderSpec:
     causal: bool = True
 
     @classmethod
-    def read(cls, config: Config, activation_key: str = "hidden_act") -> Self:
+    def read(cls, config: Config, activation_key: str = "hidden_act", *, partial_rope: bool = False) -> Self:
         """A plain decoder: no biases or windows, and one rotation for all layers."""
         width, heads = config.count("hidden_size", most=MAX_WIDTH), config.count("num_attention_heads")
         layers = config.count("num_hidden_layers", most=MAX_LAYERS)
@@ -56,7 +56,7 @@ class DecoderSpec:
             config.reject("num_key_value_heads", f"a divisor of num_attention_heads ({heads})")
         head_dim = config.count("head_dim", width // heads, most=MAX_WIDTH)
         config.refuse("rope_interleaved")
-        rotary = read_rotary(config, head_dim)
+        rotary = read_rotary(config, head_dim, partial=partial_rope)
         return cls(
             vocab_size=config.count("vocab_size"),
             width=width,
@@ -77,6 +77,17 @@ class DecoderSpec:
         """With biases on all four of attention's projections, or on none, as `attention_bias` says."""
         bias = config.flag("attention_bias")
         return replace(self, qkv_bias=bias, output_bias=bias)
+
+    def with_windows(self, windows: Sequence[int], local: Rotary) -> Self:
+        """With these windows, and a rotation of their own for the layers that have one."""
+        rotaries = [
+            local if window else rotary for window, rotary in zip(windows, self.rotaries, strict=True)
+        ]
+        return replace(self, windows=windows, rotaries=rotaries)
+
+    def state(self, layer: int) -> nn.LayerState:
+        """What a layer keeps of each sequence."""
+        return nn.KVState(self.kv_heads, self.head_dim, self.windows[layer])
 
     def norm(self) -> nn.RMSNorm:
         """A norm of the hidden state, of this architecture's kind."""

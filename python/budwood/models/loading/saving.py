@@ -8,7 +8,9 @@ from budwood.errors import StateError
 from budwood.io.atomic import atomic_folder, write_json
 from budwood.io.companions import copy_companions
 from budwood.io.safetensors.writer import stream_tensors
+from budwood.lora.names import text_model_name
 from budwood.models.base import PreTrainedModel
+from budwood.models.config import WRAPPER
 from budwood.models.loading.weights import HEAD, Slot, find_slots
 from budwood.nn.parameter import dense
 
@@ -27,9 +29,13 @@ def save_model(model: PreTrainedModel, folder: Path) -> None:
     tied = slots[HEAD].value is slots[f"{model.embedding_path}.weight"].value
     if tied:
         del slots[HEAD]
+    # Of a multimodal model, only the text model is here.
+    slots = {text_model_name(name) or name: slot for name, slot in slots.items()}
     dtype, stored_as = _narrowest_type(slots.values())
     # transformers 4 reads the first of these names, and 5 the second.
     config = {**model.config, "torch_dtype": dtype.name, "dtype": dtype.name, "tie_word_embeddings": tied}
+    config.pop(WRAPPER, None)
+    config.pop("tie_embedding", None)
     entries = {name: (stored_as, slot.stored_shape) for name, slot in slots.items()}
     with atomic_folder(folder) as staging:
         write_json(staging / "config.json", config, sort_keys=True)

@@ -12,6 +12,8 @@ from budwood.io.checkpoint import Checkpoint
 from budwood.io.dtypes import ELEMENTS
 from budwood.io.paths import excerpt
 from budwood.models.base import PreTrainedModel
+from budwood.models.layers import Router
+from budwood.models.loading.layouts import in_model_layout
 from budwood.nn.parameter import PackedFormat, Weight
 from budwood.tensors import Tensor
 
@@ -46,15 +48,27 @@ class Slot(NamedTuple):
 
 
 def find_slots(model: PreTrainedModel) -> dict[str, Slot]:
-    """Every weight and bias, by the name that transformers gives it."""
+    """Every weight and bias, by the name that transformers gives it.
+
+    A module lists any further ones in `other_weights`, or in `fixed_weights` if they are never trained.
+    """
     return {
         f"{path}.{attribute}": Slot(
             module, attribute, attribute == "weight" and model.stores_transposed(path)
         )
         for path, module in model.named_modules()
-        for attribute in ("weight", "bias")
+        for attribute in (
+            "weight",
+            "bias",
+            *_listed(module, "other_weights"),
+            *_listed(module, "fixed_weights"),
+        )
         if getattr(module, attribute, None) is not None
     }
+
+
+def _listed(module: nn.Module, kind: str) -> tuple[str, ...]:
+    return getattr(type(module), kind, ())
 
 
 def listing(names: Sequence[str]) -> str:
@@ -67,7 +81,7 @@ def load_weights(
     model: PreTrainedModel, checkpoint: Checkpoint, weights: WeightFormat, trainable: bool
 ) -> None:
     """Replace each of the model's placeholders, after checking the whole checkpoint against them."""
-    slots = find_slots(model)
+    slots, checkpoint = find_slots(model), in_model_layout(model, checkpoint)
     sources = _match(model, slots, checkpoint)
     loaded: dict[str, Weight] = {}
     # What reading a tensor costs in memory is best paid early, when little else is resident.
@@ -75,11 +89,11 @@ def load_weights(
         slot, source = slots[name], sources[name]
         if source not in loaded:
             pieces = _pieces(checkpoint, source, slot.transposed)
-            if trainable or len(slot.value.shape) == 1:
-                loaded[source] = nn.Parameter(_copied(pieces, slot.value.shape), requires_grad=trainable)
+            if trainable or len(slot.value.shape) != 2:
+                trains = trainable and slot.attribute not in _listed(slot.module, "fixed_weights")
+                loaded[source] = nn.Parameter(_copied(pieces, slot.value.shape), requires_grad=trains)
             else:
-                is_lookup = name == HEAD or isinstance(slot.module, nn.Embedding)
-                format = _format(weights, checkpoint.entries[source].dtype, is_lookup)
+                format = _format(weights, checkpoint.entries[source].dtype, name, slot)
                 loaded[source] = _packed(pieces, slot.value.shape, format)
         setattr(slot.module, slot.attribute, loaded[source])
 
@@ -100,11 +114,13 @@ def _pieces(checkpoint: Checkpoint, name: str, transposed: bool) -> _Pieces:
         checkpoint.release()
 
 
-def _format(weights: WeightFormat, stored_as: str, is_lookup: bool) -> PackedFormat:
-    if weights == "auto":
+def _format(weights: WeightFormat, stored_as: str, name: str, slot: Slot) -> PackedFormat:
+    if weights == "auto" or (weights != "f32" and isinstance(slot.module, Router)):
         return _AS_STORED[stored_as]
     # The errors of embeddings and the head reach the logits with nothing to average them out.
-    return "int8" if weights == "int4" and is_lookup else weights
+    return (
+        "int8" if weights == "int4" and (name == HEAD or isinstance(slot.module, nn.Embedding)) else weights
+    )
 
 
 def _packed(pieces: _Pieces, shape: tuple[int, ...], format: PackedFormat) -> _core.PackedWeight:
@@ -134,7 +150,7 @@ def _match(model: PreTrainedModel, slots: dict[str, Slot], checkpoint: Checkpoin
     has_prefix = any(name.startswith(body) for name in entries)
     sources = {name: name if has_prefix else name.removeprefix(body) for name in slots}
     known = set(sources.values())
-    if model.config.flag("tie_word_embeddings"):
+    if model.ties_embeddings and HEAD in slots:
         _tie(sources, f"{model.embedding_path}.weight", checkpoint)
 
     problems = []
