@@ -53,6 +53,18 @@ class LlamaCpp:
             ]
             yield max(runs, key=lambda run: run())
 
+    def best_from_empty(self, workload: Workload, runs: int) -> float:
+        """The best tokens/s of so many runs with each setting. Each starts anew, as a recurrence must."""
+        rates = []
+        for flash in (0, 1) * runs:
+            with self._context(
+                workload._replace(prompt_tokens=workload.prompt_tokens + 1), flash, False
+            ) as context:
+                _decode(context, [(0, 0, 100, True)])  # pages the weights in
+                ll.llama_memory_clear(ll.llama_get_memory(context), True)
+                rates.append(self._prepare(context, workload)())
+        return max(rates)
+
     def logits(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         with self._context(Workload(1, len(tokens), 0), 0, False) as context:
             _decode(context, [(0, position, token, True) for position, token in enumerate(tokens)])
