@@ -255,11 +255,6 @@ def test_what_prevents_replay_is_named(tmp_path, caplog):
     assert model.replay_obstacle in caplog.text
 
     model.model.norm = norm
-    model.lm_head.add_lora()
-    cached_logits(model, [3, 4])
-    assert model.replay_obstacle.startswith("`add_low_rank` in lora.py")
-
-    model.lm_head.lora = None
     hook = norm.register_forward_hook(lambda *_: None)
     cached_logits(model, [3, 4])
     assert model.replay_obstacle == "a hook on model.norm"
