@@ -36,7 +36,7 @@ class DecoderLayer(nn.Module):
     """Attention, then an MLP, each with a norm before it and a residual around it."""
 
     attention_class: ClassVar[type[Attention]] = Attention
-    mlp_class: ClassVar[Callable[[DecoderSpec], nn.Module]] = GatedMLP
+    mlp_class: ClassVar[type[Any]] = GatedMLP
 
     def __init__(self, spec: DecoderSpec, index: int) -> None:
         super().__init__()
@@ -48,7 +48,8 @@ class DecoderLayer(nn.Module):
 
     def make_mlp(self, spec: Any) -> nn.Module:
         """The block that acts on each token alone."""
-        return type(self).mlp_class(spec)
+        mlp: nn.Module = self.mlp_class(spec)
+        return mlp
 
     def forward(self, x: Tensor, ctx: ForwardContext) -> Tensor:
         """[tokens, width] in and out; the last layer returns the logit rows only."""
