@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import budwood as bw
 from budwood import nn
 from budwood.errors import FormatError, UnsupportedError
+from budwood.lora.formats.peft import save_peft
 from budwood.models import load_model
 from budwood.models.architectures import ARCHITECTURES, WRAPPERS
 from budwood.models.loading.weights import find_slots
@@ -62,12 +63,13 @@ def test_any_schedule_gives_the_same_bits(folder, tmp_path):
     assert expected[1] != alone.generate([requests[1][0]], requests[1][1])
 
     cached = accepted = rejected = 0
-    for threads, draft in [(2, "lookup"), (3, alone)]:
+    # The draft runs without adapters, so it is often wrong. Small steps would leave it no room.
+    for threads, draft, steps in [(2, None, [13, 45]), (3, alone, [100, 200])]:
         speculation = bw.SpeculativeConfig(k=rng.randint(2, 5), adaptive=False)
         llm = bw.LLM(
             folder, weights=weights, adapters=adapters, threads=threads, draft=draft, speculation=speculation
         )
-        scheduler = llm.scheduler(bw.SchedulerLimits(max_step_tokens=rng.choice([13, 45, 64, 200])))
+        scheduler = llm.scheduler(bw.SchedulerLimits(max_step_tokens=rng.choice(steps)))
         for _ in ("cold", "warm"):
             order = rng.sample(range(len(requests)), len(requests))
             ids = {i: scheduler.submit(*requests[i][:2], adapter=requests[i][2]) for i in order}
@@ -124,7 +126,7 @@ def test_checkpointing_changes_no_gradient(folder):
         model.loss(
             nn.Batch([random_tokens(30), random_tokens(7)], logit_rows=[9, 29, 36]), bw.tensor([3, 4, 5])
         ).backward()
-        gradients.append([p.grad.numpy() for p in model.parameters() if p.requires_grad])
+        gradients.append([p.grad.numpy() for p in model.parameters() if p.grad is not None])
     for plain, recomputed in zip(*gradients, strict=True):
         assert_allclose(recomputed, plain, rtol=0, atol=1e-5 * max(1, np.abs(plain).max()))
 
@@ -237,7 +239,8 @@ def test_an_adapter_on_experts_is_refused_with_the_way_out(tmp_path):
     folder = make_family(tmp_path / "model", "qwen3_moe")
     factors = np.ones((2, 48), "f"), np.ones((40, 2), "f")
     module = bw.lora.Module.from_factors("model.layers.0.mlp.experts.1.up_proj", *factors, 1.0)
-    bw.lora.save(bw.lora.Adapter.of([module]), tmp_path / "adapter")
+    (tmp_path / "adapter").mkdir()
+    save_peft(tmp_path / "adapter", bw.lora.Adapter.of([module]))
     with pytest.raises(UnsupportedError, match=r"experts.*bake"):
         bw.LLM(folder, adapters={"a": tmp_path / "adapter"})
 

@@ -26,6 +26,7 @@ class PreTrainedModel(nn.Module):
 
     model_type: ClassVar[str]
     defaults: ClassVar[Config]
+    is_decoder: ClassVar[bool] = False
     # The paths of the body, which is everything but the head, and of its token embedding.
     body_name: str
     embedding_path: str

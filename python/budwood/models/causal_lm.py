@@ -22,6 +22,7 @@ class CausalLM(PreTrainedModel):
         long_rope_from: With LongRoPE, the length from which all of a sequence's tokens turn another way.
     """
 
+    is_decoder = True
     lm_head: nn.Linear
     long_rope_from: int | None = None
 

@@ -4,8 +4,11 @@ Cost is counted in tokens at the start of a sequence. A later token costs more, 
 it.
 """
 
+import sys
 from dataclasses import dataclass
 from typing import Self
+
+from budwood.nn import KVState
 
 _STEP_COST = 512
 _DEFAULT_WIDTH = 1024
@@ -29,7 +32,11 @@ class StepBudget:
         """A model without a head of the usual kind is taken to be of middling width."""
         head = getattr(model, "lm_head", None)
         width = getattr(head, "in_features", _DEFAULT_WIDTH)
-        return cls(max(_STEP_COST, max_step_tokens), _KEYS_PER_WIDTH * width)
+        depth = _KEYS_PER_WIDTH * width
+        if spec := getattr(model, "kv_spec", None):  # in windowed and recurrent layers, the cost is bounded
+            full = sum(isinstance(state, KVState) and not state.window for state in spec.states)
+            depth = depth * spec.layers // full if full else sys.maxsize
+        return cls(max(_STEP_COST, max_step_tokens), depth)
 
     def cost(self, start: int, tokens: int) -> float:
         """The cost of a chunk that follows `start` tokens."""

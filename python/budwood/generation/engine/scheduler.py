@@ -249,9 +249,8 @@ class Scheduler:
         for item, draft in drafts:
             context, count = item.context, item.end - item.start
             if draft := draft[: context.max_length - item.end]:
-                pages = context.pages_needed(count + len(draft), item.rollback(draft)) - context.pages_needed(
-                    count
-                )
+                pages = context.pages_needed(count + len(draft), item.rollback(draft))
+                pages -= context.pages_needed(count)
                 if not pages or self.runner.make_room(self._pages + pages):  # a draft preempts no one
                     self._pages += pages
                     item.draft = draft

@@ -6,6 +6,7 @@ from statistics import median
 from budwood import _core
 from budwood.generation.engine.runner import AutoregressiveModel
 from budwood.models.causal_lm import CausalLM
+from budwood.models.layers import SparseMLP
 
 # What one more row adds, up to eight. A pass of one mostly waits for the weights, so the faster the
 # arithmetic, the cheaper a row.
@@ -86,4 +87,5 @@ def _row_cost(model: AutoregressiveModel) -> float:
 
 def _weight_bytes(model: CausalLM) -> int:
     weights = {id(layer.weight): layer.weight for layer in model.adaptable().values()}
-    return sum(weight.nbytes for weight in weights.values())
+    routed = sum(module.active_bytes for module in model.modules() if isinstance(module, SparseMLP))
+    return routed + sum(weight.nbytes for weight in weights.values())

@@ -12,9 +12,8 @@ from budwood.models.layers.spec import DecoderSpec
 from budwood.nn.parameter import Weight
 from budwood.tensors import Tensor
 
-_MAX_EXPERTS = (
-    2**16
-)  # in all layers together: each is a module, and a damaged config must not fill the memory
+# In all layers together: each is a module, and a damaged config must not fill the memory.
+_MAX_EXPERTS = 2**16
 
 
 @dataclass(frozen=True)
@@ -74,6 +73,12 @@ class SparseMLP(nn.Module):
         self.spec, self.activation = spec, decoder.activation
         self.gate = Router(decoder.width, spec.count)
         self.experts = nn.ModuleList([Expert(decoder.width, spec.width, names) for _ in range(spec.count)])
+
+    @property
+    def active_bytes(self) -> int:
+        """The size of the experts that one token reads."""
+        matrices = (module for module in self.experts[0].children() if isinstance(module, Matrix))
+        return self.spec.active * sum(matrix.weight.nbytes for matrix in matrices)
 
     def route(self, logits: Tensor) -> Tensor:
         """Each row's weight for each expert: the greatest of a softmax, and zero for the others."""

@@ -25,7 +25,6 @@ from budwood.lora.algebra.lazy import LazyTensor
 from budwood.lora.algebra.module import Module
 from budwood.lora.names import Target
 from budwood.models.base import PreTrainedModel
-from budwood.models.causal_lm import CausalLM
 from budwood.models.heads import PooledHead
 from budwood.models.loading.sentence_files import (
     DENSE_PREFIX,
@@ -71,7 +70,7 @@ def find_head(model: PreTrainedModel, adapter: Adapter | None = None) -> PooledH
 def embedding_head(model: PreTrainedModel, adapter: Adapter | None = None) -> PooledHead:
     """What sentence-transformers makes of a folder. Unless told, it pools a language model's last token."""
     head = read_sentence_head(sentence_folder(model, adapter), model.width)
-    causal = isinstance(model, CausalLM) and not model.config.flag("use_bidirectional_attention")
+    causal = model.is_decoder and not model.config.flag("use_bidirectional_attention")
     generates = causal and _architecture(model).endswith("ForCausalLM")
     return head or PooledHead(Pooling(("lasttoken",) if generates else ("mean",)))
 
