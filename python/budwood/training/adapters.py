@@ -14,6 +14,8 @@ from budwood.lora.formats.peft import save_peft
 from budwood.models import CausalLM
 from budwood.models.adapters import check_adapter, in_own_names
 from budwood.models.base import PreTrainedModel
+from budwood.models.config import WRAPPER
+from budwood.models.layers import SparseMLP
 from budwood.models.loading.pooled import as_saved_adapter
 from budwood.models.loading.weights import find_slots
 from budwood.models.replacing import replaces_weights
@@ -103,10 +105,13 @@ def save_adapter(
         for path, lora in attached.items()
     ]
     names = sorted({path.rpartition(".")[2] for path in attached})
+    # PEFT would also find a short name in a vision tower, or in routed experts.
+    has_more = model.config.has(WRAPPER) or any(isinstance(module, SparseMLP) for module in model.modules())
+    is_short = not has_more and _ending_in(names, layers) == list(attached)
     peft_config = {
         "base_model_name_or_path": base,
         "task_type": "CAUSAL_LM",
-        "target_modules": names if _ending_in(names, layers) == list(attached) else sorted(attached),
+        "target_modules": names if is_short else sorted(attached),
         "use_rslora": any(lora.use_rslora for lora in attached.values()),
         "lora_dropout": dropout,
         "fan_in_fan_out": any(map(model.stores_transposed, attached)),
