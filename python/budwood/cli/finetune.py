@@ -1,13 +1,14 @@
 """`budwood finetune`."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 from typer import Option
 
 from budwood.cli import options
 from budwood.cli.data_options import Objective, Rows
+from budwood.cli.training_options import Resources, Samples, Saving, Steps, Trained
 from budwood.errors import InvalidArgumentError
 from budwood.terminal import printable
 
@@ -27,70 +28,15 @@ def command(
         bool, Option("--dry-run", help="Check the data, show a row and its loss tokens, and stop.")
     ] = False,
     *,
+    goal: Objective,
+    length: Steps,
     rows: Rows,
     prompting: options.Prompting,
-    goal: Objective,
-    num_generations: Annotated[int, Option(help="grpo: samples for each prompt.")] = 8,
-    max_tokens: Annotated[int, Option(help="grpo and distill: most tokens of a sample.")] = 256,
-    kv: Annotated[
-        Literal["f16", "f32"],
-        Option(help="grpo and distill: the sampler's cache; f32 matches training."),
-    ] = "f32",
-    rank: Annotated[int | None, Option(help="LoRA's rank.  [default: 8]")] = None,
-    alpha: Annotated[float | None, Option(help="LoRA's alpha.  [default: twice the rank]")] = None,
-    dropout: Annotated[float, Option(help="Dropout on LoRA's input.")] = 0.0,
-    target_modules: Annotated[
-        list[str] | None,
-        Option(help="Layers to adapt, such as q_proj,v_proj.  [default: every linear layer but the head]"),
-    ] = None,
-    layers: Annotated[
-        str | None, Option(help="Blocks to adapt, from 0, such as 0-3,8 or 20-.  [default: all]")
-    ] = None,
-    rslora: Annotated[bool, Option("--rslora", "--use-rslora", help="Scale by alpha / sqrt(rank).")] = False,
-    dora: Annotated[bool, Option("--dora", "--use-dora", help="Learn each output's magnitude too.")] = False,
-    adapter: Annotated[str | None, Option(help="A PEFT adapter to train further.")] = None,
-    full: Annotated[bool, Option("--full", help="Train every weight, and save a whole model.")] = False,
-    lr: Annotated[
-        float | None,
-        Option(help="Peak learning rate.  [default: the objective's; sft's is 5e-4, or 5e-5 with --full]"),
-    ] = None,
-    batch_size: Annotated[
-        int | None, Option(help="Rows in a batch, over all ranks.  [default: the objective's; sft's is 4]")
-    ] = None,
-    accumulate: Annotated[int, Option(help="Batches behind each update.")] = 1,
-    epochs: Annotated[
-        float | None,
-        Option(help="Passes over the data.  [default: for sft 1, or up to 10 to reach 100 steps]"),
-    ] = None,
-    steps: Annotated[int | None, Option(help="Updates to make, in place of --epochs.")] = None,
-    max_minutes: Annotated[float | None, Option(help="Choose as many steps as fit this time.")] = None,
-    schedule: Annotated[
-        Literal["linear", "cosine", "constant"], Option(help="How the rate falls after warm-up.")
-    ] = "linear",
-    warmup: Annotated[float, Option(help="Steps of warm-up; below 1, a fraction of the run.")] = 0,
-    weight_decay: Annotated[float, Option(help="AdamW's decay, on matrices only.")] = 0.0,
-    clip: Annotated[float, Option(help="The largest gradient norm; 0 for no clipping.")] = 1.0,
-    shuffle: Annotated[bool, Option(help="Shuffle the rows for each epoch.")] = True,
-    seed: Annotated[int, Option(help="Fixes the initial adapter, the order and dropout.")] = 0,
-    eval_every: Annotated[int, Option(help="Steps between validations; 0 for only at the end.")] = 100,
-    eval_rows: Annotated[int, Option(help="Most validation rows to use; 0 for all.")] = 500,
-    keep_best: Annotated[bool, Option(help="Keep the result of least validation loss in best/.")] = True,
-    save_every: Annotated[int, Option(help="Steps between checkpoints; 0 for only on stopping.")] = 50,
-    stop_after: Annotated[int | None, Option(help="Save and stop at this step, to resume later.")] = None,
-    resume: Annotated[bool, Option("--resume", help="Go on from the checkpoint in --out.")] = False,
-    allow_changes: Annotated[
-        bool, Option("--allow-changes", help="Resume even with other data or settings.")
-    ] = False,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier run in --out.")] = False,
-    plot: Annotated[
-        bool | None,
-        Option(help="Draw loss.png.  [default: if the plot extra is installed]", show_default=False),
-    ] = None,
-    checkpointing: Annotated[
-        bool, Option("--checkpointing", help="Compute activations twice, to hold far fewer.")
-    ] = False,
+    trained: Trained,
+    samples: Samples,
+    saving: Saving,
     compute: options.Compute,
-    workers: Annotated[int, Option(help="Threads that read and tokenise rows ahead.")] = 1,
+    resources: Resources,
 ) -> None:
     """Train a LoRA adapter, or a whole model, on your own data.
 
@@ -106,7 +52,7 @@ def command(
 
     own = ("model", "data", "out", "valid", "dry_run")
     settings: dict[str, Any] = {name: value for name, value in context.params.items() if name not in own}
-    settings["target_modules"] = ",".join(target_modules) if target_modules else None
+    settings["target_modules"] = ",".join(trained.target_modules or ()) or None
     settings |= prompting.settings() | goal.settings()
     if dry_run:
         print(training.preview_data(model, data, valid=valid, **settings))
