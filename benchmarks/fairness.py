@@ -8,8 +8,23 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import budwood as bw
+from budwood.generation.engine.budget import StepBudget
 
 QUESTION = [{"role": "user", "content": "Name three fruit trees."}]
+
+
+def lone_seconds(llm: bw.LLM, prompt: list[int]) -> list[float]:
+    """Budgeted by cost, and in fixed chunks of 512. They take turns, so that any drift hits both."""
+    budgeted, fixed = llm.scheduler(), llm.scheduler()
+    fixed._scheduler._budget = StepBudget(step=10**9, doubling_depth=10**9)
+    seconds = {budgeted: 0.0, fixed: 0.0}
+    for scheduler in seconds:
+        scheduler.submit(prompt, bw.GenerateConfig(max_tokens=1))
+    while busy := [scheduler for scheduler in seconds if not scheduler.idle]:
+        scheduler, start = min(busy, key=seconds.get), time.perf_counter()
+        scheduler.step()
+        seconds[scheduler] += time.perf_counter() - start
+    return list(seconds.values())
 
 
 def main() -> None:
@@ -30,8 +45,10 @@ def main() -> None:
         return llm.chat(QUESTION, max_tokens=options.chat_tokens, ignore_eos=True).seconds
 
     short_chat()
-    alone = long_prompt()
-    print(f"alone: long prompt {alone:.2f} s, short chat {short_chat():.2f} s")
+    alone, fixed = lone_seconds(llm, prompt)
+    print(
+        f"alone: long prompt {alone:.2f} s ({fixed:.2f} s in fixed chunks), short chat {short_chat():.2f} s"
+    )
 
     def report(name: str, seconds: float) -> None:
         print(f"  {name}: {seconds:.2f} s, 1/{alone / seconds:.0f} of the lone prompt's time")

@@ -119,8 +119,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("out/gardener"))
     out, rng = parser.parse_args().out, random.Random(0)
-    train = [conversation(rng, PLANTS) for _ in range(96)]
-    test = [conversation(rng, NEW_PLANTS) for _ in range(16)]
+    train = [conversation(rng, PLANTS) for _ in range(64)]
+    test = [conversation(rng, NEW_PLANTS) for _ in range(8)]
 
     bw.finetune(MODEL, train, out, epochs=1, batch_size=4, lr=1e-3, overwrite=True)
     print(bw.evaluate(out, test, compare_base=True))

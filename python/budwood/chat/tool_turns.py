@@ -1,6 +1,7 @@
 """Tools, calls and results as plain turns, for the chat templates that would leave them out."""
 
 import hashlib
+import itertools
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -17,7 +18,9 @@ _INSTRUCTIONS = """You have access to these functions:
 To call one or more of them, reply in exactly this format, with no other text:
 {example}
 If no call is needed, answer in plain words."""
-_RESULT = "<tool_response>\n{}\n</tool_response>"
+_RESULT = "The function returned: {}"
+# Without this, SmolLM2-1.7B answers a result by making the same call again.
+_AFTER_RESULTS = "Now answer me in plain words, or make the next call if one is needed."
 _EXAMPLE = ToolCall("function_name", {"argument_name": "value"})
 _MISTRAL_ID_LENGTH = 9
 
@@ -61,15 +64,16 @@ def _with_written_calls(turn: Message, format: CallFormat) -> Message:
 def _with_results_from_user(turns: list[Message]) -> list[Message]:
     """Results, and what the user adds to them, make one turn: many templates want roles to alternate."""
     joined: list[Message] = []
-    after_result = False
-    for turn in turns:
-        is_result = turn["role"] == "tool"
-        content = _RESULT.format(turn["content"]) if is_result else turn["content"]
-        if after_result and turn["role"] in ("tool", "user"):
-            joined[-1]["content"] += "\n" + content
-        else:
-            joined.append({"role": "user", "content": content} if is_result else turn)
-        after_result = is_result
+    previous = None
+    for is_result, run in itertools.groupby(turns, lambda turn: turn["role"] == "tool"):
+        group = list(run)
+        if is_result:
+            previous = [*(_RESULT.format(turn["content"]) for turn in group), _AFTER_RESULTS]
+            joined.append({"role": "user", "content": "\n".join(previous)})
+            continue
+        if previous and group[0]["role"] == "user":
+            joined[-1]["content"] = "\n".join([*previous[:-1], group.pop(0)["content"]])
+        joined += group
     return joined
 
 

@@ -51,7 +51,7 @@ def user(content):
         (CHAT, {"messages": user(None)}, "messages[0].content", "required"),
         (CHAT, {"messages": user([{"type": "image_url"}])}, "messages[0].content[0].type", "image_url"),
         (CHAT, {"messages": user("\ud800")}, None, "surrogate"),
-        (CHAT, {"messages": user("x" * 4_000_000)}, "messages", "at least"),
+        (CHAT, {"messages": user("x" * 4_000_000)}, "messages", "or more"),
         (CHAT, {"tool_choice": "required"}, "tool_choice", "no tools"),
         (CHAT, {"store": True}, "store", "cannot be honoured"),
         (CHAT, {"temprature": 1}, "temprature", "did you mean temperature"),

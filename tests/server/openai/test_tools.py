@@ -52,7 +52,7 @@ def test_calls_and_results_return_to_the_prompt(scripted):
         None,
         "stop",
     )
-    for part in ('"arguments": {"city": "Oslo"}', "<tool_response>\nWEATHER", "CLOCK", "Runs clock."):
+    for part in ('"arguments": {"city": "Oslo"}', "returned: WEATHER", "CLOCK", "Runs clock."):
         assert part in scripted.script.prompt
 
 
