@@ -11,8 +11,10 @@ import pytest
 import budwood as bw
 from budwood.errors import InvalidArgumentError, StateError
 from budwood.training import evaluate, finetune, preview_data
+from budwood.training.artifacts.checkpoint import Checkpoint
 from support.objective_runs import CASES, objective_case
 from support.training_runs import (
+    QUIET,
     adapter_bytes,
     assert_tensors_close,
     first_gradients,
@@ -60,6 +62,12 @@ def in_process(arguments, out, die_at=0, launcher=()):
         str(die_at),
     ]
     return subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+
+
+def two_ranks():
+    pytest.importorskip("mpi4py")
+    mpiexec = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
+    return mpiexec or pytest.skip("there is no mpiexec"), "-n", "2"
 
 
 def without(arguments, *names):
@@ -136,9 +144,7 @@ def test_a_trained_head_has_the_gradient_of_a_frozen_one(case, model, tmp_path, 
 
 @pytest.mark.compare
 def test_two_ranks_match_one_process(case, tmp_path):
-    pytest.importorskip("mpi4py")
-    mpiexec = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
-    job = in_process(case[0], tmp_path, launcher=(mpiexec, "-n", "2"))
+    job = in_process(case[0], tmp_path, launcher=two_ranks())
     assert job.returncode == 0, job.stderr
     assert losses(tmp_path) == pytest.approx(losses(case[1]), abs=1e-4)
     assert read_metrics(tmp_path)[-1]["valid_loss"] == pytest.approx(
@@ -164,3 +170,19 @@ def test_two_ranks_match_one_process(case, tmp_path):
 def test_settings_that_do_not_fit_are_refused(model, data, settings, message):
     with pytest.raises(InvalidArgumentError, match=message):
         preview_data(model, data, **settings)
+
+
+@pytest.mark.compare
+def test_a_reward_that_fails_on_one_rank_leaves_the_checkpoint(model, tmp_path):
+    (tmp_path / "reward.py").write_text("def invert(n):\n    return [1 / each for each in n]\n")
+    rows = [{"prompt": "?", "n": n} for n in (3, 2, 1, 0)]
+    arguments = {
+        "model": str(model),
+        "data": rows,
+        "objective": "grpo",
+        "reward": f"{tmp_path}/reward.py:invert",
+    }
+    arguments |= QUIET | {"batch_size": 2, "shuffle": False, "max_tokens": 2}
+    job = in_process(arguments, tmp_path / "out", launcher=two_ranks())
+    assert "index 3: the reward invert raised ZeroDivisionError" in job.stderr
+    assert Checkpoint(tmp_path / "out" / "checkpoint.safetensors").state.step == 1
