@@ -1,7 +1,8 @@
 """Speed and memory of hybrids and mixtures of experts in int8, on random weights of published shapes.
 
     python benchmarks/families.py speed Qwen3.5-0.8B FOLDER
-    python benchmarks/families.py memory Qwen3.5-0.8B FOLDER
+    python benchmarks/families.py memory Gemma-3-270M FOLDER
+    python benchmarks/families.py vocabulary Gemma-3-270M FOLDER
 
 FOLDER keeps the generated files for the next run; `files` only writes them. LFM2-8B-A1B takes 26 GB there.
 """
@@ -23,6 +24,8 @@ from budwood.io.hub import find_model
 from budwood.models import CausalLM
 from budwood.models.layers import SparseMLP
 from budwood.models.loading.weights import HEAD, find_slots
+from budwood.training.adapters import add_adapter
+from budwood.training.config import FinetuneConfig
 from family_shapes import CONFIGS, GGUF_ARCHITECTURES, write_checkpoint, write_gguf
 from peer_llama_cpp import LlamaCpp
 
@@ -97,47 +100,75 @@ def peer_speed(name: str, folder: Path, runs: int) -> None:
         print(f"llama.cpp's {label} {peer.best_from_empty(workload, runs):.1f} tokens/s", flush=True)
 
 
+def peak_megabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+
+
+def vocabulary(name: str, folder: Path, runs: int) -> None:
+    """What the width of the logits costs in sampling, and in the memory of a LoRA step."""
+    llm = load_for_timing(folder / name, [DECODE], weights="int8")
+    model, prompts = llm.model, DECODE.prompts(llm.model.vocab_size)
+
+    def seconds(**sampling: float) -> float:
+        start = time.perf_counter()
+        llm.generate(prompts, max_tokens=DECODE.new_tokens, ignore_eos=True, **sampling)
+        return time.perf_counter() - start
+
+    ratio = median(seconds(temperature=0.8, top_p=0.95) / seconds(temperature=0) for _ in range(runs))
+    print(f"{name}: decoding with top-p takes {ratio:.2f} times as long as greedily")
+
+    (tokens,) = PREFILL.prompts(model.vocab_size)
+    add_adapter(model, FinetuneConfig())
+    model.hidden(nn.Batch([tokens])).sum().backward()
+    body = peak_megabytes()
+    model.loss(nn.Batch([tokens]), bw.tensor(tokens)).backward()
+    print(
+        f"a LoRA step on {len(tokens)} tokens peaks at {peak_megabytes():.0f} MB, and at {body:.0f} MB "
+        f"without the head; its logits would take {len(tokens) * model.vocab_size * 4 / 1e6:.0f} MB"
+    )
+
+
 def memory(name: str, folder: Path) -> None:
     llm = bw.LLM(folder / name, weights="int8", prefix_cache=False)
     weights = {id(slot.value): slot.value.nbytes for slot in find_slots(llm.model).values()}
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     print(
         f"{name}: {sum(weights.values()) / 1e6:.0f} MB of weights, "
-        f"{peak * 1024 / 1e6:.0f} MB at the peak of loading"
+        f"{peak_megabytes():.0f} MB at the peak of loading"
     )
     spec, page = llm.model.kv_spec, llm.model.kv_spec.page_bytes()
     full = nn.KVSpec.of(state for state in spec.states if isinstance(state, nn.KVState) and not state.window)
-    scheduler, lengths = llm.scheduler(bw.SchedulerLimits(max_step_tokens=250)), [2_000, 20_000]
-    (prompt,) = Workload(1, lengths[-1] + 1, 0).prompts(llm.model.vocab_size)
-    scheduler.submit(prompt, bw.GenerateConfig(max_tokens=1))
-    for length in range(250, len(prompt), 250):
-        scheduler.step()
-        if length in lengths:
-            growing = -(-length // nn.KVCache.page_tokens) * full.page_bytes()
-            other = scheduler.stats().kv_pages_used * page - growing
-            print(
-                f"{length} tokens: {growing / 1e6:.1f} MB in full attention, "
-                f"{other / 1e6:.1f} MB in the other layers",
-                flush=True,
-            )
+    for length in (2_000, 20_000):
+        scheduler = llm.scheduler()
+        (prompt,) = Workload(1, length, 0).prompts(llm.model.vocab_size)
+        scheduler.submit(prompt, bw.GenerateConfig(max_tokens=2, ignore_eos=True))
+        while not scheduler.stats().generated_tokens:
+            scheduler.step()
+        growing = -(-length // nn.KVCache.page_tokens) * full.page_bytes()
+        other = scheduler.stats().kv_pages_used * page - growing
+        print(
+            f"{length} tokens: {growing / 1e6:.1f} MB in full attention, {other / 1e6:.1f} MB in the other layers"
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=("files", "speed", "memory"))
+    parser.add_argument("what", choices=("files", "speed", "memory", "vocabulary"))
     parser.add_argument("model", choices=CONFIGS)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--peer-runs", type=int, default=3, help="0 leaves llama.cpp out")
     options = parser.parse_args()
     name, folder = options.model, options.folder
-    has_peer = options.peer_runs and CONFIGS[name]["model_type"] in GGUF_ARCHITECTURES
+    wants_peer = options.peer_runs and options.what in ("files", "speed")
+    has_peer = wants_peer and CONFIGS[name]["model_type"] in GGUF_ARCHITECTURES
     if not (folder / name).exists():
         write_checkpoint(name, folder / name, find_model(REFERENCE))
     if has_peer and not gguf_path(name, folder).exists():
         write_gguf(name, gguf_path(name, folder))
     if options.what == "memory":
         memory(name, folder)
+    elif options.what == "vocabulary":
+        vocabulary(name, folder, options.runs)
     elif options.what == "speed":
         speed(name, folder, options.runs)
         if has_peer:  # afterwards, since the memory may not hold both

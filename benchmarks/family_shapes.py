@@ -48,6 +48,12 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "num_attention_heads": 32,
         **_lfm_layers(24, (2, 6, 10, 14, 18, 21)),
     },
+    "LFM2-8B-A1B-first-8-layers": {
+        "model_type": "lfm2_moe",
+        "hidden_size": 2048,
+        "num_attention_heads": 32,
+        **_lfm_layers(8, (2, 6)),
+    },
     "Gemma-3-270M": {
         "model_type": "gemma3_text",
         "hidden_size": 640,

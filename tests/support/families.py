@@ -103,6 +103,8 @@ def random_parameter(rng, name, shape, family):
         return rng.normal(-3, 1, shape)
     if len(shape) > 1:
         return rng.normal(0, shape[-1] ** -0.5, shape)
+    if family.startswith("gemma4") and "q_norm" in name:  # it stands in for the scale of the scores
+        return rng.normal(0.3, 0.06, shape)
     is_offset = family.startswith(("gemma3", "qwen3_5")) and "linear_attn" not in name
     is_gain = name.endswith(("weight", "layer_scalar")) and not is_offset
     return rng.normal(float(is_gain), 0.2, shape)
