@@ -146,7 +146,8 @@ def memory(name: str, folder: Path) -> None:
         growing = -(-length // nn.KVCache.page_tokens) * full.page_bytes()
         other = scheduler.stats().kv_pages_used * page - growing
         print(
-            f"{length} tokens: {growing / 1e6:.1f} MB in full attention, {other / 1e6:.1f} MB in the other layers"
+            f"{length} tokens: {growing / 1e6:.1f} MB in full attention, "
+            f"{other / 1e6:.1f} MB in the other layers"
         )
 
 
