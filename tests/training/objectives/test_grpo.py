@@ -8,8 +8,9 @@ from budwood.errors import RewardError
 from budwood.models import CausalLM
 from budwood.training import finetune
 from budwood.training.artifacts.checkpoint import Checkpoint
+from support.families import TEXT_MODELS, make_family
 from support.rewards import even_share
-from support.tiny_models import make_model
+from support.tiny_models import CONFIGS, make_model
 from support.training_runs import QUIET, adapter_bytes, adapter_tensors, make_rows
 
 GRPO = QUIET | {"objective": "grpo", "reward": even_share, "max_tokens": 6, "lr": 0.01}
@@ -42,6 +43,13 @@ def test_the_sampler_and_the_trainer_agree_to_the_bit(tmp_path, architecture, se
     model = make_model(tmp_path / "model", architecture, generation={"do_sample": True, "top_k": 1})
     result = finetune(model, ROWS, tmp_path / "out", steps=3, **GRPO | settings | {"max_tokens": 20})
     assert [record[GAP] for record in result.metrics] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("family", [name for name in TEXT_MODELS if name not in CONFIGS])
+def test_they_agree_in_every_family(tmp_path, family):
+    make_family(tmp_path / "model", family)
+    result = finetune(tmp_path / "model", ROWS, tmp_path / "out", steps=2, batch_size=1, **GRPO)
+    assert [record[GAP] for record in result.metrics] == [0, 0]
 
 
 def test_they_agree_across_partitions_of_keys_and_under_a_window(tmp_path):
