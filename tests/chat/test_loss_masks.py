@@ -185,3 +185,43 @@ def test_only_a_prefix_of_a_huge_row_is_tokenised(render, monkeypatch):
         assert render(row, max_length=64)[0].cut
     assert render({"text": text}, max_length=64)[1] == render({"text": text[:900]}, max_length=64)[1]
     assert max(lengths) < 10_000
+
+
+THINKING = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role == 'assistant' and loop.last %}"
+    "<think>\n{{ m.content.split('</think>')[0].replace('<think>', '') if '</think>' in m.content }}\n"
+    "</think>\n\n{% endif %}{{ m.content.split('</think>')[-1] }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{% if hurry %}<think>\n\n</think>\n\n{% endif %}{% endif %}"
+)
+
+
+@pytest.mark.parametrize("hurry", [False, True])
+def test_an_empty_thought_takes_no_indentation_with_it(render, hurry):
+    encoding, with_loss = render(chat("a", "    b") | {"chat_template_kwargs": {"hurry": hurry}}, THINKING)
+    assert (with_loss, encoding.omitted) == ([f"    b{END}"], set())
+
+
+def test_a_thought_after_a_closed_one_is_left_out_and_reported(render):
+    row = chat("a", "<think>x</think>b") | {"chat_template_kwargs": {"hurry": True}}
+    encoding, with_loss = render(row, THINKING)
+    assert with_loss == [f"b{END}"]
+    assert encoding.omitted
+
+
+def test_trimmed_indentation_is_reported(render):
+    assert render(chat("a", "    b"), TRIMMING)[0].omitted == {"a reply's indentation"}
+
+
+def test_what_stands_before_an_opening_reply_carries_no_loss(render):
+    row = {"messages": chat("", "Hello", "a", "b")["messages"][1:]}
+    assert render(row, "Be kind. " + CHAT_TEMPLATE)[1] == [f"Hello{END}", f"b{END}"]
+
+
+def test_a_reply_keeps_its_own_opening_where_the_history_is_rewritten(render):
+    template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}{{ '!' if loop.last and m.role == 'user' }}"
+        "{{ ' final' if m.role == 'assistant' }}:{{ m.content }}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant{% endif %}"
+    )
+    assert render(chat("a", "b"), template)[1] == [f" final:b{END}"]

@@ -42,3 +42,12 @@ def test_ordinary_expressions_keep_their_meaning():
     source = "{% set a, b = (1, 'x') %}{{ a ~ b ~ [2] ~ c }}{{ '-' * 3 }}{{ 2 ** 3 % 5 }}"
     source += "{{ ', '.join(['a', 'b']) }}{{ '{:>3}%d'.format(7) % 1 }}"
     assert render(source, {})[0] == "1x[2]---3a, b  71"
+
+
+@pytest.mark.parametrize(
+    "expression",
+    ["range(99999)|map('center', 9999)|list", "('a' * 5000000)|sort", "('a ' * 5000000).split(' ')"],
+)
+def test_a_huge_list_is_refused(expression):
+    with pytest.raises(BudwoodError, match="built a value of more than"):
+        render(f"{{{{ ({expression})|length }}}}", {})

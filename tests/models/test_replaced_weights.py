@@ -67,3 +67,13 @@ def test_peft_logits(tmp_path, architecture, more_tokens, options):
     plain, adapted = llm.generate([tokens[:3], tokens], adapter=[None, "a"], max_tokens=3, prompt_logits=True)
     assert_allclose(adapted.prompt_scores.logits, expected, atol=2e-4)
     assert np.array_equal(plain.prompt_scores.logits, bw.LLM(base, kv="f32").logits(tokens[:3]))
+
+
+def test_loras_own_bias_runs_on_layers_that_have_none(tmp_path):
+    base, tokens = make_model(tmp_path / "base"), [3, 5, 7]
+    config = peft.LoraConfig(target_modules=["q_proj", "down_proj"], lora_bias=True, init_lora_weights=False)
+    with pytest.warns(match="bias"):
+        model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base), config)
+    model.eval().save_pretrained(tmp_path / "adapter")
+    expected = model(torch.tensor([tokens])).logits[0].detach().numpy()
+    assert_allclose(bw.LLM(tmp_path / "adapter", kv="f32").logits(tokens), expected, atol=2e-4)

@@ -11,9 +11,10 @@ from typer.testing import CliRunner
 import budwood as bw
 from budwood.cli.app import app
 from budwood.errors import BudwoodError, StateError
+from budwood.server import run_batch
 from budwood.training import finetuning, labels, preview_data
 from support.serving import serving
-from support.tiny_models import CHAT_TEMPLATE, make_model
+from support.tiny_models import CHAT_TEMPLATE, END_ID, make_model, make_tokenizer
 from support.training_runs import QUIET, adapter_bytes, make_rows, read_metrics
 
 TEMPLATE = "{{ style }}" + CHAT_TEMPLATE
@@ -172,3 +173,44 @@ def test_eval_can_take_an_even_share_of_the_rows(model):
     assert bw.evaluate(model, rows, max_rows=3, progress=False) == bw.evaluate(
         model, rows[::3], progress=False
     )
+
+
+def test_an_edited_adapter_is_still_prompted_as_it_was_tuned(root, tmp_path):
+    router, message = root / "router", [{"role": "user", "content": "aaa"}]
+    bw.lora.resize(router, tmp_path / "resized", rank=2)
+    bw.lora.convert(router, tmp_path / "converted")
+    bw.lora.merge([router, tmp_path / "resized"], tmp_path / "merged")
+    for name in ("resized", "converted", "merged"):
+        assert bw.LLM(tmp_path / name).tokenizer.render_chat(message) == PROMPT
+    (tmp_path / "resized/budwood_prompt.json").unlink()
+    assert "different prompts" in str(bw.lora.merge([router, tmp_path / "resized"], tmp_path / "mixed"))
+
+
+def test_a_saved_model_names_the_end_of_a_turn_for_other_programs(data, tmp_path):
+    base = make_model(tmp_path / "base", eos_token_id=0, generation={"eos_token_id": 0, "top_k": 7})
+    make_tokenizer(base, eos_token="<|endoftext|>")
+    bw.finetune(base, data, tmp_path / "full", full=True, steps=1, **QUIET)
+    bw.finetune(base, data, tmp_path / "adapter", steps=1, **QUIET)
+    bw.lora.bake(tmp_path / "adapter", base, tmp_path / "baked")
+    for name in ("full", "baked"):
+        saved = json.loads((tmp_path / name / "generation_config.json").read_text())
+        assert (saved["eos_token_id"], saved["top_k"]) == ([0, END_ID], 7)
+
+
+def test_an_empty_system_prompt_is_sent_where_there_is_none_to_remove(root):
+    messages = [{"role": "system", "content": ""}, {"role": "user", "content": "a" * 9000}]
+    tokens = bw.LLM(root / "base", system="").encode_chat(messages[1:])
+    assert tokens == bw.models.load_tokenizer(root / "base").encode_chat(messages)
+
+
+def test_predictions_spare_the_model(root):
+    with pytest.raises(BudwoodError, match="would overwrite"):
+        bw.evaluate(root / "router", root / "tickets.csv", predictions=root / "router/adapter_config.json")
+
+
+def test_a_batch_job_warns_of_prompts_that_miss_the_template_of_training(model, data, tmp_path):
+    result = bw.finetune(model, data, tmp_path / "a\nb", steps=1, **QUIET)
+    assert str(result).endswith(r"a\nb")
+    (tmp_path / "in").write_text('{"prompt": "a", "max_tokens": 1}')
+    with pytest.warns(UserWarning, match="--prompt-column prompt"):
+        run_batch(result.path, tmp_path / "in", tmp_path / "out")

@@ -1,7 +1,7 @@
 """Bounds on what one expression of a chat template may build. Each is checked before the work is done."""
 
 import re
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 MAX_CHARACTERS = 64 << 20
@@ -15,6 +15,8 @@ _PADDING = frozenset(
 )
 # Those that write an argument once for each line, item or match in their subject.
 _REPEATING = frozenset({"expandtabs", "format", "indent", "join", "replace", "translate", "wordwrap"})
+# Those that make a list of a text's pieces.
+_SPLITTING = frozenset({"batch", "groupby", "list", "rsplit", "slice", "sort", "split", "splitlines"})
 _WIDE_FIELD = re.compile(r"[%:][^%{}a-zA-Z]{0,8}(\d{5}|\*)")
 
 
@@ -26,6 +28,15 @@ def bounded(value: Any) -> Any:
     """`value`, unless its text would be too long."""
     _require(_size(value))
     return value
+
+
+def bounded_items(items: Iterable[Any]) -> Iterator[Any]:
+    """The items, until together they would be too long."""
+    total = 0
+    for item in items:
+        total += _size([item])
+        _require(total)
+        yield item
 
 
 def check_operator(operator: str, left: Any, right: Any) -> None:
@@ -52,6 +63,9 @@ def check_call(name: str, subject: Any, arguments: Iterable[Any]) -> None:
     is_wide = name == "format" and isinstance(subject, str) and _WIDE_FIELD.search(subject)
     if is_wide or (name in _PADDING - {"format"} and max(numbers, default=0) > _MAX_WIDTH):
         raise LimitError(f"asked `{name}` for a width of more than {_MAX_WIDTH:,}")
+    if name in _SPLITTING and isinstance(subject, str):
+        mark = arguments[0] if name.endswith("split") and arguments else None
+        _require(_ITEM_CHARACTERS * (subject.count(mark) if isinstance(mark, str) else len(subject)))
     if name in _REPEATING and isinstance(subject, Sized):
         each = max([*map(_size, arguments), *numbers * (name != "format")], default=0)
         _require(_repeats(name, subject, arguments) * each)

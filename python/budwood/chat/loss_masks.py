@@ -5,15 +5,19 @@ long as each prompt continues the last reply; where a template rewrites earlier 
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from budwood.chat.messages import REASONING_KEYS, Example, Message
 from budwood.chat.omissions import find_omissions, unused_mark
-from budwood.chat.thoughts import EMPTY_THOUGHT, open_thought
+from budwood.chat.thoughts import EMPTY_THOUGHT, open_thought, without_thought
 from budwood.chat.tokenizer import ChatTokenizer
 from budwood.chat.tools import as_served
+from budwood.errors import BudwoodError
+
+_OPENING_CHARACTERS = 40  # the most that a template puts between a generation prompt and a plain reply
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,10 @@ class Renderer:
         sequences: list[TokenRow] = []
         texts = []
         for index in example.replies:
-            prompt = self.render(example, example.messages[:index], True) if index else ""
+            history = example.messages[:index]
+            prompt = (
+                self.render(example, history, True) if history else self._around_reply(example, (), "")[0]
+            )
             reply = self._reply(example, index, prompt)
             tokens = self.tokenizer.encode_prompt(prompt, limit=self.max_length)
             start = len(tokens)
@@ -85,23 +92,38 @@ class Renderer:
         """
         *history, message = example.messages[: index + 1]
         text = self.render(example, [*history, message])
+        head, tail = self._around_reply(example, history, text)
+        start = len(prompt) if text.startswith(prompt) else self._reply_start(example, history, prompt, head)
+        if not text.startswith(prompt) and not text.startswith(head[:start]):
+            bare = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+            bare["content"] = without_thought(bare["content"])
+            if bare != message:  # this prompt leaves no room for a thought
+                return self._reply(example._replace(messages=(*history, bare)), index, prompt)
+            start = common_prefix_length(text, head)
+        end = len(text) - common_prefix_length(text[start:][::-1], tail[::-1])
+        reply = text[start : self._turn_end(text, end)]
+        if (empty := EMPTY_THOUGHT.match(reply)) and not EMPTY_THOUGHT.match(message["content"]):
+            # The template's own, which the prompt does not have. Any space after it may be the reply's.
+            own = len(head) - start if text.startswith(head) else len(reply)
+            return reply[max(len(empty[0].rstrip()), min(empty.end(), own)) :]
+        closing = open_thought(prompt)
+        return f"\n{closing}\n\n{reply}" if closing and closing not in reply else reply
+
+    def _around_reply(self, example: Example, history: Sequence[Message], text: str) -> tuple[str, str]:
+        """What the template prints before and after a plain last reply. `text` has all that it may print."""
         mark = unused_mark(text)
         head, _, tail = self.render(example, [*history, {"role": "assistant", "content": mark}]).partition(
             mark
         )
-        if text.startswith(prompt):
-            start = len(prompt)
-        elif text.startswith(head) or "reasoning_content" not in message:
-            start = common_prefix_length(text, head)
-        else:  # this prompt leaves no room for a thought
-            bare = {key: value for key, value in message.items() if key not in REASONING_KEYS}
-            return self._reply(example._replace(messages=(*history, bare)), index, prompt)
-        end = len(text) - common_prefix_length(text[start:][::-1], tail[::-1])
-        reply = text[start : self._turn_end(text, end)]
-        if (empty := EMPTY_THOUGHT.match(reply)) and not EMPTY_THOUGHT.match(message["content"]):
-            return reply[empty.end() :]  # the template's own, which the prompt does not have
-        closing = open_thought(prompt)
-        return f"\n{closing}\n\n{reply}" if closing and closing not in reply else reply
+        return head, tail
+
+    def _reply_start(self, example: Example, history: Sequence[Message], prompt: str, head: str) -> int:
+        """Where in `head` the model's part begins, when the template has rewritten what lies before it."""
+        with suppress(BudwoodError):
+            opening = prompt[common_prefix_length(prompt, self.render(example, history)) :]
+            if opening and (place := head.rfind(opening, -len(opening) - _OPENING_CHARACTERS)) >= 0:
+                return place + len(opening)
+        return len(head)
 
     def _turn_end(self, text: str, end: int) -> int:
         """Where the token that closes a turn ends, if one follows the turn's own text."""

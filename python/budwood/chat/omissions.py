@@ -1,19 +1,22 @@
 """Finding the parts of a conversation that its chat template leaves out."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
 
 from budwood.chat.messages import Example, Message
 from budwood.errors import BudwoodError
 
 _CONTENT_KINDS = {"system": "a system prompt", "tool": "a tool's result"}
+_INDENTED = re.compile(r"\n*((?:  |\t)[ \t]*\S+)")
 
 
 def find_omissions(
     example: Example, texts: list[str], render: Callable[[Sequence[Message], bool], str]
 ) -> frozenset[str]:
     """The kinds of part that none of the rendered `texts` holds. `render` takes `add_generation_prompt`."""
-    whole = _without_space("".join(texts))
+    printed = "".join(texts)
+    whole = _without_space(printed)
     mark, messages = unused_mark(whole), example.messages
 
     def prints(messages: Sequence[Message], prompt: bool) -> bool:
@@ -28,6 +31,9 @@ def find_omissions(
                 marked = message | {"content": mark + message["content"]}
                 if not prints([*messages[:index], marked, *messages[index + 1 :]][:-1], True):
                     yield _CONTENT_KINDS.get(message["role"], "a message's text")
+            indented = index in example.replies and _INDENTED.match(message["content"])
+            if indented and indented[1] not in printed:
+                yield "a reply's indentation"
             if _without_space(message.get("reasoning_content", "")) not in whole:
                 yield "reasoning"
             if calls := message.get("tool_calls"):

@@ -12,9 +12,9 @@ from budwood.chat.messages import Message, check_template_kwargs
 from budwood.checks import refusal
 from budwood.errors import BudwoodError, FormatError, InvalidArgumentError, UnsupportedError
 from budwood.io.atomic import write_json
+from budwood.io.companions import PROMPT_FILE
 from budwood.io.text import read_json_object
 
-FILE = "budwood_prompt.json"
 VERSION = 1
 
 
@@ -70,7 +70,7 @@ class PromptFormat:
     @classmethod
     def load(cls, folder: Path, default: Self | None = None) -> Self:
         """What a folder keeps. Most keep nothing."""
-        if not (path := folder / FILE).is_file():
+        if not (path := folder / PROMPT_FILE).is_file():
             return default or cls()
         fields = read_json_object(path)
         if (version := fields.pop("version", None)) != VERSION:
@@ -82,7 +82,7 @@ class PromptFormat:
 
     def save(self, folder: Path) -> None:
         """Write what `load` reads."""
-        write_json(folder / FILE, {"version": VERSION, **dataclasses.asdict(self)})
+        write_json(folder / PROMPT_FILE, {"version": VERSION, **dataclasses.asdict(self)})
 
     def updated(
         self,
@@ -90,7 +90,10 @@ class PromptFormat:
         prompt_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Self:
-        """With what is given in place of what was kept. An empty text removes it, and variables add up."""
+        """With what is given in place of what was kept. An empty text removes it, and variables add up.
+
+        Where none was kept, an empty system prompt is sent as one, which silences the template's own.
+        """
         variables = check_template_kwargs(chat_template_kwargs)
         try:
             json.dumps(variables, allow_nan=False)
@@ -98,7 +101,7 @@ class PromptFormat:
             raise refusal("chat_template_kwargs", "plain JSON values", variables) from None
         return dataclasses.replace(
             self,
-            system=self.system if system is None else system or None,
+            system=self.system if system is None else None if self.system and not system else system,
             prompt_template=self.prompt_template if prompt_template is None else prompt_template or None,
             chat_template_kwargs={**self.chat_template_kwargs, **variables},
         )
@@ -117,6 +120,6 @@ class PromptFormat:
                 else m
                 for m in messages
             ]
-        if self.system and not any(message["role"] == "system" for message in messages):
+        if self.system is not None and not any(message["role"] == "system" for message in messages):
             return [{"role": "system", "content": self.system}, *messages]
         return messages

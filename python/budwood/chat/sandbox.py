@@ -3,7 +3,7 @@
 import functools
 import json
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -16,7 +16,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-from budwood.chat.bounds import MAX_CHARACTERS, LimitError, bounded, check_call, check_operator
+from budwood.chat.bounds import MAX_CHARACTERS, LimitError, bounded, bounded_items, check_call, check_operator
 from budwood.errors import FormatError, InvalidArgumentError
 from budwood.terminal import printable
 
@@ -102,6 +102,8 @@ def _checked_filter(name: str, function: Callable[..., Any]) -> Callable[..., An
     def call(*arguments: Any, **keywords: Any) -> Any:
         check_call(name, arguments[first], (*arguments[first + 1 :], *keywords.values()))
         result = function(*arguments, **keywords)
+        if isinstance(result, Iterator):
+            return bounded_items(result)
         return bounded(result) if isinstance(result, str) else result
 
     return call

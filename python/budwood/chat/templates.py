@@ -108,7 +108,7 @@ def _plain(turns: list[Message]) -> str:
             "a conversation of several turns needs a chat template; use a model that has one, "
             "or write the rows as `prompt` and `completion`, or as `text`"
         )
-    return "\n\n".join(turn["content"] for turn in turns) + reply
+    return "\n\n".join(filter(None, (turn["content"] for turn in turns))) + reply
 
 
 def _before_marker(text: str) -> str:

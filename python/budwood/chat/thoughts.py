@@ -8,6 +8,12 @@ EMPTY_THOUGHT = re.compile(
 )
 
 
+def without_thought(reply: str) -> str:
+    """What follows the thought that a reply's own text holds, if it holds one."""
+    end = next((end for end in THOUGHT_MARKS.values() if end in reply), None)
+    return reply.rpartition(end)[2].lstrip("\n") if end else reply
+
+
 def open_thought(prompt: str) -> str | None:
     """The mark that would close the thought which a prompt ends by opening."""
     tail = prompt[-64:].rstrip()

@@ -58,10 +58,7 @@ class _Conversation:
         context = self._llm.model.context_length
         room = min(self._config.max_tokens or _ANSWER_ROOM, context // 2)
         system = [{"role": "system", "content": self.system}] if self.system else []
-        while (
-            len(prompt := self._llm.encode_chat(system + turns, None, self._adapter)) + room > context
-            and len(turns) > 1
-        ):
+        while len(prompt := self._encode(system + turns)) + room > context and len(turns) > 1:
             del turns[:2]
         updates = self._llm.stream(prompt, self._config, adapter=self._adapter)
         if forgotten := (len(self.turns) + 1 - len(turns)) // 2:
@@ -73,6 +70,10 @@ class _Conversation:
         finally:
             if shown:
                 self.turns = [*turns, {"role": "assistant", "content": "".join(shown)}]
+
+    def _encode(self, messages: list[dict[str, str]]) -> list[int]:
+        tokenizer = self._llm.tokenizer_for(self._adapter)
+        return tokenizer.encode_prompt(tokenizer.render_chat(messages), limit=self._llm.model.context_length)
 
 
 def _converse(conversation: _Conversation) -> None:

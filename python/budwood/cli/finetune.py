@@ -10,7 +10,6 @@ from budwood.cli import options
 from budwood.cli.data_options import Objective, Rows
 from budwood.cli.training_options import Resources, Samples, Saving, Steps, Trained
 from budwood.errors import InvalidArgumentError
-from budwood.terminal import printable
 
 
 def command(
@@ -63,4 +62,4 @@ def command(
         )
     result = training.finetune(model, data, out, valid=valid, **settings)
     if result.is_first_rank:
-        print(printable(str(result), multiline=True))
+        print(result)

@@ -242,7 +242,8 @@ class LLM:
             raise InvalidArgumentError(
                 f"encode_chat takes {', '.join(_CHAT_OPTIONS)}, and not {min(options)}"
             )
-        return self._chat_prompt(messages, chosen, adapter).tokens
+        tokenizer = self.tokenizer_for(adapter)
+        return tokenizer.encode_prompt(chosen.render(tokenizer.templates, messages)[0])
 
     def tokenizer_for(self, adapter: str | None) -> Tokenizer:
         """The tokenizer and the prompt format that requests for an adapter use."""

@@ -6,6 +6,8 @@ from budwood.io.atomic import copy_file
 
 TEMPLATE_FOLDER = "additional_chat_templates"
 LABELS_FILE = "budwood_labels.txt"
+PROMPT_FILE = "budwood_prompt.json"
+GENERATION_FILE = "generation_config.json"  # beside an adapter, only to name more end tokens
 COMPANIONS = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -17,7 +19,7 @@ COMPANIONS = (
     "vocab.txt",
     "chat_template.jinja",
     f"{TEMPLATE_FOLDER}/*.jinja",
-    "budwood_prompt.json",
+    PROMPT_FILE,
     LABELS_FILE,
 )
 # What makes a folder one of sentence-transformers.

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 from budwood.checks import whole_number
 from budwood.errors import FormatError, InvalidArgumentError, UnsupportedError
+from budwood.io.atomic import write_json
 from budwood.io.text import read_json_object
 
 # The field in which a text model's config names the multimodal model whose module paths it has.
@@ -142,6 +143,19 @@ def generation_defaults(folder: Path) -> dict[str, Any]:
         return {name: value for name, value in read_config(path).items() if value is not None}
     config = read_config(Path(folder, "config.json"), optional=True)
     return {name: config[name] for name in _GENERATION_KEYS if config.has(name)}
+
+
+def save_end_tokens(source: Path, folder: Path, tokens: Collection[int]) -> None:
+    """Write `source`'s generation config with these end tokens too, unless it has them already."""
+    name = "generation_config.json"
+    own = read_config(source / name if (source / name).exists() else source / "config.json").get(
+        "eos_token_id"
+    )
+    known = own if isinstance(own, list) else [] if own is None else [own]
+    if added := sorted(set(tokens) - set(known)):
+        config = read_config(source / "config.json")
+        special = {key: config[key] for key in ("bos_token_id", "pad_token_id") if config.has(key)}
+        write_json(folder / name, special | generation_defaults(source) | {"eos_token_id": known + added})
 
 
 def read_end_tokens(folder: Path) -> list[int]:

@@ -126,7 +126,9 @@ def _load(folder: Path, weights: WeightFormat, trainable: bool) -> CausalLM:
 
 def _read_model_config(folder: Path) -> Config:
     if not (folder / "config.json").exists():
-        open_checkpoint(folder)  # recognises an adapter, or GGUF, given as a model
+        if (folder / "adapter_config.json").exists():
+            raise NotFoundError(f"{folder} holds an adapter, not a model; name its base, or open it with LLM")
+        open_checkpoint(folder)  # explains a folder without weights
         raise NotFoundError(f"{folder} has weights but no config.json; copy that from the same model")
     config = read_config(folder / "config.json")
     if config.has("quantization_config"):

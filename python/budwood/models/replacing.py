@@ -17,6 +17,7 @@ from budwood.models.base import PreTrainedModel
 from budwood.models.config import Config
 from budwood.models.loading.weights import HEAD, Slot, find_slots
 from budwood.nn.parameter import Weight, dense
+from budwood.tensors import Tensor
 
 M = TypeVar("M", bound=PreTrainedModel)
 
@@ -42,8 +43,10 @@ def with_replacements(model: M, adapter: Adapter) -> tuple[M, Adapter]:
             new = {f"{path}.weight": resized(table, size).read() for path, table in lazy.items()}
         adapter = vocabulary.resolve(adapter)
     adapter.require_usable("run")
+    layers = model.adaptable()
+    unbiased = {path for path, layer in layers.items() if isinstance(layer, nn.Linear) and layer.bias is None}
     for module in adapter.modules.values():
-        new |= _replacements(module, slots)
+        new |= _replacements(module.without("up_bias") if module.name in unbiased else module, slots)
     copy = model.with_config(config)
     for name, slot in find_slots(copy).items():
         setattr(
@@ -51,6 +54,12 @@ def with_replacements(model: M, adapter: Adapter) -> tuple[M, Adapter]:
             slot.attribute,
             _like(new[name], slots[name].value, name, slot) if name in new else slots[name].value,
         )
+    for path in unbiased & adapter.modules.keys():  # LoRA's own bias needs none in the layer
+        if (bias := adapter.modules[path].bias_delta()) is not None:
+            layer = copy.adaptable()[path]
+            if bias.shape != tuple(layer.weight.shape[:1]):
+                raise ShapeError(f"the adapter's bias for {path} is {list(bias.shape)}; {OTHER_BASE}")
+            layer.bias = nn.Parameter(_tensor(bias), requires_grad=False)
     remaining = (
         module.without("base").without("up_bias") for module in adapter.modules.values() if module.is_product
     )
@@ -80,13 +89,17 @@ def _values(weight: Weight) -> Array:
     return values
 
 
+def _tensor(values: Array) -> Tensor:
+    return _core.from_buffer(np.array(values, np.float32, order="C"), _core.DType.float32)
+
+
 def _like(values: Array, old: Weight, name: str, slot: Slot) -> Weight:
     """New values, held as the old ones were unless that would round them to 16 bits."""
     if values.shape != tuple(slot.value.shape):
         raise ShapeError(
             f"the adapter's {name} is {list(values.shape)}, not {list(slot.value.shape)}; {OTHER_BASE}"
         )
-    tensor = _core.from_buffer(np.array(values, np.float32, order="C"), _core.DType.float32)
+    tensor = _tensor(values)
     if isinstance(old, _core.PackedWeight):
         format: Any = "f32" if old.format in ("bf16", "f16") else old.format
         return _core.PackedWeight(tensor, format).with_compute(old.compute)

@@ -13,6 +13,7 @@ from budwood.errors import InvalidArgumentError, MissingExtraError, StateError
 from budwood.generation import GenerateConfig
 from budwood.generation.config import CONSTRAINTS
 from budwood.io.atomic import protect_inputs
+from budwood.io.companions import COMPANIONS
 from budwood.io.paths import StrPath, as_path
 from budwood.io.tables import Split
 from budwood.io.tables.writing import write_rows
@@ -34,6 +35,7 @@ from budwood.training.tool_calls import calling_turns, count_right_calls
 
 _ROWS_PER_CALL = 64  # between reports of progress
 _GENERATION_SETTINGS = (*CONSTRAINTS, "max_tokens", "stop")
+_MODEL_FILES = ("*config.json", "*.safetensors*", "*.bin", *COMPANIONS)
 _SHARES = (
     "exact_match",
     "accuracy",
@@ -184,7 +186,11 @@ def evaluate(
         if answers and config.objective == "sft" and not corpus.source.shapes:
             raise InvalidArgumentError("exact match needs rows with a reply to compare; these are plain text")
         if predictions:
-            protect_inputs(predictions, corpus.source.paths)
+            folders = filter(None, (objective.folder, objective.start.folder if objective.start else None))
+            kept = (file for folder in folders for kind in _MODEL_FILES for file in folder.glob(kind))
+            protect_inputs(predictions, [*corpus.source.paths, *kept])
+            if as_path(predictions).is_dir():
+                raise InvalidArgumentError(f"{predictions} is a folder; --predictions must name a file")
         if corpus.survey.cut or corpus.survey.skipped:
             report.say(f"{corpus.source.name}: {corpus.survey}")
         if ranks.is_first:

@@ -14,6 +14,7 @@ from budwood.io.paths import StrPath, as_path
 from budwood.mpi import Ranks, join_ranks
 from budwood.progress import ProgressDisplay, show_progress
 from budwood.tensors.threads import thread_limit
+from budwood.terminal import printable
 from budwood.training.artifacts.checkpoint import Checkpoint, RunState
 from budwood.training.artifacts.folder import RunFolder
 from budwood.training.artifacts.metrics import Record
@@ -51,9 +52,10 @@ class FinetuneResult:
     is_first_rank: bool = field(default=True, repr=False)
 
     def __str__(self) -> str:
+        path = printable(str(self.path))
         if not self.finished:
             return (
-                f"Stopped after step {self.steps}, with its weights and a checkpoint in {self.path}; go "
+                f"Stopped after step {self.steps}, with its weights and a checkpoint in {path}; go "
                 "on with --resume"
             )
         seconds = sum(record.get("seconds", 0) for record in self.metrics)
@@ -64,7 +66,7 @@ class FinetuneResult:
         if self.valid_loss is not None:
             best = f" (least: {self.best_loss:.4f} at step {self.best_step})" * (self.best_step != self.steps)
             lines.append(f"Validation loss {self.valid_loss:.4f}{best}")
-        return "\n".join([*lines, f"Saved in {self.path}"])
+        return "\n".join([*lines, f"Saved in {path}"])
 
 
 def finetune(

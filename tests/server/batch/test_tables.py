@@ -7,7 +7,7 @@ import pytest
 from budwood.errors import FormatError, StateError
 from budwood.generation import GenerateConfig, SchedulerLimits
 from budwood.server import run_batch
-from budwood.server.batch import worker
+from budwood.server.batch import job, worker
 
 ROWS = [
     {"id": "1", "prompt": "a, b", "temperature": 0, "max_tokens": 3},
@@ -63,3 +63,25 @@ def test_an_input_that_is_rewritten_is_an_error(run, tmp_path, monkeypatch):
     monkeypatch.setattr(worker.Worker, "work", rewriting)
     with pytest.raises(StateError, match="changed while"):
         run("a.jsonl", '{"prompt": "a"}\n' * 9, limits=SchedulerLimits(max_running=2))
+
+
+def test_lines_of_text_and_empty_cells_are_read_as_in_training(run):
+    expected = run("a.jsonl", '{"prompt": "a"}\n{"prompt": "b", "stop": "5"}\n')
+    assert run("a.txt", "a\nb\n")[0] == expected[0]
+    assert run("a.csv", "prompt,stop\na,\nb,5\n") == expected
+    assert run("a.jsonl", '{"prompt": "a", "top_k": NaN}') == expected[:1]
+    assert [bool(row["error"]) for row in run("a.txt", 'oops\n{"prompt": "a"}\n')] == [True, False]
+
+
+def test_a_job_of_the_first_release_goes_on_with_a_warning_if_it_reads_differently(
+    folder, tmp_path, monkeypatch
+):
+    source, output = tmp_path / "in", tmp_path / "out"
+    source.write_text(json.dumps(ROWS[0]) + "\n")
+    with monkeypatch.context() as patch:
+        patch.setattr(job, "renewed", str)
+        run_batch(folder, source, output, keep=["temperature"])
+    source.write_text("\n".join(map(json.dumps, ROWS)))
+    with pytest.warns(UserWarning, match="0.1.0 began this job.*a kept field"):
+        assert run_batch(folder, source, output, keep=["temperature"]).resumed == 1
+    assert run_batch(folder, source, output, keep=["temperature"]).resumed == 2

@@ -85,3 +85,31 @@ def test_a_header_may_stand_under_the_names_of_its_groups(tmp_path):
     assert examples(write(tmp_path / "a.csv", "Ticket,,Notes\nid,text,note\n1,A pear,\n")) == examples(
         ["A pear"]
     )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ",question,answer,type\n0,Name a pear,Conference,text\n1,a,b,c\n",
+        'question,answer,type\n"Please, a pear",Conference,text\na,b,c\n',
+        "question,answer,type\nName a pear,text\na,b\n",
+    ],
+)
+def test_no_row_under_a_header_is_taken_for_it(tmp_path, text):
+    with pytest.raises(FormatError, match="found: 'question', 'answer', 'type'"):
+        examples(write(tmp_path / "a.csv", text))
+
+
+@pytest.mark.parametrize("between", [", ", "\n "], ids=["pandas", "numpy"])
+def test_a_cell_may_hold_messages_as_python_prints_them(tmp_path, between):
+    prompt = [{"role": "system", "content": "}\n {"}, {"role": "user", "content": "a"}]
+    path = write(tmp_path / "a.csv", f'prompt,completion\n"[{between.join(map(repr, prompt))}]",b\n')
+    assert examples(path) == examples([{"prompt": prompt, "completion": "b"}])
+
+
+def test_text_parts_and_nan_are_read_wherever_they_stand():
+    plain, nan = examples([{"prompt": "a", "completion": "b"}]), float("nan")
+    reply = {"role": "assistant", "content": "b", "tool_calls": nan, "weight": nan}
+    assert examples([{"prompt": [{"type": "text", "text": "a"}], "completion": [reply]}]) == plain
+    with pytest.raises(FormatError, match="true or false"):
+        examples([{"prompt": "a", "completion": [reply | {"train": "false"}]}])

@@ -117,13 +117,11 @@ def find_header(lines: list[str], select: Select, guess: Guess | None = None) ->
 
 def _heads(header: Delimited, row: Delimited) -> bool:
     """Whether an earlier line is no title, but the header of a row that happens to hold a column's name."""
-    alike = (header.delimiter, header.padded, len(header.header)) == (
-        row.delimiter,
-        row.padded,
-        len(row.header),
-    )
-    filled = sum(map(bool, header.header)) >= max(2, sum(map(bool, row.header)))
-    return alike and filled and header.header_line < row.header_line
+    is_prose = header.padded and not row.padded
+    # pandas gives its index no name.
+    names = sum(map(bool, header.header)) + (len(header.header) > 2 and not header.header[0])
+    fits = header.delimiter == row.delimiter and names >= max(2, sum(map(bool, row.header)))
+    return fits and not is_prose and header.header_line < row.header_line
 
 
 def _split(line: str, number: int) -> list[Delimited]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, Self, TypedDict, get_args
 
 from budwood.errors import DTypeError, InvalidArgumentError, UnsupportedError
+from budwood.io.companions import GENERATION_FILE, SENTENCE_FILES, copy_companions
 from budwood.io.paths import StrPath
 from budwood.io.safetensors.writer import stream_tensors
 from budwood.lora.adapter import Adapter
@@ -215,6 +216,8 @@ def _write_safetensors(
         with output_folder(path, CONFIG_FILE, options.get("overwrite", False)) as folder:
             size = _stream(folder / WEIGHT_FILES[0], spelling, metadata, options)
             write_config(folder, spelling.config)
+            if adapter.folder:
+                copy_companions(adapter.folder, folder, *SENTENCE_FILES, GENERATION_FILE)
     counts = [
         t.size for key, t in spelling.tensors.items() if not key.endswith((".alpha", ".base_layer.weight"))
     ]

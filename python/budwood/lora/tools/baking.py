@@ -13,7 +13,7 @@ import numpy as np
 from budwood.errors import InvalidArgumentError, UnsupportedError
 from budwood.io.atomic import copy_file, write_json
 from budwood.io.checkpoint import INDEX_SUFFIX, Checkpoint
-from budwood.io.companions import SENTENCE_FILES, copy_companions
+from budwood.io.companions import GENERATION_FILE, SENTENCE_FILES, copy_companions
 from budwood.io.converted import ConvertedFile
 from budwood.io.dtypes import ELEMENTS, is_float
 from budwood.io.paths import StrPath
@@ -152,7 +152,7 @@ def bake(
         with output_folder(path, marker, overwrite) as folder:
             notes += baker.write_folder(folder, path)
             if source.folder:
-                copy_companions(source.folder, folder, *SENTENCE_FILES)
+                copy_companions(source.folder, folder, *SENTENCE_FILES, GENERATION_FILE)
     elif len(model.checkpoints[0].files) > 1:
         raise InvalidArgumentError(f"{model.path} is an index of shards; name its folder")
     else:

@@ -10,6 +10,7 @@ from typing import NamedTuple, Unpack
 import numpy as np
 
 from budwood.errors import InvalidArgumentError, ShapeError, UnsupportedError
+from budwood.io.companions import PROMPT_FILE
 from budwood.io.paths import StrPath
 from budwood.lora.adapter import Adapter
 from budwood.lora.algebra.changes import Array, Product
@@ -71,6 +72,8 @@ def merge(
         g[0].module.name for g in terms.values() if len(g) > 1 and any("base" in t.module.tensors for t in g)
     ]:
         notes.append(f"left out PEFT's copy of the base weight of {some(copies)}")
+    if not _prompted_alike(sources):
+        notes.append("the adapters were tuned with different prompts, so the result remembers none")
     if len(sources) > 1 and all(len(group) == 1 for group in terms.values()):
         notes.append("the adapters have no module in common; are they for the same model?")
     return Resized(written.with_notes(notes), truncations)
@@ -168,4 +171,11 @@ def _combined(sources: list[Adapter], modules: list[Module]) -> Adapter:
     if first.convention == "cloneofsimo":  # its loader finds the layers through the metadata
         metadata = {key: value for key, value in first.metadata.items() if key in ("unet", "text_encoder")}
     config = next((source.config for source in sources if source.config), {})
-    return replace(Adapter.of(modules, config, metadata), path=first.path, convention=first.convention)
+    merged = replace(Adapter.of(modules, config, metadata), path=first.path, convention=first.convention)
+    # With the first's container it has its folder too, whose tokenizer and prompts are then copied.
+    return replace(merged, container=first.container) if first.folder and _prompted_alike(sources) else merged
+
+
+def _prompted_alike(sources: list[Adapter]) -> bool:
+    files = (source.folder and source.folder / PROMPT_FILE for source in sources)
+    return len({file.read_bytes() if file and file.is_file() else None for file in files}) == 1

@@ -4,10 +4,11 @@ import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from budwood.generation import LLM
+from budwood.generation import LLM, GenerateConfig
+from budwood.io.companions import PROMPT_FILE
 from budwood.io.hub import find_adapter
 from budwood.io.paths import StrPath
-from budwood.server.batch.rows import RowDefaults
+from budwood.server.batch.rows import FIELDS, RowDefaults
 
 _MODEL_FILES = (
     "*config.json",
@@ -16,7 +17,17 @@ _MODEL_FILES = (
     "*.safetensors",
     "*.gguf",
     "*model*.bin",
-    "budwood_prompt.json",
+    PROMPT_FILE,
+)
+_NEWLY_READ = (
+    "max_tokens",
+    "min_tokens",
+    "stop",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+    "bad_words_ids",
+    "sequence_bias",
+    "no_repeat_ngram_size",
 )
 
 
@@ -34,6 +45,24 @@ def model_files(llm: LLM, adapters: Mapping[str, StrPath]) -> dict[str, Path]:
     return files
 
 
+def changes_since_first_release(llm: LLM, model_defaults: GenerateConfig, defaults: RowDefaults) -> list[str]:
+    """Why version 0.1.0 would have answered the same job otherwise."""
+    base, tokenizers = llm.tokenizer, list(map(llm.tokenizer_for, llm.adapters))
+    reasons = {
+        "a kept field is now used too": any(name in FIELDS for name in defaults.keep),
+        "an answer now stops at the end of a turn": base.stop_token_ids != base.end_token_ids,
+        "more of the generation config is honoured": any(
+            getattr(model_defaults, name) for name in _NEWLY_READ
+        ),
+        "an adapter's own tokenizer or prompts are used": any(
+            (own.templates, own.stop_token_ids, own.vocab_size)
+            != (base.templates, base.stop_token_ids, base.vocab_size)
+            for own in tokenizers
+        ),
+    }
+    return [reason for reason, holds in reasons.items() if holds]
+
+
 def job_digest(files: Mapping[str, Path], precision: object, defaults: RowDefaults) -> str:
     """The first half of a fingerprint. Threads, ranks, batch sizes and drafts change no answer."""
     settings = {name: value for name, value in vars(defaults.config).items() if value is not None}
@@ -44,3 +73,8 @@ def job_digest(files: Mapping[str, Path], precision: object, defaults: RowDefaul
         with path.open("rb") as file:
             digest.update(ascii(name).encode() + hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()[:12]
+
+
+def renewed(digest: str) -> str:
+    """The digest of a job that has such changes, which tells its rows from those of version 0.1.0."""
+    return hashlib.sha256(digest.encode()).hexdigest()[:12]

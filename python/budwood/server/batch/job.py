@@ -7,19 +7,21 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from budwood.errors import InvalidArgumentError
+from budwood.errors import FormatError, InvalidArgumentError
 from budwood.generation import LLM, GenerateConfig, SchedulerLimits
 from budwood.generation.config import with_defaults
 from budwood.io.atomic import protect_inputs
+from budwood.io.companions import PROMPT_FILE
 from budwood.io.paths import StrPath, as_path
 from budwood.io.tables import Table, find_column, find_data
 from budwood.io.tables.table import FormatName
+from budwood.models import Tokenizer
 from budwood.mpi import join_ranks
 from budwood.progress import show_progress
 from budwood.server.batch.coordinator import BatchSummary, Coordinator, run_rounds
-from budwood.server.batch.fingerprint import job_digest, model_files
+from budwood.server.batch.fingerprint import changes_since_first_release, job_digest, model_files, renewed
 from budwood.server.batch.output import open_output
-from budwood.server.batch.rows import FIELDS, LABELS, RowDefaults, prompt_columns
+from budwood.server.batch.rows import FIELDS, LABELS, RowDefaults, makes_turns, prompt_columns
 from budwood.server.batch.source import SPLITS, open_table, read_rows
 from budwood.server.batch.worker import Worker
 from budwood.server.model import ServedModel
@@ -115,12 +117,37 @@ def run_batch(
             chosen = prompting | {"prompt_column": prompt_column, "header": table.header}
             chosen["compute"] = None if compute == "precise" else compute  # as jobs had it before the option
             given = [item for item in chosen.items() if item[1] is not None]
-            digest = job_digest(files, (weights, kv, served.max_length, *given), defaults)
+            first_digest = job_digest(files, (weights, kv, served.max_length, *given), defaults)
+            changes = changes_since_first_release(llm, scheduler.inputs.defaults.config, defaults)
+            digest = renewed(first_digest) if changes else first_digest
             written = stack.enter_context(open_output(target, overwrite))
-            written.resume(digest, rows)
+            if written.resume({digest, first_digest}, rows) - {digest} and written.rows < len(table):
+                message = f"version 0.1.0 began this job, and the rest may come out differently: {changes[0]}"
+                warnings.warn(message, stacklevel=2)
+            if not prompt_column:
+                _warn_of_bare_prompts(table, llm.tokenizer_for(adapter))
             display = stack.enter_context(show_progress(progress))
             coordinator = Coordinator(rows, len(table), written, limits.max_running * ranks.size, display)
         return run_rounds(ranks, Worker(served, defaults, *ranks.broadcast((digest, columns))), coordinator)
+
+
+def _warn_of_bare_prompts(table: Table, tokenizer: Tokenizer) -> None:
+    """A `prompt` is a user's message in training, but here a text to continue."""
+    format = tokenizer.templates.format
+    was_tuned_to_chat = format.chat_template and (tokenizer.folder / PROMPT_FILE).is_file()
+    with contextlib.suppress(FormatError):
+        if was_tuned_to_chat and not makes_turns(format) and isinstance(row := table[0].value(), dict):
+            wanted = format.columns.get("prompt")
+            if (
+                find_column(row, "prompt")
+                and not (wanted and find_column(row, wanted))
+                and not row.get("system")
+            ):
+                warnings.warn(
+                    "each `prompt` is continued as plain text, without the chat template that the model "
+                    "was tuned with; --prompt-column prompt makes it a user's message",
+                    stacklevel=3,
+                )
 
 
 def _check_columns(table: Table, layouts: list[list[str]], keep: Sequence[str]) -> list[str]:

@@ -9,7 +9,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -53,19 +53,23 @@ class Output:
         self._file = file
         self._is_file = path.is_file()
 
-    def resume(self, job_digest: str, rows: Iterator[Row]) -> None:
-        """Take from `rows` those that are answered already, and cut off any half-written answer."""
+    def resume(self, job_digests: Collection[str], rows: Iterator[Row]) -> set[str]:
+        """Take from `rows` those that are answered already, and cut off any half-written answer.
+
+        Returns those of the job's digests that the answers bear.
+        """
         if not self._is_file:
-            return
-        length = 0
+            return set()
+        length, seen = 0, set()
         with self._path.open("rb") as lines:
             for line in lines:
                 if not line.endswith(b"\n") and self._is_torn(line):
                     break
-                self._check(line, job_digest, next(rows, None))
+                seen.add(self._check(line, job_digests, next(rows, None)))
                 length += len(line)
         if length < self._path.stat().st_size:
             self._file.truncate(length)
+        return seen
 
     def append(self, lines: Iterable[bytes]) -> None:
         """Add the next rows, durably."""
@@ -92,7 +96,7 @@ class Output:
         start = b'{"version": %d, "index": %d, "fingerprint": "' % (VERSION, self.rows)
         return start.startswith(line.rstrip(b"\0")[: len(start)])  # a power cut can leave zeros
 
-    def _check(self, line: bytes, job_digest: str, row: Row | None) -> None:
+    def _check(self, line: bytes, job_digests: Collection[str], row: Row | None) -> str:
         try:
             written = json.loads(line)
             version, (job, source) = written["version"], written["fingerprint"].split("-")
@@ -103,14 +107,15 @@ class Output:
             problem = f"its line {self.rows + 1} is not that row of a batch job's output"
         elif version != VERSION:
             problem = f"it has version {version} of the format, and this Budwood writes version {VERSION}"
-        elif job != job_digest:
+        elif job not in job_digests:
             problem = "it was begun with another model, other adapters or other settings"
         elif row is None:
             problem = "it has more rows than the input"
         elif source != row_digest(row):
             problem = f"line {row.line} of the input is not the row that it answered"
         else:
-            return self._count(written)
+            self._count(written)
+            return str(job)
         raise OverwriteError(f"{self._path} cannot be continued: {problem}; {_START_AFRESH}")
 
     def _count(self, written: dict[str, Any]) -> None:

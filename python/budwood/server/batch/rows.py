@@ -12,7 +12,7 @@ from budwood.errors import FormatError
 from budwood.generation import Completion, GenerateConfig
 from budwood.generation.config import CONSTRAINTS
 from budwood.io.tables import find_column
-from budwood.io.text import parse_json
+from budwood.io.tables.cells import is_nan, parse_cell
 from budwood.server.errors import ApiError, invalid
 from budwood.server.model import GenerationRequest, ServedModel, Target
 from budwood.server.openai import COMPLETION_ROUTES
@@ -47,6 +47,11 @@ def prompt_columns(format: PromptFormat, named: str | None) -> list[str]:
     return list(filter(None, [named or (template.columns[0] if template else format.columns.get("prompt"))]))
 
 
+def makes_turns(format: PromptFormat) -> bool:
+    """Whether a row's `prompt` is a user's message, rather than a text to continue."""
+    return format.system is not None or bool(format.template)
+
+
 def from_cells(cells: dict[str, str | None], as_written: Iterable[str]) -> Json:
     """A CSV row as the JSON row that it stands for. Settings hold JSON, and an empty cell is absent."""
     row: Json = {}
@@ -57,9 +62,8 @@ def from_cells(cells: dict[str, str | None], as_written: Iterable[str]) -> Json:
         elif field and cell:
             row[field] = cell
             with suppress(FormatError):
-                row[field] = parse_json(
-                    cell.lower() if cell in ("TRUE", "FALSE", "True", "False") else cell, name
-                )
+                value = parse_cell(cell.lower() if cell in ("TRUE", "FALSE", "True", "False") else cell, name)
+                row[field] = cell if field == "stop" and not isinstance(value, list | str) else value
     return row
 
 
@@ -100,7 +104,7 @@ def _as_conversation(row: Json, target: Target, defaults: RowDefaults) -> Json:
         row.pop("prompt", None)
     elif defaults.prompt_column:
         raise missing(defaults.prompt_column)
-    elif (format.system or format.template or row.get("system")) and isinstance(row.get("prompt"), str):
+    elif (makes_turns(format) or row.get("system")) and isinstance(row.get("prompt"), str):
         content = row.pop("prompt")
     else:
         return row
@@ -109,7 +113,7 @@ def _as_conversation(row: Json, target: Target, defaults: RowDefaults) -> Json:
 
 
 def _text(cell: Any) -> str:
-    return cell if isinstance(cell, str) else "" if cell is None or cell != cell else json.dumps(cell)
+    return cell if isinstance(cell, str) else "" if cell is None or is_nan(cell) else json.dumps(cell)
 
 
 class _PlainRow(SamplingFields):

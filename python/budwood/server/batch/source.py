@@ -46,7 +46,13 @@ def open_table(input: StrPath, format: FormatName, layouts: Sequence[Sequence[st
             "name the column of prompts with --prompt-column"
         )
 
-    return Table(find_data(input, *SPLITS), format, select=select, fallback="jsonl")
+    paths = find_data(input, *SPLITS)
+    table = Table(paths, format, select=select, fallback="jsonl")
+    # One damaged line must not turn JSON Lines into prose.
+    could_be_prose = (format, paths[0].suffix.lower(), table.format) == ("auto", ".txt", "jsonl")
+    if could_be_prose and not any(row.text.startswith("{") for row in read_rows(table)):
+        return Table(paths, "text")
+    return table
 
 
 def read_rows(table: Table) -> Iterator[Row]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from budwood.errors import BudwoodError
 from budwood.generation.loop import RequestHandle
 from budwood.io.tables import find_column
+from budwood.io.tables.cells import is_nan
 from budwood.io.text import parse_json
 from budwood.server.batch.output import encode_row
 from budwood.server.batch.rows import FIELDS, LABELS, PreparedRow, RowDefaults, from_cells, prepare_row
@@ -52,7 +53,9 @@ class Worker:
         try:
             value = _parse(row)
             labels = self._copied(value)
-            if row.written.format.name == "csv":
+            if row.written.format.name == "text":
+                value = {next(iter(self._columns), "prompt"): value["text"]}
+            elif row.written.format.name == "csv":
                 value = from_cells(value, self._columns)
                 value = {
                     name: cell for name, cell in value.items() if name in FIELDS or name in self._columns
@@ -122,4 +125,4 @@ def _parse(row: Row) -> Json:
     value = row.written.value() if row.written.format.name != "jsonl" else parse_json(row.text, "the row")
     if not isinstance(value, dict):
         raise invalid("", 'a JSON object on one line, such as {"prompt": "Hello"}', value)
-    return value
+    return {name: None if is_nan(cell) and name not in LABELS else cell for name, cell in value.items()}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from budwood.errors import OverwriteError, StateError
 from budwood.io.atomic import atomic_folder, remove_path, remove_temporaries, reporting_writes
-from budwood.io.companions import COMPANIONS, SENTENCE_FILES
+from budwood.io.companions import COMPANIONS, GENERATION_FILE, PROMPT_FILE, SENTENCE_FILES
 from budwood.training.artifacts.card import CARD, is_own_card
 from budwood.training.config import FinetuneConfig
 
@@ -83,7 +83,9 @@ class RunFolder:
     def clear(self) -> None:
         """Remove earlier work, and nothing else."""
         companions = (
-            self._matching(*COMPANIONS, *SENTENCE_FILES) if self._matching("budwood_prompt.json") else []
+            self._matching(*COMPANIONS, *SENTENCE_FILES, GENERATION_FILE)
+            if self._matching(PROMPT_FILE)
+            else []
         )
         for path in companions + self._earlier_work():
             remove_path(path)

@@ -1,7 +1,6 @@
 """Which of a row's columns fills each part of an example, and reading the cells."""
 
 import json
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping
 from contextlib import suppress
@@ -10,7 +9,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 from budwood.chat.prompt_format import PromptFormat
 from budwood.errors import FormatError
 from budwood.io.tables import find_column
-from budwood.io.text import parse_json
+from budwood.io.tables.cells import is_nan, parse_cell
 
 E = TypeVar("E")
 
@@ -58,7 +57,7 @@ class Cells(NamedTuple):
         """A part that must be a list, which a table's cell holds as JSON."""
         value = self.get(part)
         if isinstance(value, str):
-            value = parse_json(value, f"the list in {self.columns[part]!r}")
+            value = parse_cell(value, f"the list in {self.columns[part]!r}")
         if not isinstance(value, list):
             raise FormatError(f"{self.columns[part]!r} is {_kind(value)}; it must be a list")
         return value
@@ -91,8 +90,7 @@ class RowParser(ABC, Generic[E]):
         """The example in one JSON value or table row."""
         if not isinstance(row, dict | Mapping):
             raise FormatError(f"a row must be an object with named columns, not {_kind(row)}")
-        # pandas writes an empty cell as NaN.
-        row = {str(name): None if isinstance(x, float) and math.isnan(x) else x for name, x in row.items()}
+        row = {str(name): None if is_nan(x) else x for name, x in row.items()}
         names, columns = self._last_match
         if names != tuple(row):
             columns = self.match(row)

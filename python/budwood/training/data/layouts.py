@@ -8,11 +8,12 @@ from typing import Any
 
 from budwood.chat.messages import Example, Message, MessageError, check_template_kwargs, normalize_messages
 from budwood.errors import FormatError, InvalidArgumentError
+from budwood.io.tables.cells import is_nan
 from budwood.io.text import parse_json
 from budwood.training.data.columns import Cells, Layout, RowParser
 
 CONTEXT = ("system", "tools", "chat_template_kwargs")  # the optional parts of any conversation
-_MESSAGE_LIST = re.compile(r'\s*\[\s*\{\s*"')
+_MESSAGE_LIST = re.compile(r'\s*\[\s*\{\s*["\']')
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
 
 
@@ -56,6 +57,8 @@ def conversation(cells: Cells, context: list[Message], rest: list[Message]) -> E
         raise FormatError("the conversation has no assistant turn, so there is nothing to learn from it")
     example = in_context(cells, context + rest)
     whole = example.messages
+    if not all(message.get("train", True) in (True, False) for message in whole):
+        raise FormatError("a message's `train` must be true or false")
     weights = [message.pop("weight", 1) if message.pop("train", True) else 0 for message in whole]
     if not all(weight in (0, 1) for weight in weights):
         raise FormatError("the weight of a message must be 0 (no loss) or 1")
@@ -93,6 +96,8 @@ def _variables(cells: Cells) -> dict[str, Any] | None:
 
 def turns(cells: Cells, part: str, role: str) -> list[Message]:
     """A part that is a list of messages, or the text of one."""
+    if _holds_parts(parts := cells.get(part)):
+        return _normalized([{"role": role, "content": parts}], cells.columns[part])
     return _as_messages(cells, part) or [{"role": role, "content": cells.text(part)}]
 
 
@@ -101,9 +106,15 @@ def is_conversation(cells: Cells, part: str) -> bool:
     return bool(_as_messages(cells, part))
 
 
+def _holds_parts(value: Any) -> bool:
+    """Whether it is one message's content, as a list such as [{"type": "text", "text": ...}]."""
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and "type" in first and first.keys().isdisjoint(("role", *_SHAREGPT_KEYS))
+
+
 def _as_messages(cells: Cells, part: str) -> list[Message] | None:
     value = cells.get(part)
-    if isinstance(value, list) and value and isinstance(value[0], dict):
+    if isinstance(value, list) and value and isinstance(value[0], dict) and not _holds_parts(value):
         return messages(cells, part)
     if isinstance(value, str) and _MESSAGE_LIST.match(value):
         with suppress(FormatError):  # otherwise it is JSON for the model to read or write
@@ -114,14 +125,20 @@ def _as_messages(cells: Cells, part: str) -> list[Message] | None:
 def messages(cells: Cells, part: str) -> list[Message]:
     """A part that is a list of messages."""
     items = [_standard_keys(item) if isinstance(item, dict) else item for item in cells.items(part)]
+    return _normalized(items, cells.columns[part])
+
+
+def _normalized(items: list[Any], name: str) -> list[Message]:
     try:
-        return normalize_messages(items, cells.columns[part])
+        return normalize_messages(items, name)
     except MessageError as error:
         raise FormatError(str(error)) from None
 
 
 def _standard_keys(message: dict[Any, Any]) -> Message:
-    fields = {str(key).lower(): value for key, value in message.items() if value is not None}
+    fields = {
+        str(key).lower(): value for key, value in message.items() if value is not None and not is_nan(value)
+    }
     for theirs, standard in _SHAREGPT_KEYS.items():
         fields.setdefault(standard, fields.pop(theirs, None))
     return dict(sorted(fields.items()))

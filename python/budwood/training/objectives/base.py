@@ -26,7 +26,7 @@ from budwood.models import CausalLM, Tokenizer, load_model
 from budwood.models.adapters import adapter_tokenizer, bind_adapter, load_for_model
 from budwood.models.architectures import build
 from budwood.models.base import PreTrainedModel
-from budwood.models.config import read_config
+from budwood.models.config import read_config, save_end_tokens
 from budwood.models.loading.weights import WeightFormat
 from budwood.mpi import Ranks
 from budwood.progress import ProgressDisplay
@@ -208,6 +208,8 @@ class Objective(ABC, Generic[E]):
             save_adapter(self.model, folder, self.name, self.config.dropout, facts)
             copy_companions(self.folder, folder)
             copy_companions(self.tokenizer.folder, folder)
+        if self.tokenizer.templates.format.chat_template and not self.model.pooled_head:
+            save_end_tokens(self.folder, folder, self.tokenizer.stop_token_ids)
         (folder / LABELS_FILE).unlink(missing_ok=True)  # an earlier run's
         self.tokenizer.templates.format.save(folder)
 
