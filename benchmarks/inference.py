@@ -101,7 +101,7 @@ def beside_engines(args: argparse.Namespace, folder: Path, scratch: Path) -> Non
             peer = peers[kinds[0]]
             wanted = [name for name in names if name in args.workloads]
             has_openvino = weights != "auto" and {"prefill", "decode"} & set(wanted)
-            openvino = openvino_timer(peer.path, args.threads) if has_openvino else None
+            openvino = openvino_timer(peer.path, peer.vocab_size, args.threads) if has_openvino else None
             for name in wanted:
                 workload, is_deep = WORKLOADS[name], name == "deep"
                 with ExitStack() as contexts:

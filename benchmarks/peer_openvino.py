@@ -10,7 +10,7 @@ import numpy as np
 from budwood.generation.timing import Workload
 
 
-def openvino_timer(gguf_file: Path, threads: int) -> Callable[[Workload], float]:
+def openvino_timer(gguf_file: Path, vocab_size: int, threads: int) -> Callable[[Workload], float]:
     """A function that runs a workload and returns tokens/s."""
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # so that it reports to no one
     import openvino
@@ -19,7 +19,6 @@ def openvino_timer(gguf_file: Path, threads: int) -> Callable[[Workload], float]
     scheduler = genai.SchedulerConfig()
     scheduler.enable_prefix_caching, scheduler.max_num_batched_tokens = False, 512
     pipeline = genai.LLMPipeline(gguf_file, "CPU", INFERENCE_NUM_THREADS=threads, scheduler_config=scheduler)
-    vocab_size = len(pipeline.get_tokenizer().get_vocab_vector())
 
     def seconds(workload: Workload, tokens: int) -> float:
         prompt = openvino.Tensor(np.array(workload.prompts(vocab_size)))
