@@ -83,6 +83,15 @@ void bind_runtime(py::module_& m) {
   m.def("get_num_threads", num_threads);
   m.def("set_num_threads", set_num_threads);
   m.def("set_thread_limit", set_thread_limit);
+  m.def(
+      "trace_launches",
+      [](const py::function& work) {
+        py::list launches;
+        for (const TracedLaunch& launch : trace_launches([&] { work(); }))
+          launches.append(py::make_tuple(launch.width, launch.task_seconds));
+        return launches;
+      },
+      "work"_a);
   m.def("usable_cpus", usable_cpus, "root"_a = "/");
 
   py::class_<PoolSettings>(m, "PoolSettings")

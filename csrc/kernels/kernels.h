@@ -58,7 +58,7 @@ struct Epilogue {
 struct PagedHead {
   std::byte* const* pages;
   int64_t offset;  // bytes from a page's start
-  Format format;   // f16 or f32
+  Format format;   // f32, f16 or bytes
   int64_t head_dim;
   int64_t padded_dim;
 };
@@ -164,9 +164,9 @@ struct Kernels {
   void (*decode_panel)(const Panel& panel, float* out);
   void (*expand_panel)(const Panel& panel, std::byte* int16_panel);  // null where it would not pay
 
-  // Products. `next` is the panel to prefetch meanwhile; a row's two panels have one format and depth.
+  // Products. `next` is the panel to prefetch meanwhile; gemv's panels have one format and depth.
   void (*gemm)(const Tiles& tiles, const Panel& panel, const Panel& next, const Epilogue& epilogue);
-  void (*gemv)(const Tiles& row, const Panel (&panels)[2], const Epilogue (&epilogues)[2]);
+  void (*gemv)(const Tiles& tile, const Panel* panels, const Epilogue* epilogues, int64_t count);
   void (*dot_rows)(const float* x, const float* matrix, int64_t rows, int64_t depth, float* out);
 
   // Attention. `attend` leaves the state of spans [first, last) for each row; `merge_attention` appends one.

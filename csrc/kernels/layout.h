@@ -8,6 +8,7 @@
 //
 //   tile    [block][row][16 words]
 //   f32     [block][16][W], and f16 likewise
+//   bytes   [block][16][W] int8, read as floats                 the KV cache only, which has its own scales
 //   bf16    [block][16][W/2] words: output j in the low half, output j + W/2 in the high half
 //   int16   [block][16][W][2]                                   scratch only: what the next two decode to
 //   int8    [block]{W multipliers m; [16][W][2] codes q}        weight = q * m
@@ -31,7 +32,7 @@
 
 namespace budwood {
 
-enum class Format : uint8_t { kF32, kBF16, kF16, kInt8, kInt4, kInt16 };
+enum class Format : uint8_t { kF32, kBF16, kF16, kInt8, kInt4, kInt16, kBytes };
 
 enum class TileFormat : uint8_t { kF32, kInt16, kInt8 };
 
@@ -42,10 +43,16 @@ inline constexpr int kBlockSteps = 16;
 inline constexpr int kMaxTileRows = 12;
 inline constexpr int kMaxPanelWidth = 32;
 
+// A product that is bound by memory takes several panels at once: of one row, or of a short byte tile.
+inline constexpr int kMaxStreams = 8;
+inline constexpr int kMaxStreamedRows = 16;
+
 inline constexpr float kActivationNorm = 32'600;  // also leaves room to split one into two int8
 inline constexpr float kWeightNorm = 65'000;
 
-[[gnu::always_inline]] constexpr bool is_quantized(Format format) { return format >= Format::kInt8; }
+[[gnu::always_inline]] constexpr bool is_quantized(Format format) {
+  return format >= Format::kInt8 && format <= Format::kInt16;
+}
 
 [[gnu::always_inline]] constexpr int64_t block_depth(Format format) {
   return is_quantized(format) ? 2 * kBlockSteps : kBlockSteps;
@@ -53,7 +60,7 @@ inline constexpr float kWeightNorm = 65'000;
 
 // The bytes that one output takes in one block.
 [[gnu::always_inline]] constexpr int64_t block_bytes(Format format) {
-  constexpr int64_t kBytes[] = {64, 32, 32, 33, 18, 64};
+  constexpr int64_t kBytes[] = {64, 32, 32, 33, 18, 64, 16};
   return kBytes[static_cast<int>(format)];
 }
 
@@ -68,10 +75,7 @@ struct ByteGroup {
 
 inline constexpr int64_t kMaxByteTileRows = 64;  // decoding a block costs what two or three rows do
 
-// A block has a remainder if its scale is this many times the row's mean; so fewer than half do.
-inline constexpr float kOutlierRatio = 2;
-
-// The room that one row takes in a tile.
+// The room that one row takes in a tile. Fewer than half of its blocks have a remainder.
 [[gnu::always_inline]] constexpr int64_t row_words(TileFormat format, int64_t blocks) {
   return format == TileFormat::kInt8 ? (blocks + blocks / 2 + 2) * int64_t{sizeof(ByteGroup) / 4}
                                      : blocks * kBlockSteps;
@@ -85,8 +89,15 @@ inline constexpr float kOutlierRatio = 2;
 // A KV page holds, for each layer and head, its keys and then its values, both as panels:
 //   keys    [32 tokens / W][head_dim][W]     the outputs are tokens
 //   values  [head_dim / W][32 tokens][W]     the outputs are features
-// with head_dim padded to a multiple of 32.
+// with head_dim padded to a multiple of 32. As bytes, they are followed by a float scale for each key and
+// then for each value. Such keys are stored after a Hadamard rotation, which spreads their few large
+// channels.
 inline constexpr int64_t kPageTokens = 32;
+
+[[gnu::always_inline]] constexpr int64_t head_page_bytes(Format format, int64_t padded_dim) {
+  return 2 * kPageTokens *
+         (padded_dim * block_bytes(format) / kBlockSteps + (format == Format::kBytes ? 4 : 0));
+}
 
 // Online softmax: each partition of this many keys yields its own maximum, sum and output; they merge in
 // order.

@@ -201,9 +201,8 @@ int64_t KVCache::pages_used_without(const std::vector<const KVPage*>& pages,
 }
 
 PagedHead KVCache::head(const StepPages& pages, const CacheLayout::Layer& layer, int64_t kv_head) const {
-  return {pages.page_tables[layer.group].data(), layer.offset + kv_head * layer.head_bytes,
-          layout().dtype() == DType::kFloat16 ? Format::kF16 : Format::kF32, layer.head_dim,
-          layer.padded_dim};
+  return {pages.page_tables[layer.group].data(), layer.offset + kv_head * layer.head_bytes, layout().format(),
+          layer.head_dim, layer.padded_dim};
 }
 
 }  // namespace budwood

@@ -20,8 +20,8 @@ int64_t CacheLayout::Group::first_page(int64_t position) const {
 }
 
 CacheLayout::CacheLayout(const std::vector<LayerState>& layers, DType dtype) : dtype_(dtype) {
-  require(dtype == DType::kFloat16 || dtype == DType::kFloat32, Fault::kDType,
-          "a KV cache holds float16 or float32, not ", dtype);
+  require(dtype == DType::kFloat16 || dtype == DType::kFloat32 || dtype == DType::kInt8, Fault::kDType,
+          "a KV cache holds float16, float32 or int8, not ", dtype);
   require(std::ssize(layers) <= kMostLayersOrHeads, Fault::kArgument, "a KV cache can have up to ",
           kMostLayersOrHeads, " layers, not ", layers.size());
   for (const LayerState& state : layers) {
@@ -31,6 +31,10 @@ CacheLayout::CacheLayout(const std::vector<LayerState>& layers, DType dtype) : d
                                          : place_recurrent(state));
   }
   require(page_bytes() > 0, Fault::kArgument, "a KV cache needs a layer that keeps some state");
+}
+
+Format CacheLayout::format() const {
+  return dtype_ == DType::kInt8 ? Format::kBytes : dtype_ == DType::kFloat16 ? Format::kF16 : Format::kF32;
 }
 
 CacheLayout::Layer CacheLayout::place_keys(const LayerState& state) {
@@ -47,7 +51,7 @@ CacheLayout::Layer CacheLayout::place_keys(const LayerState& state) {
                        group,
                        groups_[group].page_bytes,
                        padded_dim,
-                       2 * kPageTokens * padded_dim * size_of(dtype_)};
+                       head_page_bytes(format(), padded_dim)};
   groups_[group].page_bytes += layer.kv_heads * layer.head_bytes;
   kv_bytes_ += layer.kv_heads * layer.head_bytes;
   return layer;

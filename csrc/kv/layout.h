@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "kernels/layout.h"
 #include "runtime/dtype.h"
 
 namespace budwood {
@@ -41,7 +42,7 @@ class CacheLayout {
 
   CacheLayout(const std::vector<LayerState>& layers, DType dtype);
 
-  DType dtype() const { return dtype_; }
+  Format format() const;  // of keys and values
   const std::vector<Group>& groups() const { return groups_; }
   int64_t recurrent_bytes() const { return recurrent_bytes_; }
 

@@ -9,6 +9,7 @@
 #include <filesystem>
 #include <fstream>
 #include <limits>
+#include <set>
 #include <thread>
 
 namespace budwood {
@@ -18,10 +19,21 @@ namespace fs = std::filesystem;
 
 constexpr int64_t kNoQuota = std::numeric_limits<int>::max();
 
-int cpus_by_affinity() {
+// SMT siblings count once: they share the multipliers, and one that spins slows the other.
+int cores_by_affinity([[maybe_unused]] const fs::path& root) {
 #if defined(__linux__)
   cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
+  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) {
+    std::set<std::string> cores;
+    for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+      if (!CPU_ISSET(cpu, &allowed)) continue;
+      const std::string name = "cpu" + std::to_string(cpu);
+      std::string siblings;
+      std::ifstream(root / "sys/devices/system/cpu" / name / "topology/thread_siblings_list") >> siblings;
+      cores.insert(siblings.empty() ? name : siblings);
+    }
+    return static_cast<int>(cores.size());
+  }
 #endif
   return static_cast<int>(std::thread::hardware_concurrency());
 }
@@ -114,7 +126,8 @@ bool cpu_has_neon_dot() {
 }
 
 int usable_cpus(const std::string& root) {
-  return static_cast<int>(std::max<int64_t>(1, std::min<int64_t>(cpus_by_affinity(), cpus_by_cgroups(root))));
+  return static_cast<int>(
+      std::max<int64_t>(1, std::min<int64_t>(cores_by_affinity(root), cpus_by_cgroups(root))));
 }
 
 KernelFloatMode::KernelFloatMode() : previous_(read_float_mode()) { write_float_mode(kKernelMode); }

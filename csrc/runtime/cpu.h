@@ -11,7 +11,7 @@ bool cpu_has_avx512();  // F, BW, DQ and VL
 bool cpu_has_avx512_vnni();
 bool cpu_has_neon_dot();
 
-// The CPUs allowed by affinity and by cgroup quotas (v1 or v2), whose files are read under `root`.
+// The cores allowed by affinity and by cgroup quotas (v1 or v2), whose files are read under `root`.
 int usable_cpus(const std::string& root = "/");
 
 // Tells the core that this thread is spinning.

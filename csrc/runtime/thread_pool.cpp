@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <bit>
 #include <charconv>
 #include <chrono>
 #include <condition_variable>
@@ -36,6 +37,7 @@ constexpr auto kYieldTime = 500us;             // covers the Python between two 
 constexpr int64_t kPrefetchBytes = 384 << 10;  // fits L2
 
 thread_local int thread_limit = 0;
+thread_local std::vector<TracedLaunch>* trace = nullptr;
 
 // Spins, then yields. Returns false if `ready` still does not hold when it would be better to sleep.
 template <class Ready, class Idle>
@@ -63,6 +65,9 @@ class ThreadPool {
     unfinished_.store(tasks, std::memory_order_relaxed);
     body_ = body;
     width_ = width;
+    for (int first = 0; first < width; first += 64) {
+      occupied_[first / 64].store(~uint64_t{0} >> std::max(0, first + 64 - width), std::memory_order_relaxed);
+    }
     for (int i = width - 1; i >= 0; --i) {
       WorkQueue& queue = queues_[i];
       queue.end = ceil_div(tasks * (i + 1), width);
@@ -139,6 +144,10 @@ class ThreadPool {
     while (queue.unclaimed.load(std::memory_order_relaxed) > 0) {
       const int64_t left = queue.unclaimed.fetch_sub(1, std::memory_order_acquire);
       if (left <= 0) break;
+      if (left == 1) {
+        const auto index = &queue - queues_.data();
+        occupied_[index / 64].fetch_and(~(uint64_t{1} << index % 64), std::memory_order_relaxed);
+      }
       try {
         body_(queue.end - left);
       } catch (...) {
@@ -150,14 +159,27 @@ class ThreadPool {
     return finished;
   }
 
-  // Steals from the other queues, then reports how many tasks it ran.
+  // The first queue in [from, to) that has unclaimed tasks, or `to`.
+  int next_occupied(int from, int to) const {
+    for (; from < to; from = (from / 64 + 1) * 64) {
+      const uint64_t bits = occupied_[from / 64].load(std::memory_order_relaxed) >> from % 64;
+      if (bits != 0) return std::min(from + std::countr_zero(bits), to);
+    }
+    return to;
+  }
+
+  // Steals from the other queues, then reports how many tasks it ran. It never touches those that are empty.
   void steal(int index, int64_t finished) {
-    for (int step = 1; step < width_; ++step) finished += drain(queues_[(index + step) % width_]);
+    for (const auto& [from, to] : {std::pair(index + 1, width_), std::pair(0, index)}) {
+      for (int i = next_occupied(from, to); i < to; i = next_occupied(i + 1, to))
+        finished += drain(queues_[i]);
+    }
     unfinished_.fetch_sub(finished, std::memory_order_release);
   }
 
   std::array<WorkQueue, kMaxThreads> queues_;
   alignas(128) std::atomic<int64_t> unfinished_{0};
+  alignas(128) std::array<std::atomic<uint64_t>, kMaxThreads / 64> occupied_{};  // a bit for each queue
   alignas(128) FunctionRef<void(int64_t)> body_;
   int width_ = 0;
   alignas(128) std::atomic<bool> busy_{false};
@@ -197,7 +219,39 @@ std::atomic<int>& thread_count() {
   return count;
 }
 
+// Gives a variable another value for a scope.
+template <class T>
+class Override {
+ public:
+  Override(T& variable, T value) : variable_(variable), previous_(std::exchange(variable, value)) {}
+  ~Override() { variable_ = previous_; }
+  Override(const Override&) = delete;
+  Override& operator=(const Override&) = delete;
+
+ private:
+  T& variable_;
+  T previous_;
+};
+
+void run_traced(int64_t tasks, int width, FunctionRef<void(int64_t)> body) {
+  const Override nested_launches_run_inline(thread_limit, 1);
+  TracedLaunch& launch = trace->emplace_back(TracedLaunch{width, std::vector<double>(tasks)});
+  auto start = std::chrono::steady_clock::now();
+  for (int64_t task = 0; task < tasks; ++task) {
+    body(task);
+    const auto end = std::chrono::steady_clock::now();
+    launch.task_seconds[task] = std::chrono::duration<double>(end - std::exchange(start, end)).count();
+  }
+}
+
 }  // namespace
+
+std::vector<TracedLaunch> trace_launches(FunctionRef<void()> work) {
+  std::vector<TracedLaunch> launches;
+  const Override tracing(trace, &launches);
+  work();
+  return launches;
+}
 
 void parallel_for(int64_t tasks, double nanoseconds, FunctionRef<void(int64_t)> body) {
   if (tasks <= 0) return;
@@ -205,6 +259,7 @@ void parallel_for(int64_t tasks, double nanoseconds, FunctionRef<void(int64_t)> 
   const KernelFloatMode mode;
   const double worthwhile = std::min(nanoseconds / kGrainNanoseconds, static_cast<double>(tasks));
   const auto width = static_cast<int>(std::min<double>(worthwhile, launch_width()));
+  if (width > 1 && trace != nullptr) return run_traced(tasks, width, body);
   if (width > 1 && shared_pool().try_run(tasks, width, body)) return;
   for (int64_t task = 0; task < tasks; ++task) body(task);
 }
@@ -215,9 +270,9 @@ void parallel_ranges(int64_t count, double nanoseconds_each, FunctionRef<void(in
                [&](int64_t task) { body(task * length, std::min(count, (task + 1) * length)); });
 }
 
-void prefetch_streams(std::span<const std::span<const std::byte>> regions, int streams) {
+void prefetch_streams(std::span<const std::span<const std::byte>> regions) {
   size_t total = 0;
-  for (const auto& region : regions) total += region.size() / streams;
+  for (const auto& region : regions) total += region.size();
   const int width = launch_width();
   size_t passed = 0;
   int queue = 1;

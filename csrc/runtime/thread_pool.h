@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "runtime/function_ref.h"
 
@@ -16,10 +17,19 @@ void parallel_for(int64_t tasks, double nanoseconds, FunctionRef<void(int64_t)> 
 // Runs body(begin, end) over [0, count) in ranges whose bounds depend only on the arguments.
 void parallel_ranges(int64_t count, double nanoseconds_each, FunctionRef<void(int64_t, int64_t)> body);
 
-// Says that a coming launch will read these regions as so many equal streams, each shared out in order.
+// Says that a coming launch will read these regions in equal shares, in order.
 // Waiting workers fetch the start of their shares, which keeps the memory bus busy while the caller does the
 // small steps in between.
-void prefetch_streams(std::span<const std::span<const std::byte>> regions, int streams);
+void prefetch_streams(std::span<const std::span<const std::byte>> regions);
+
+struct TracedLaunch {
+  int width;
+  std::vector<double> task_seconds;
+};
+
+// Runs `work` on this thread alone, cut into the tasks that num_threads() would share, and times each. From
+// those a benchmark can simulate more cores than it has.
+std::vector<TracedLaunch> trace_launches(FunctionRef<void()> work);
 
 int num_threads();
 void set_num_threads(int count);

@@ -21,6 +21,9 @@ constexpr int64_t kDepthSlice = 1024;
 // From this many tiles, decoding an integer panel once is cheaper than decoding it for each.
 constexpr int64_t kExpandFromTiles = 3;
 
+// With so many tasks for each thread, the last to finish keeps the others waiting for a tenth of the launch.
+constexpr int64_t kTasksPerThread = 8;
+
 constexpr int64_t kByteTileRows = kMaxByteTileRows / 12 * 12;
 
 // A few rows cost what streaming the weights does; many cost their arithmetic.
@@ -63,8 +66,11 @@ class TiledRows {
         memory_(Buffer::of<float>(rows_ * (row_words_ + 1))) {
     const int64_t tiles = ceil_div(rows_, height_);
     // With few panels, it is the row blocks that give every thread some work.
-    const int64_t wanted = std::max(ceil_div(rows_ * row_words_ * 4, row_block_bytes),
-                                    ceil_div(2 * int64_t{launch_width()} - 1, panels));
+    const int64_t tasks = kTasksPerThread * (launch_width() - 1) + 1;
+    const int64_t read_words =
+        format_ == TileFormat::kInt8 ? row_words_ * 2 / 3 : row_words_;  // few remainders
+    const int64_t wanted =
+        std::max(ceil_div(rows_ * read_words * 4, row_block_bytes), ceil_div(tasks, panels));
     block_rows_ = ceil_div(tiles, std::min(wanted, tiles)) * height_;
 
     parallel_for(tiles, (is_quantized(weights) ? 0.3 : 0.15) * static_cast<double>(rows_ * x.columns),
@@ -222,16 +228,23 @@ class FrozenPanels {
   int64_t count_ = 0;
 };
 
-// Each task takes a panel from either half, so that a thread's run of tasks reads two long streams.
+// The panels are cut into equal shares, one for each thread, and each share into streams. A task takes the
+// next panel of each of a share's streams.
 void gemv(const Tiles& row, const FrozenPanels& panels, double nanoseconds) {
-  const int64_t half = ceil_div(panels.count(), 2);
-  parallel_for(half, nanoseconds, [&](int64_t first) {
-    const int64_t second = first + half;
-    if (second == panels.count()) {
-      return kernels().gemm(row, panels[first], panels[first], panels.epilogue(0, first));
+  const int64_t shares = std::min<int64_t>(launch_width(), panels.count());
+  const int64_t streams_each = row.rows == 1 ? kMaxStreams : kMaxStreams / 2;
+  const int64_t tasks_each = ceil_div(ceil_div(panels.count(), shares), streams_each);
+  parallel_for(shares * tasks_each, nanoseconds, [&](int64_t task) {
+    const auto start = [&](int64_t share) { return ceil_div(panels.count() * share, shares); };
+    const int64_t share = task / tasks_each;
+    std::array<Panel, kMaxStreams> streams;
+    std::array<Epilogue, kMaxStreams> epilogues;
+    int64_t count = 0;
+    for (int64_t i = start(share) + task % tasks_each; i < start(share + 1); i += tasks_each, ++count) {
+      streams[count] = panels[i];
+      epilogues[count] = panels.epilogue(0, i);
     }
-    kernels().gemv(row, {panels[first], panels[second]},
-                   {panels.epilogue(0, first), panels.epilogue(0, second)});
+    if (count > 0) kernels().gemv(row, streams.data(), epilogues.data(), count);
   });
 }
 
@@ -239,7 +252,8 @@ void multiply_frozen(const MatrixView& x, const FrozenPanels& panels, Compute co
   const Kernels& k = kernels();
   const TiledRows rows(x, panels[0].format, compute, kFrozenRowBlockBytes, panels.count());
   const double nanoseconds = product_nanoseconds(x.rows, x.columns, panels.count() * k.panel_width);
-  if (weight_streams(x.rows) == 2) return gemv(rows.row_block(0), panels, nanoseconds);
+  if (x.rows <= (rows.row_block(0).format == TileFormat::kInt8 ? kMaxStreamedRows : 1))
+    return gemv(rows.row_block(0), panels, nanoseconds);
 
   parallel_for(rows.row_blocks() * panels.count(), nanoseconds, [&](int64_t task) {
     const int64_t row_block = task / panels.count();

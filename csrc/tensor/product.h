@@ -36,9 +36,6 @@ struct WeightProduct {
 // x's columns must be contiguous.
 void multiply_by_weights(const MatrixView& x, std::span<const WeightProduct> products);
 
-// Into how many streams that cuts the frozen weights, for so many rows.
-inline int weight_streams(int64_t rows) { return rows == 1 ? 2 : 1; }
-
 // a b, for any strides.
 void multiply(const MatrixView& a, const MatrixView& b, const Destination& destination);
 

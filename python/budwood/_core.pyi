@@ -29,6 +29,9 @@ def set_num_threads(count: int) -> None: ...
 def set_thread_limit(count: int) -> int:
     """Cap the calling thread's launches (0: no cap), and return the previous cap."""
 
+def trace_launches(work: Callable[[], object]) -> list[tuple[int, list[float]]]:
+    """Run `work` on this thread alone. For each launch: the threads it would use, and its tasks' seconds."""
+
 def usable_cpus(root: str = "/") -> int:
     """CPUs allowed by affinity and by the cgroup quotas found under `root`."""
 

@@ -49,6 +49,33 @@ def test_threads_stay_within_the_affinity_mask():
     assert python(code, BUDWOOD_NUM_THREADS="").stdout == "1\n"
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has this topology")
+def test_smt_siblings_count_as_one_core(tmp_path):
+    for place, cpu in enumerate(sorted(os.sched_getaffinity(0))):
+        topology = tmp_path / f"sys/devices/system/cpu/cpu{cpu}/topology"
+        topology.mkdir(parents=True)
+        (topology / "thread_siblings_list").write_text(f"{place & ~1}-{place | 1}\n")
+    assert _core.usable_cpus(str(tmp_path)) == (ALL + 1) // 2
+
+
+def test_many_threads_all_get_tasks_and_change_no_bit():
+    code = """
+weight = _core.PackedWeight(bw.randn(576, 1536), "int8")
+for compute in ("precise", "fast"):
+    for x in (bw.randn(1, 1536), bw.randn(400, 1536)):
+        def product():
+            return _core.linear(x, weight.with_compute(compute), None).numpy()
+        bw.set_num_threads(1)
+        alone = product()
+        for threads in (70, 16):
+            bw.set_num_threads(threads)
+            assert np.array_equal(product(), alone)
+        width, tasks = _core.trace_launches(product)[-1]
+        assert width == 16 and len(tasks) >= (16 if len(x) == 1 else 100), (width, len(tasks))
+"""
+    assert python(code).stderr == ""
+
+
 def test_a_product_completes_in_a_forked_child():
     code = """
 x = bw.ones(400, 400)
@@ -109,7 +136,7 @@ def test_a_recording_replays_on_another_batch():
     np.testing.assert_array_equal(recording.replay(_core.Batch([[3, 8]]), None), table.numpy()[[3, 8]] * 2)
 
 
-@pytest.mark.parametrize("step", [lambda x: x.softmax(-1) + 1, lambda x: x.add_(1), lambda x: x + bw.ones(4)])
+@pytest.mark.parametrize("step", [lambda x: x.cumsum(-1) + 1, lambda x: x.add_(1), lambda x: x + bw.ones(4)])
 def test_a_recording_that_missed_a_step_refuses_to_replay(step):
     table, batch = bw.randn(9, 4), _core.Batch([[1]])
     recording = _core.Recording(lambda: step(_core.embed_tokens(table, batch, 0)))

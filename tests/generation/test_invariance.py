@@ -14,12 +14,14 @@ from support.toy_models import drain, random_tokens
 # Wide enough that products and attention are split among threads, and that rows span several weight groups.
 WIDE = {"hidden_size": 192, "intermediate_size": 320, "num_attention_heads": 6, "num_key_value_heads": 2}
 
-# Architecture, stored dtype, weights, KV precision, config.
+# Architecture, stored dtype, weights and any compute, KV precision, config.
 MODELS = [
     ("llama", "float32", "auto", "f32", {}),
     ("llama", "bfloat16", "auto", "f16", WIDE | {"head_dim": 64, "tie_word_embeddings": True}),
     ("llama", "bfloat16", "int8", "f16", WIDE),
     ("llama", "float32", "int4", "f32", WIDE),
+    ("llama", "bfloat16", "int8 fast", "int8", WIDE | {"head_dim": 64}),
+    ("llama", "float32", "int4 fast", "int8", WIDE),
     ("gpt2", "float16", "auto", "f16", {}),
     ("gpt2", "float32", "int8", "f32", {}),
     ("mistral", "bfloat16", "auto", "f16", {}),
@@ -103,6 +105,7 @@ def run_mix(rng, scheduler, requests):
 @pytest.mark.parametrize("case", range(len(MODELS)), ids=["-".join(model[:4]) for model in MODELS])
 def test_any_schedule_gives_the_same_bits(tmp_path, case):
     architecture, dtype, weights, kv, config = MODELS[case]
+    precision = dict(zip(("weights", "compute"), weights.split(), strict=False))
     rng = random.Random(case)
     folder = make_model(tmp_path / "model", architecture, dtype=dtype, **config)
     ends = ["wte", "c_fc", "lm_head"] if architecture == "gpt2" else ["embed_tokens", "v_proj", "lm_head"]
@@ -115,7 +118,7 @@ def test_any_schedule_gives_the_same_bits(tmp_path, case):
     requests = [random_request(rng, stems, length) for length in lengths]
 
     def load(**options):
-        return bw.LLM(folder, weights=weights, kv=kv, adapters=adapters, **options)
+        return bw.LLM(folder, **precision, kv=kv, adapters=adapters, **options)
 
     alone = load(prefix_cache=False, threads=1, limits=bw.SchedulerLimits(max_step_tokens=1024))
     expected = [alone.generate([prompt], config, adapter=adapter) for prompt, config, adapter in requests]
@@ -147,8 +150,9 @@ def test_any_schedule_gives_the_same_bits(tmp_path, case):
 @pytest.mark.parametrize("case", range(len(MODELS)), ids=["-".join(model[:4]) for model in MODELS])
 def test_preemption_and_decoding_give_the_logits_of_one_prefill(tmp_path, case):
     architecture, dtype, weights, kv, config = MODELS[case]
+    precision = dict(zip(("weights", "compute"), weights.split(), strict=False))
     folder = make_model(tmp_path, architecture, dtype=dtype, **config)
-    llm = bw.LLM(folder, weights=weights, kv=kv, prefix_cache=case % 2 == 0)
+    llm = bw.LLM(folder, **precision, kv=kv, prefix_cache=case % 2 == 0)
     page_bytes = bw.nn.KVCache(llm.model.kv_spec, dtype=kv).page_bytes
 
     # Both prompts fit, but neither can grow past 256 or 512 tokens beside the other.

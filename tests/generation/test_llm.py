@@ -180,7 +180,7 @@ def test_mistakes_are_refused_before_any_work(llm, call, message):
 
 
 @pytest.mark.parametrize(
-    "option", [{"kv": "int8"}, {"weights": "q4"}, {"threads": 0}, {"adapters": "folder"}]
+    "option", [{"kv": "int4"}, {"weights": "q4"}, {"threads": 0}, {"adapters": "folder"}]
 )
 def test_bad_options(folder, option):
     with pytest.raises(bw.BudwoodError, match=next(iter(option))):

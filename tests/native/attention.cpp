@@ -57,10 +57,13 @@ TEST(attention_matches_a_plain_loop_in_chunks_of_any_size) {
     const Batch whole({std::vector<int64_t>(kTokens)}, {}, {}, {}, {});
     inputs.expect_plain(attention(inputs.q, inputs.k, inputs.v, whole, nullptr, 0, kDim, kScale, window),
                         window, 1e-5);
-    for (const DType dtype : {DType::kFloat32, DType::kFloat16}) {
+    for (const DType dtype : {DType::kFloat32, DType::kFloat16, DType::kInt8}) {
       const KVCache cache(1, 2, kDim, dtype, 1 << 20);
       const Tensor at_once = inputs.paged(cache, kTokens, window);
-      inputs.expect_plain(at_once, window, dtype == DType::kFloat32 ? 1e-5 : 3e-3);
+      inputs.expect_plain(at_once, window,
+                          dtype == DType::kFloat32   ? 1e-5
+                          : dtype == DType::kFloat16 ? 3e-3
+                                                     : 3e-2);
       for (const int64_t chunk : {1, 7})
         EXPECT(same_bits(inputs.paged(cache, chunk, window), at_once), chunk);
       EXPECT(cache.free_pages() == cache.total_pages());
@@ -69,12 +72,14 @@ TEST(attention_matches_a_plain_loop_in_chunks_of_any_size) {
 }
 
 TEST(a_page_that_held_nans_does_not_harm_its_next_user) {
-  const KVCache cache(1, 2, kDim, DType::kFloat16, 1 << 20);
-  const Tensor clean = Inputs().paged(cache, 7, 0);
-  Inputs poisoned;
-  poisoned.k = poisoned.v = full(poisoned.k.shape(), NAN, DType::kFloat32);
-  EXPECT(std::isnan(at(poisoned.paged(cache, kTokens, 0), 5, 0)));
-  EXPECT(same_bits(Inputs().paged(cache, 7, 0), clean));
+  for (const DType dtype : {DType::kFloat16, DType::kInt8}) {
+    const KVCache cache(1, 2, kDim, dtype, 1 << 20);
+    const Tensor clean = Inputs().paged(cache, 7, 0);
+    Inputs poisoned;
+    poisoned.k = poisoned.v = full(poisoned.k.shape(), NAN, DType::kFloat32);
+    EXPECT(std::isnan(at(poisoned.paged(cache, kTokens, 0), 5, 0)));
+    EXPECT(same_bits(Inputs().paged(cache, 7, 0), clean));
+  }
 }
 
 }  // namespace

@@ -3,63 +3,9 @@
 
 #include "kernels/kernels.h"
 #include "kernels/loops/gemm.h"
+#include "kernels/loops/kv_pages.h"
 
 namespace budwood::BUDWOOD_ISA {
-
-// Addresses within one head's part of the pages.
-template <class Element>
-struct HeadPanels {
-  PagedHead head;
-
-  // The column of this token, in its panel of keys.
-  Element* keys(int64_t token) const {
-    const int64_t slot = token % kPageTokens;
-    return page(token) + slot / kWidth * kWidth * head.padded_dim + slot % kWidth;
-  }
-  // This token's row, in the panel of values that holds `feature`.
-  Element* values(int64_t token, int64_t feature) const {
-    const int64_t panel = head.padded_dim + feature / kWidth * kWidth;
-    return page(token) + panel * kPageTokens + token % kPageTokens * kWidth + feature % kWidth;
-  }
-  Element* page(int64_t token) const {
-    return reinterpret_cast<Element*>(head.pages[token / kPageTokens] + head.offset);
-  }
-};
-
-template <class Element>
-BUDWOOD_INLINE auto narrow(Floats x) {
-  if constexpr (sizeof(Element) == 2) {
-    return to_f16(clamp(x, splat(-65504), splat(65504)));
-  } else {
-    return x;
-  }
-}
-
-template <class Element>
-void store_kv_as(const HeadPanels<Element> panels, int64_t position, const MatrixView keys,
-                 const MatrixView values) {
-  const int64_t end = position + keys.rows;
-  for (int64_t token = position; token < end; ++token) {
-    Element* column = panels.keys(token);
-    for_each_span(keys.columns, [&](auto span) {
-      const auto key = narrow<Element>(span.read(keys.data + (token - position) * keys.row_stride));
-      for (int64_t i = 0; i < span.count; ++i) column[(span.start + i) * kWidth] = key[i];
-      store(panels.values(token, span.start),
-            narrow<Element>(span.read(values.data + (token - position) * values.row_stride)));
-    });
-  }
-  // Values are read in whole blocks. Those past the end get weight zero, but zero times a stale NaN is NaN.
-  for (int64_t token = end; token < round_up(end, kBlockSteps); ++token) {
-    for (int64_t i = 0; i < values.columns; i += kLanes)
-      store(panels.values(token, i), narrow<Element>(Floats{}));
-  }
-}
-
-inline void store_kv(const PagedHead& head, int64_t position, const MatrixView& keys,
-                     const MatrixView& values) {
-  head.format == Format::kF16 ? store_kv_as<uint16_t>({head}, position, keys, values)
-                              : store_kv_as<float>({head}, position, keys, values);
-}
 
 // The online softmax's update: appends a later partition's state to a row's.
 inline void merge_attention(float* state, const float* later, int64_t padded_dim) {
@@ -125,6 +71,7 @@ BUDWOOD_INLINE void prefetch_keys(const HeadPanels<Element>& panels, int64_t tok
 template <class Element>
 void attend_partition(const HeadPanels<Element>& panels, const QueryTile& tile, const float* queries,
                       int64_t begin, int64_t end, float* states) {
+  constexpr bool kScaled = sizeof(Element) == 1;
   const int64_t dim = panels.head.padded_dim;
   const int64_t stride = dim + kAttentionStateTail;
   const int64_t count = round_up(end - begin, kBlockSteps);
@@ -141,12 +88,28 @@ void attend_partition(const HeadPanels<Element>& panels, const QueryTile& tile, 
   for (int64_t token = begin; token < end; token += kWidth) {
     const Element* keys = panels.keys(token);
     const Segment segment = {bytes(keys), dim / kBlockSteps, address(keys + kPageTokens * dim)};
+    if constexpr (kScaled) {
+      for (int64_t line = 0; line < 2 * kPageTokens; line += kCacheLine / 4)
+        __builtin_prefetch(panels.key_scale(token - token % kPageTokens) + line);
+    }
     multiply({queries, &segment, 1, kCacheLine, scores + token - begin, kAttentionPartition});
+  }
+  for (int64_t i = 0; kScaled && i < count; i += kLanes) {
+    const Floats scales = load(panels.key_scale(begin + i));
+    for (float* at = scores + i; at < scores + tile.rows * kAttentionPartition; at += kAttentionPartition)
+      store(at, load(at) * scales);
   }
   for (int64_t row = 0; row < tile.rows; ++row) {
     softmax_partition(scores + row * kAttentionPartition, count, first_visible(tile, row) - begin,
                       tile.positions[row] + 1 - begin, tile.rows, weights + row * kBlockSteps,
                       states + row * stride + dim);
+  }
+  for (int64_t i = 0; kScaled && i < count; i += kLanes) {
+    const Floats scales = load(panels.key_scale(begin + i) + kPageTokens);
+    for (int64_t row = 0; row < tile.rows; ++row) {
+      float* at = weights + tile_index(tile.rows, row, i);
+      store(at, load(at) * scales);
+    }
   }
   for (int64_t feature = 0; feature < dim; feature += kWidth) {
     Segment segments[kAttentionPartition / kPageTokens];
@@ -167,19 +130,17 @@ inline void attend(const PagedHead& head, const QueryTile& tile, int64_t first, 
   alignas(kCacheLine) float queries[kTileRows * kMaxHeadDim];
   alignas(kCacheLine) float later[kTileRows * (kMaxHeadDim + kAttentionStateTail)];
   for (int64_t row = 0; row < tile.rows; ++row) {
-    for (int64_t i = 0; i < dim; i += kLanes) {
-      const int64_t count = clamp<int64_t>(head.head_dim - i, 0, kLanes);
-      const Floats query = load_first(tile.queries[row] + min(i, head.head_dim), count);
-      store(queries + tile_index(tile.rows, row, i), query * tile.scale);
-    }
+    alignas(kCacheLine) float query[kMaxHeadDim];
+    copy_padded(head, tile.queries[row], tile.scale, query);
+    if (head.format == Format::kBytes) hadamard(query, dim);
+    for (int64_t i = 0; i < dim; i += kLanes) store(queries + tile_index(tile.rows, row, i), load(query + i));
   }
   for (int64_t partition = first; partition < last; ++partition) {
     const int64_t begin =
         max(partition * kAttentionPartition, first_visible(tile, 0) / kPageTokens * kPageTokens);
     const int64_t end = min((partition + 1) * kAttentionPartition, tile.positions[tile.rows - 1] + 1);
     float* target = partition == first ? states : later;
-    head.format == Format::kF16 ? attend_partition<uint16_t>({head}, tile, queries, begin, end, target)
-                                : attend_partition<float>({head}, tile, queries, begin, end, target);
+    visit_panels(head, [&](auto panels) { attend_partition(panels, tile, queries, begin, end, target); });
     for (int64_t row = 0; partition != first && row < tile.rows; ++row) {
       merge_attention(states + row * stride, later + row * stride, dim);
     }

@@ -39,6 +39,15 @@ struct BlockReader<Format::kBF16> {
 };
 
 template <>
+struct BlockReader<Format::kBytes> {
+  const std::byte* block;
+
+  BUDWOOD_INLINE Floats read(int64_t quad, int64_t part, int64_t vector) const {
+    return to_floats(load_int8(block + (4 * quad + part) * kWidth + vector * kLanes));
+  }
+};
+
+template <>
 struct BlockReader<Format::kInt16> {
   const std::byte* block;
 

@@ -114,6 +114,7 @@ inline TileKernel tile_kernel(Format format, int64_t rows, int64_t columns = kWi
   constexpr auto kEachHeight = std::make_integer_sequence<int, kTileRows>{};
   // A trainable LoRA factor often fills less than half a panel.
   if (format == Format::kF32 && columns <= kLanes) return tile_kernel<Format::kF32, 1>(rows, kEachHeight);
+  if (format == Format::kBytes) return tile_kernel<Format::kBytes, 2>(rows, kEachHeight);
   return visit_format(format, [&](auto tag) { return tile_kernel<tag.kFormat, 2>(rows, kEachHeight); });
 }
 
@@ -182,11 +183,13 @@ inline TileFormat tile_format(Format weights, Compute compute) {
 }
 
 // Leaves sums [rows][kWidth].
-BUDWOOD_INLINE void multiply_tile(const float* tile, TileFormat format, int64_t rows, const Panel& panel,
-                                  int64_t columns, uintptr_t ahead, int64_t prefetch_stride, float* sums) {
-  if (format == TileFormat::kInt8) {
+BUDWOOD_INLINE void multiply_tile(const Tiles& tiles, int64_t first_row, int64_t rows, const Panel& panel,
+                                  const Epilogue& epilogue, uintptr_t ahead, int64_t prefetch_stride,
+                                  float* sums) {
+  const float* tile = tiles.words + first_row * row_words(tiles.format, panel.blocks);
+  if (tiles.format == TileFormat::kInt8) {
     return visit_byte_format(panel.format, [&](auto tag) {
-      byte_microkernel<tag.kFormat>(tile, rows, panel, ahead, prefetch_stride, sums);
+      byte_microkernel<tag.kFormat>(tile, rows, panel, ahead, prefetch_stride, epilogue, first_row, sums);
     });
   }
 #if defined(BUDWOOD_SPLITS_INT16)
@@ -194,7 +197,7 @@ BUDWOOD_INLINE void multiply_tile(const float* tile, TileFormat format, int64_t 
   if (panel.format == Format::kInt4) return sdot_microkernel<Format::kInt4>(tile, rows, panel, sums);
 #endif
   const Segment segment = {panel.data, panel.blocks, ahead};
-  tile_kernel(panel.format, rows, columns)({tile, &segment, 1, prefetch_stride, sums, kWidth});
+  tile_kernel(panel.format, rows, epilogue.columns)({tile, &segment, 1, prefetch_stride, sums, kWidth});
 }
 
 inline void gemm(const Tiles& tiles, const Panel& panel, const Panel& next, const Epilogue& epilogue) {
@@ -211,9 +214,8 @@ inline void gemm(const Tiles& tiles, const Panel& panel, const Panel& next, cons
   alignas(kCacheLine) float sums[kMaxByteTileRows * kWidth];
   for (int64_t row = 0; row < tiles.rows; row += tiles.height) {
     const int64_t rows = min(tiles.height, tiles.rows - row);
-    const float* tile = tiles.words + row * row_words(tiles.format, panel.blocks);
     prefetch_adapters(epilogue, row, rows);
-    multiply_tile(tile, tiles.format, rows, panel, epilogue.columns, ahead, prefetch_stride, sums);
+    multiply_tile(tiles, row, rows, panel, epilogue, ahead, prefetch_stride, sums);
     finish_sums(sums, tiles, row, rows, panel, epilogue);
     ahead += share;
   }

@@ -2,7 +2,9 @@
 // by, so the weights are read as they are stored. A row's blocks are added in order, whatever its tile.
 #pragma once
 
+#include "kernels/kernels.h"
 #include "kernels/loops/formats.h"
+#include "runtime/arithmetic.h"
 
 namespace budwood::BUDWOOD_ISA {
 
@@ -115,14 +117,29 @@ BUDWOOD_INLINE void visit_byte_format(Format format, Visitor visitor) {
   if constexpr (kByteCodeBits == 8) visitor(FormatTag<Format::kInt8>{});
 }
 
+// Asks for the lines that the epilogue will read and write in one row. They lie too far apart for the
+// hardware.
+BUDWOOD_INLINE void prefetch_output(const Epilogue& epilogue, int64_t row) {
+  for (int64_t i = 0; i < kWidth; i += kCacheLine / 4) {
+    const int64_t bytes = (row * epilogue.stride + epilogue.first_column + i) * 4;
+    prefetch<kSecondLevel>(reinterpret_cast<uintptr_t>(epilogue.out) + bytes);
+    if (epilogue.residual != nullptr)
+      prefetch<kSecondLevel>(reinterpret_cast<uintptr_t>(epilogue.residual) + bytes);
+  }
+}
+
 // Prefetches from `ahead`, `prefetch_stride` bytes further for each cache line that it reads.
 template <Format kFormat>
 void byte_microkernel(const float* tile, int64_t rows, const Panel& panel, uintptr_t ahead,
-                      int64_t prefetch_stride, float* totals) {
+                      int64_t prefetch_stride, const Epilogue& epilogue, int64_t first_row, float* totals) {
   constexpr int64_t kBlockBytes = block_bytes(kFormat) * kWidth;
   for (int64_t i = 0; i < rows * kWidth; i += kLanes) store(totals + i, Floats{});
   ByteTileReader reader(tile, rows, panel.blocks);
+  const int64_t rows_per_block = ceil_div(rows, panel.blocks);
   for (int64_t block = 0; block < panel.blocks; ++block) {
+    const int64_t last = rows - (panel.blocks - 1 - block) * rows_per_block;
+    for (int64_t row = max<int64_t>(last - rows_per_block, 0); row < last; ++row)
+      prefetch_output(epilogue, first_row + row);
 #pragma GCC unroll 32
     for (int64_t line = 0; line * kCacheLine < kBlockBytes; ++line) prefetch(ahead + line * prefetch_stride);
     ahead += prefetch_stride * kBlockBytes / kCacheLine;

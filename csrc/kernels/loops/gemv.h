@@ -1,5 +1,6 @@
-// GEMV: one row by two panels at once, as in decoding a single request. It is bound by memory, and a
-// core reads two distant streams faster than one. The sums are those of gemm.h, bit for bit.
+// GEMV: one row, or a short byte tile, by several panels at once, as in decoding a single request. It is
+// bound by memory, and a core reads several distant streams faster than one. The sums are those of gemm.h,
+// bit for bit.
 #pragma once
 
 #include "kernels/loops/gemm.h"
@@ -55,56 +56,57 @@ BUDWOOD_INLINE void add_block<Format::kInt4>(const std::byte* block, const float
 }
 
 template <Format kFormat>
-void gemv_as(const float* words, const Panel (&panels)[2], float (&out)[2][kWidth]) {
+BUDWOOD_INLINE const std::byte* stream_block(const Panel& panel, int64_t index) {
   constexpr int64_t kBlockBytes = block_bytes(kFormat) * kWidth;
-  Sum<kFormat> sums[2][2] = {};
-  for (int64_t index = 0; index < panels[0].blocks; ++index, words += kBlockSteps) {
-#pragma GCC unroll 2
-    for (int panel = 0; panel < 2; ++panel) {
-      const std::byte* block = panels[panel].data + index * kBlockBytes;
+  const std::byte* block = panel.data + index * kBlockBytes;
 #pragma GCC unroll 32
-      for (int64_t line = 0; line < kBlockBytes; line += kCacheLine) {
-        prefetch(reinterpret_cast<uintptr_t>(block) + kGemvPrefetchDistance + line);
-      }
-      add_block<kFormat>(block, words, sums[panel]);
-    }
+  for (int64_t line = 0; line < kBlockBytes; line += kCacheLine) {
+    prefetch(reinterpret_cast<uintptr_t>(block) + kGemvPrefetchDistance + line);
   }
-#pragma GCC unroll 4
-  for (int64_t i = 0; i < 4; ++i) store(out[i / 2] + i % 2 * kLanes, value_of(sums[i / 2][i % 2]));
+  return block;
 }
 
 template <Format kFormat>
-void byte_gemv_as(const float* tile, const Panel (&panels)[2], float (&out)[2][kWidth]) {
-  constexpr int64_t kBlockBytes = block_bytes(kFormat) * kWidth;
-  __builtin_memset(out, 0, sizeof out);
-  ByteTileReader reader(tile, 1, panels[0].blocks);
+void gemv_as(const float* words, const Panel* panels, int64_t count, float* out) {
+  Sum<kFormat> sums[kMaxStreams][2];
+  for (int64_t i = 0; i < count; ++i) sums[i][0] = sums[i][1] = Sum<kFormat>{};
+  for (int64_t index = 0; index < panels[0].blocks; ++index, words += kBlockSteps) {
+    for (int64_t i = 0; i < count; ++i) {
+      Sum<kFormat> held[2] = {sums[i][0], sums[i][1]};
+      add_block<kFormat>(stream_block<kFormat>(panels[i], index), words, held);
+      sums[i][0] = held[0];
+      sums[i][1] = held[1];
+    }
+  }
+  for (int64_t i = 0; i < 2 * count; ++i) store(out + i * kLanes, value_of(sums[i / 2][i % 2]));
+}
+
+template <Format kFormat>
+void byte_gemv_as(const Tiles& tile, const Panel* panels, int64_t count, float* out) {
+  for (int64_t i = 0; i < count * tile.rows * kWidth; i += kLanes) store(out + i, Floats{});
+  ByteTileReader reader(tile.words, tile.rows, panels[0].blocks);
   for (int64_t index = 0; index < panels[0].blocks; ++index) {
     reader.seek(index);
-    for (int panel = 0; panel < 2; ++panel) {
-      const std::byte* block = panels[panel].data + index * kBlockBytes;
-#pragma GCC unroll 32
-      for (int64_t line = 0; line < kBlockBytes; line += kCacheLine) {
-        prefetch(reinterpret_cast<uintptr_t>(block) + kGemvPrefetchDistance + line);
-      }
-      reader.multiply<kFormat>(block, out[panel]);
-    }
+    for (int64_t i = 0; i < count; ++i)
+      reader.multiply<kFormat>(stream_block<kFormat>(panels[i], index), out + i * tile.rows * kWidth);
   }
 }
 
-inline void gemv(const Tiles& row, const Panel (&panels)[2], const Epilogue (&epilogues)[2]) {
-  if (kSplitsInt16 && row.format == TileFormat::kInt16) {
-    for (int i = 0; i < 2; ++i) gemm(row, panels[i], panels[i], epilogues[i]);
+inline void gemv(const Tiles& tile, const Panel* panels, const Epilogue* epilogues, int64_t count) {
+  if (kSplitsInt16 && tile.format == TileFormat::kInt16) {
+    for (int64_t i = 0; i < count; ++i) gemm(tile, panels[i], panels[i], epilogues[i]);
     return;
   }
-  alignas(kCacheLine) float sums[2][kWidth];
-  for (const Epilogue& epilogue : epilogues) prefetch_adapters(epilogue, 0, 1);
-  if (row.format == TileFormat::kInt8) {
+  alignas(kCacheLine) float sums[kMaxStreams * kMaxStreamedRows * kWidth];
+  for (int64_t i = 0; i < count; ++i) prefetch_adapters(epilogues[i], 0, tile.rows);
+  if (tile.format == TileFormat::kInt8) {
     visit_byte_format(panels[0].format,
-                      [&](auto tag) { byte_gemv_as<tag.kFormat>(row.words, panels, sums); });
+                      [&](auto tag) { byte_gemv_as<tag.kFormat>(tile, panels, count, sums); });
   } else {
-    visit_format(panels[0].format, [&](auto tag) { gemv_as<tag.kFormat>(row.words, panels, sums); });
+    visit_format(panels[0].format, [&](auto tag) { gemv_as<tag.kFormat>(tile.words, panels, count, sums); });
   }
-  for (int i = 0; i < 2; ++i) finish_sums(sums[i], row, 0, 1, panels[i], epilogues[i]);
+  for (int64_t i = 0; i < count; ++i)
+    finish_sums(sums + i * tile.rows * kWidth, tile, 0, tile.rows, panels[i], epilogues[i]);
 }
 
 }  // namespace budwood::BUDWOOD_ISA

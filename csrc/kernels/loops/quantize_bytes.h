@@ -8,6 +8,10 @@
 
 namespace budwood::BUDWOOD_ISA {
 
+// A block has a remainder if its scale is more than this many times the row's mean.
+inline constexpr float kOutlierRatio = 3;
+static_assert(kOutlierRatio >= 2, "row_words leaves room for no more");
+
 // The activations of one block of a row, padded with zeros.
 struct ActivationBlock {
   static constexpr int64_t kVectors = kGroup / kLanes;

@@ -18,9 +18,13 @@ inline constexpr bool kSplitsInt16 = false;
 
 inline constexpr int64_t kCacheLine = 64;
 
+inline constexpr int kFirstLevel = 3;  // of the caches, as __builtin_prefetch numbers them
+inline constexpr int kSecondLevel = 2;
+
 // The address is a number, since it may lie past the end of everything.
+template <int kLevel = kFirstLevel>
 BUDWOOD_INLINE void prefetch(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address));
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kLevel);
 }
 
 template <class T>

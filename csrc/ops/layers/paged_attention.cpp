@@ -48,14 +48,22 @@ class PagedAttention {
         out_(Tensor::empty(q.shape())) {}
 
   void store(const Tensor& k, const Tensor& v) const {
-    const int64_t tasks = std::ssize(batch_.sequences()) * shape_.kv_heads;
-    parallel_for(tasks, 2.0 * static_cast<double>(k.numel()), [&](int64_t task) {
-      const Batch::Sequence& sequence = batch_.sequences()[task / shape_.kv_heads];
+    // A task stores one head's part of one page.
+    std::vector<std::pair<const Batch::Sequence*, int64_t>> runs;  // with the first position
+    for (const Batch::Sequence& sequence : batch_.sequences()) {
+      for (int64_t at = sequence.start; at < sequence.start + sequence.tokens;
+           at = round_up(at + 1, kPageTokens))
+        runs.emplace_back(&sequence, at);
+    }
+    parallel_for(std::ssize(runs) * shape_.kv_heads, 2.0 * static_cast<double>(k.numel()), [&](int64_t task) {
+      const Batch::Sequence& sequence = *runs[task / shape_.kv_heads].first;
+      const int64_t start = runs[task / shape_.kv_heads].second;
+      const int64_t tokens =
+          std::min(round_up(start + 1, kPageTokens), sequence.start + sequence.tokens) - start;
+      const int64_t row = sequence.first_row + start - sequence.start;
       const int64_t head = task % shape_.kv_heads;
-      if (sequence.tokens == 0) return;
-      kernels().store_kv(cache_.head(sequence.pages, layer_, head), sequence.start,
-                         shape_.head_of(k, head, sequence.first_row, sequence.tokens),
-                         shape_.head_of(v, head, sequence.first_row, sequence.tokens));
+      kernels().store_kv(cache_.head(sequence.pages, layer_, head), start,
+                         shape_.head_of(k, head, row, tokens), shape_.head_of(v, head, row, tokens));
     });
   }
 

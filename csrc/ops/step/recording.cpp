@@ -2,7 +2,6 @@
 
 #include "runtime/host_lock.h"
 #include "runtime/thread_pool.h"
-#include "tensor/product.h"
 
 namespace budwood {
 namespace {
@@ -60,8 +59,7 @@ Tensor Recording::replay(const Batch& batch, const KVCache* cache) const {
   Frame frame = {batch, cache, Tensors(last_use_.size())};
   for (const Call& call : std::span(calls_).first(calls_.size() - 1)) {
     call.run(frame);
-    if (!call.weights.empty())
-      prefetch_streams(calls_[call.next_product].weights, weight_streams(batch.size()));
+    if (!call.weights.empty()) prefetch_streams(calls_[call.next_product].weights);
     for (const size_t slot : call.dead_slots) frame.slots[slot] = {};
   }
   return output_(frame);

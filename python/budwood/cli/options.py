@@ -18,7 +18,7 @@ Model = Annotated[
     Option("--model", "-m", help="A Hugging Face model's name, a model's folder, or an adapter's folder."),
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
-Kv = Annotated[Literal["f16", "f32"], Option(help="The KV cache's precision.")]
+Kv = Annotated[Literal["f16", "f32", "int8"], Option(help="The KV cache's precision.")]
 KvMemory = Annotated[
     int | None,
     Option(min=1, metavar="MIB", help="Memory for the KV cache, taken as it is used.  [default: 1024]"),

@@ -57,7 +57,7 @@ class BatchScheduler:
         *,
         draft: AutoregressiveModel | Literal["lookup"] | None = None,
         speculation: SpeculativeConfig | None = None,
-        kv: Literal["f16", "f32"] = "f16",
+        kv: Literal["f16", "f32", "int8"] = "f16",
         prefix_cache: bool = True,
         threads: int | None = None,
         tokenizer: Tokenizer | None = None,

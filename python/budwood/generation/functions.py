@@ -35,7 +35,7 @@ def generate(
     ids: Any,
     config: GenerateConfig | None = None,
     *,
-    kv: Literal["f16", "f32"] = "f16",
+    kv: Literal["f16", "f32", "int8"] = "f16",
     block_size: int | None = None,
     **settings: Any,
 ) -> Completion | list[Completion]:
@@ -80,7 +80,7 @@ def generate_speculative(
     config: GenerateConfig | None = None,
     speculation: SpeculativeConfig | None = None,
     *,
-    kv: Literal["f16", "f32"] = "f16",
+    kv: Literal["f16", "f32", "int8"] = "f16",
 ) -> Completion:
     """What `generate(target, ids, config)` returns, in fewer passes if draft tokens are accepted.
 

@@ -64,7 +64,7 @@ class LLM:
         *,
         weights: WeightFormat = "auto",
         compute: Compute = "precise",
-        kv: Literal["f16", "f32"] = "f16",
+        kv: Literal["f16", "f32", "int8"] = "f16",
         adapters: Mapping[str, _Path] | None = None,
         draft: "_Path | LLM | AutoregressiveModel | None" = None,
         speculation: SpeculativeConfig | None = None,

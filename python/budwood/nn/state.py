@@ -8,7 +8,7 @@ from budwood import _core
 from budwood._core import DType
 from budwood.errors import InvalidArgumentError
 
-_CACHE_DTYPES = {"f16": DType.float16, "f32": DType.float32}
+_CACHE_DTYPES = {"f16": DType.float16, "f32": DType.float32, "int8": DType.int8}
 
 
 @dataclass(frozen=True)
@@ -84,14 +84,14 @@ class KVSpec:
         """The longest window of any layer, or 0."""
         return max((state.window for state in self.by_layer or () if isinstance(state, KVState)), default=0)
 
-    def layout(self, dtype: Literal["f16", "f32"] = "f16") -> _core.CacheLayout:
+    def layout(self, dtype: Literal["f16", "f32", "int8"] = "f16") -> _core.CacheLayout:
         """How the core would lay out a cache. It reserves no memory."""
         if dtype not in _CACHE_DTYPES:
-            raise InvalidArgumentError(f"a KV cache holds 'f16' or 'f32', not {dtype!r}")
+            raise InvalidArgumentError(f"a KV cache holds 'f16', 'f32' or 'int8', not {dtype!r}")
         states = [_core.LayerState(**(vars(state) if state else {})) for state in self.states]
         return _core.CacheLayout(states, _CACHE_DTYPES[dtype])
 
-    def page_bytes(self, dtype: Literal["f16", "f32"] = "f16") -> int:
+    def page_bytes(self, dtype: Literal["f16", "f32", "int8"] = "f16") -> int:
         """The memory of one page: 32 tokens in every layer that has keys."""
         return self.layout(dtype).page_bytes
 
@@ -99,7 +99,9 @@ class KVSpec:
 class KVCache(_core.KVCache):
     """Paged state for many sequences. `max_bytes` is a limit: pages take memory when first used."""
 
-    def __init__(self, spec: KVSpec, max_bytes: int = 1 << 30, dtype: Literal["f16", "f32"] = "f16") -> None:
+    def __init__(
+        self, spec: KVSpec, max_bytes: int = 1 << 30, dtype: Literal["f16", "f32", "int8"] = "f16"
+    ) -> None:
         self.layout = spec.layout(dtype)
         super().__init__(self.layout, max_bytes)
         self.spec = spec

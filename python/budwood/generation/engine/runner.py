@@ -94,7 +94,7 @@ class ModelRunner:
     """Runs a model on contexts whose pages it hands out."""
 
     def __init__(
-        self, model: AutoregressiveModel, pages: int, kv: Literal["f16", "f32"], prefix_cache: bool
+        self, model: AutoregressiveModel, pages: int, kv: Literal["f16", "f32", "int8"], prefix_cache: bool
     ) -> None:
         self.model = model
         self.cache: KVCache | None = None
@@ -242,13 +242,13 @@ def check_model(name: str, model: object) -> None:
 
 def check_kv(kv: object) -> None:
     """Refuse an unknown precision of keys and values."""
-    if kv not in ("f16", "f32"):
-        raise refusal("kv", '"f16" or "f32"', kv)
+    if kv not in ("f16", "f32", "int8"):
+        raise refusal("kv", '"f16", "f32" or "int8"', kv)
 
 
 def count_pages(
     models: Sequence[AutoregressiveModel],
-    kv: Literal["f16", "f32"],
+    kv: Literal["f16", "f32", "int8"],
     kv_bytes: int | None,
     length: int,
     step: int,
@@ -271,7 +271,7 @@ def count_pages(
     return kv_bytes // page_bytes
 
 
-def _page_bytes(model: AutoregressiveModel, kv: Literal["f16", "f32"]) -> int:
+def _page_bytes(model: AutoregressiveModel, kv: Literal["f16", "f32", "int8"]) -> int:
     return model.kv_spec.page_bytes(kv) if model.kv_spec else 0
 
 

@@ -41,7 +41,7 @@ def run_batch(
     overwrite: bool = False,
     weights: Literal["auto", "f32", "int8", "int4"] = "auto",
     compute: Literal["precise", "fast"] = "precise",
-    kv: Literal["f16", "f32"] = "f16",
+    kv: Literal["f16", "f32", "int8"] = "f16",
     draft: StrPath | None = None,
     threads: int | None = None,
     limits: SchedulerLimits | None = None,
