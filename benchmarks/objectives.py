@@ -78,7 +78,7 @@ class Bench:
         self.compare(ours, self.peer("dpo", train, steps)[0], "3x or more", "0.33x or less")
 
     def dpo(self) -> None:
-        """Sixty steps of four pairs, in the same order on both sides. Accuracy counts a pair of equal replies as wrong."""
+        """Sixty steps, in file order on both sides. A pair of equal replies counts as wrong."""
         train, valid = (self.options.preferences / f"{split}.jsonl" for split in ("train", "valid"))
         steps = self.options.steps or 60
         self.budwood(train, "--objective", "dpo", "--steps", steps, "--no-shuffle")
