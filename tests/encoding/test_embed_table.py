@@ -92,7 +92,8 @@ def test_it_resumes_only_the_same_job(folder, encoder, table, unfinished):
     ("name", "content", "column"),
     [
         ("a.txt", "bud\nwood\n", None),
-        ("a.jsonl", '{"body": "bud"}\n{"body": "wood"}\n', None),
+        ("a.jsonl", '{"body": "bud"}\n{"body": "wood"}\n', "body"),
+        ("a.csv", "My notes\n\nn,text\n1,bud\n2,wood\n", None),
         ("a.tsv", "n\tNote\n1\tbud\n2\twood\n", "note"),
     ],
 )

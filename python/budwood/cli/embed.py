@@ -13,9 +13,7 @@ def command(
     model: options.Model,
     input: Annotated[Path, Option(help="A table with a column of texts, or a text on each line.")],
     output: Annotated[Path, Option(help="The .npy file, which gets a vector for each row.")],
-    text_column: Annotated[
-        str | None, Option(help="The column of texts.  [default: text, or the only one]")
-    ] = None,
+    text_column: Annotated[str | None, Option(help="The column of texts.  [default: text]")] = None,
     format: options.Format = "auto",
     adapter: Annotated[str | None, Option(help="A PEFT adapter to apply.")] = None,
     prompt: Annotated[str | None, Option(help='Goes before each text, such as "passage: ".')] = None,

@@ -77,7 +77,7 @@ def embed_table(
         encoder: An embedding model.
         input: JSONL, JSON, CSV, TSV, Parquet, or plain text with a row on each line that is not blank.
         output: The .npy file.
-        text_column: The column of texts, if it is not `text` or the only one.
+        text_column: The column of texts, if it is not `text`.
         overwrite: Replace a finished output, or start an unfinished one again.
     """
     source, path = as_path(input), as_path(output)
@@ -191,8 +191,6 @@ class _Texts:
         for wanted in (self._wanted,) if self._wanted else _TEXT_COLUMNS:
             if found := find_column(names, wanted):
                 return found
-        if len(names) == 1 and names[0] and not self._wanted:
-            return names[0]
         raise FormatError(
             f"there is no column {self._wanted or 'text'!r} (found: "
             f"{', '.join(repr(name[:40]) for name in names[:12]) or 'none'}); name one with --text-column"
