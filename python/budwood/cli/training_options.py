@@ -27,7 +27,12 @@ class Steps:
     schedule: Annotated[
         Literal["linear", "cosine", "constant"], Option(help="How the rate falls after warm-up.")
     ] = "linear"
-    warmup: Annotated[float, Option(help="Steps of warm-up; below 1, a fraction of the run.")] = 0
+    warmup: Annotated[
+        float | None,
+        Option(
+            help="Steps of warm-up; below 1, a fraction of the run.  [default: 0; 0.1 for classify --full]"
+        ),
+    ] = None
     weight_decay: Annotated[float, Option(help="AdamW's decay, on matrices only.")] = 0.0
     clip: Annotated[float, Option(help="The largest gradient norm; 0 for no clipping.")] = 1.0
     shuffle: Annotated[bool, Option(help="Shuffle the rows for each epoch.")] = True

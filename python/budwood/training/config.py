@@ -28,13 +28,14 @@ class Recipe(NamedTuple):
     """An objective's defaults.
 
     Attributes:
-        lr: The peak rate for LoRA; `full_lr` is for training every weight.
+        lr: The peak rate for LoRA; `full_lr` and `full_warmup` are for training every weight.
         epochs: The passes over the data, but a small set is repeated towards `min_steps`.
         max_steps: Where a large set is left off.
     """
 
     lr: float = 5e-4
     full_lr: float = 5e-5
+    full_warmup: float = 0.0
     batch_size: int = 4
     epochs: int = 1
     min_steps: int = 100
@@ -46,7 +47,7 @@ RECIPES = {
     "dpo": Recipe(lr=2e-4, full_lr=5e-6),
     "grpo": Recipe(lr=5e-4, full_lr=5e-6, max_steps=100),
     "distill": Recipe(),
-    "classify": Recipe(lr=2e-3, full_lr=1e-4, batch_size=32, epochs=3),
+    "classify": Recipe(lr=2e-3, full_lr=2e-4, full_warmup=0.1, batch_size=32, epochs=3),
     "embed": Recipe(full_lr=2e-5, batch_size=64),
 }
 
@@ -90,7 +91,7 @@ class FinetuneConfig(DataConfig):
     steps: int | None = None
     max_minutes: float | None = None
     schedule: Literal["linear", "cosine", "constant"] = "linear"
-    warmup: float = 0.0  # steps; below 1, a fraction of the run
+    warmup: float | None = None  # steps; below 1, a fraction of the run
     weight_decay: float = 0.0
     clip: float = 1.0
     shuffle: bool = True
@@ -125,7 +126,7 @@ class FinetuneConfig(DataConfig):
         self._check(real_number, "warmup", "weight_decay", "clip", "dropout", least=0)
         if self.dropout >= 1:
             raise refusal("dropout", "below 1", self.dropout)
-        if self.warmup > 1 and not self.warmup.is_integer():
+        if self.warmup and self.warmup > 1 and not self.warmup.is_integer():
             raise InvalidArgumentError(
                 f"warmup must be whole steps, or a fraction below 1; got {self.warmup}"
             )
@@ -187,6 +188,11 @@ class FinetuneConfig(DataConfig):
     def peak_lr(self) -> float:
         """The learning rate after warm-up."""
         return self.lr or (self.recipe.full_lr if self.full else self.recipe.lr)
+
+    @property
+    def warmup_length(self) -> float:
+        """Steps of warm-up, or below 1 a fraction of the run."""
+        return self.recipe.full_warmup * self.full if self.warmup is None else self.warmup
 
     @property
     def rows_per_batch(self) -> int:

@@ -15,7 +15,7 @@ from budwood.training.objectives import Objective
 # The settings that need no normalising.
 _DECISIVE = (
     *("objective", "full", "weights", "dropout", "chat_template", "batch_size", "accumulate"),
-    *("schedule", "warmup", "weight_decay", "clip", "shuffle", "seed", "eval_rows"),
+    *("schedule", "weight_decay", "clip", "shuffle", "seed", "eval_rows"),
     *("system", "prompt_template", "chat_template_kwargs", "valid_fraction"),
 )
 _SAMPLE_BYTES = 4096
@@ -27,12 +27,13 @@ def run_identity(
     """The settings, the data and the model of a run of `total` steps."""
     config = objective.config
     # At a constant rate, a longer run passes through the shorter one.
-    open_ended = config.schedule == "constant" and not 0 < config.warmup < 1
+    open_ended = config.schedule == "constant" and not 0 < config.warmup_length < 1
     return (
         {name: getattr(config, name) for name in _DECISIVE}
         | {
             "compute": None if config.compute == "precise" else config.compute,  # absent in older checkpoints
             "lr": config.peak_lr,
+            "warmup": config.warmup_length,
             "max_length": train.survey.max_length,
             "steps": None if open_ended else total,
             "data": train.source.fingerprint,
