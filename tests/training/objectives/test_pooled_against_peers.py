@@ -71,7 +71,8 @@ def test_an_embeddings_gradients(kind, tmp_path, monkeypatch):
     if kind == "labelled":
         loss = supcon(peer(features[0])["sentence_embedding"], [row["label"] for row in rows])
     elif kind == "scored":
-        loss = peer_losses.CoSENTLoss(peer)(features, torch.tensor([row["score"] for row in rows]))
+        cosines = torch.cosine_similarity(*(peer(each)["sentence_embedding"] for each in features))
+        loss = 1 - torch.stack([cosines, torch.tensor([row["score"] for row in rows])]).corrcoef()[0, 1]
     else:
         loss = peer_losses.MultipleNegativesRankingLoss(peer)(features, None)
     loss.backward()

@@ -1,4 +1,4 @@
-"""The losses of embedding models, on the unit vectors of one batch. The first two are sentence-transformers'.
+"""The losses of embedding models, on the unit vectors of one batch.
 
 Each yields its sum in parts, so that no matrix has more than `_ANCHORS` rows however large the batch.
 """
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from budwood import _core
-from budwood.tensors import Tensor, cat, from_numpy, zeros
+from budwood.tensors import Tensor, from_numpy
 
 SCALE = 20.0  # of a cosine, to make a logit
 _ANCHORS = 512
@@ -34,17 +34,16 @@ def multiple_negatives(anchors: Tensor, candidates: Tensor, names: Sequence[Hash
         yield Part(_core.cross_entropy(logits, from_numpy(rows), -100, False).sum(), len(rows))
 
 
-def cosent(first: Tensor, second: Tensor, scores: Sequence[float]) -> Iterator[Part]:
-    """CoSENT: log(1 + the sum of exp(s_i - s_j) over the pairs where i should score below j).
-
-    In the order of the scores, that sum has one running total for each j.
-    """
-    order = np.argsort(scores, kind="stable")
-    ranked = np.array(scores)[order]
-    similarities = (first * second).sum(1).index_select(0, from_numpy(order)) * SCALE
-    running = cat([zeros(1), similarities.exp().cumsum(0)])
-    below = running.index_select(0, from_numpy(np.searchsorted(ranked, ranked)))
-    yield Part((1 + (below * (-similarities).exp()).sum()).log() * len(scores), len(scores))
+def pearson(first: Tensor, second: Tensor, scores: Sequence[float]) -> Iterator[Part]:
+    """1 - the correlation of the pairs' cosines with their scores, which may be on any scale."""
+    if min(scores) == max(scores):
+        return
+    centred = np.array(scores) - np.mean(scores)
+    wanted = from_numpy((centred / np.sqrt((centred * centred).sum())).astype(np.float32))
+    cosines = (first * second).sum(1)
+    cosines = cosines - cosines.mean()
+    correlation = (cosines * wanted).sum() / (cosines.square().sum() + 1e-12).sqrt()
+    yield Part((1 - correlation) * len(scores), len(scores))
 
 
 def supervised_contrastive(vectors: Tensor, labels: Sequence[Hashable]) -> Iterator[Part]:

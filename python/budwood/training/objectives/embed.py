@@ -25,7 +25,7 @@ from budwood.training.data.corpus import EncodedRow
 from budwood.training.data.steps import Shard
 from budwood.training.data.texts import MatchParser, Texts
 from budwood.training.objectives.base import Loss, Prediction
-from budwood.training.objectives.contrastive import Part, cosent, multiple_negatives, supervised_contrastive
+from budwood.training.objectives.contrastive import Part, multiple_negatives, pearson, supervised_contrastive
 from budwood.training.objectives.pooled import PooledObjective, texts_of
 
 _Batch = Mapping[int, EncodedRow[Texts]]  # by the rows' numbers in the step
@@ -158,7 +158,7 @@ def _parts(examples: Sequence[Texts], vectors: Tensor) -> Iterator[Part]:
 
     starts = dict(zip(np.cumsum([0, *(len(x.texts) for x in examples)]).tolist(), examples, strict=False))
     if scores := {at: x.score for at, x in starts.items() if x.score is not None}:
-        yield from cosent(chosen([*scores]), chosen([at + 1 for at in scores]), [*scores.values()])
+        yield from pearson(chosen([*scores]), chosen([at + 1 for at in scores]), [*scores.values()])
     if labels := {at: x.label for at, x in starts.items() if x.label is not None}:
         yield from supervised_contrastive(chosen([*labels]), [*labels.values()])
     if anchors := {at: x.texts for at, x in starts.items() if at not in scores and at not in labels}:
