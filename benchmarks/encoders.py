@@ -1,4 +1,4 @@
-"""all-MiniLM-L6-v2 beside PyTorch and ONNX Runtime: embedding speed, training speed and memory, and agreement.
+"""all-MiniLM-L6-v2 beside PyTorch and ONNX Runtime: embedding, training, and agreement of the outputs.
 
 DATA is a folder with Banking77's train.csv and test.csv. Every runtime tokenises and pools inside its time.
 The peers sort by length so that little is padded, and get the better of two batch sizes.
