@@ -43,7 +43,7 @@ def test_an_adapter_on_one_of_two_tied_layers_leaves_the_other(tmp_path, path):
 @pytest.mark.parametrize(
     ("prefix", "advice"),
     [
-        ("language_model.model.", "without the prefix 'language_model.'"),
+        ("policy.model.", "without the prefix 'policy.'"),
         ("", "with the prefix 'model.'"),
         ("transformer.", "with the prefix 'model.' in place of 'transformer.'"),
     ],

@@ -175,10 +175,10 @@ def test_a_cut_weights_file(tmp_path):
     ("architecture", "fields", "message"),
     [
         ("llama", {"model_type": "t5"}, "'t5' is not supported; Budwood has gpt2, llama"),
-        ("llama", {"model_type": "gemma3"}, "'gemma3' is not supported"),
+        ("llama", {"model_type": "gemma3n"}, "'gemma3n' is not supported"),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, "already quantised.*gptq"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic' is not supported"),
-        ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "'longrope' is not supported"),
+        ("llama", {"rope_parameters": {"rope_type": "mrope"}}, "'mrope' is not supported"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"hidden_act": "mish"}, "hidden_act 'mish'"),
         ("qwen3", {"layer_types": ["full_attention", "linear_attention"]}, "'linear_attention'"),
