@@ -1,7 +1,7 @@
 """A base checkpoint, and where in it each of an adapter's modules lands."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -241,11 +241,8 @@ class Base:
         self.layers[layer.target.name] = layer
         self._by_name[layer.target.flat] = layer
         self._by_name.setdefault(stored_as.flat, layer)
-        # An adapter for a multimodal model names its text model's layers in any of three ways.
-        if self.config and (text := text_model_name(layer.target.path, self.config.get("model_type"))):
-            for path in (text, f"language_model.{text}", re.sub(r"^model\.", "model.language_model.", text)):
-                if text != layer.target.path:
-                    self._by_name.setdefault(Target("", path).flat, layer)
+        for path in _other_paths(layer.target.path, self.config or {}):
+            self._by_name.setdefault(Target("", path).flat, layer)
         for path, rows in diffusers_parts(layer.target.path, matrix_shape(layer.weight.shape)[0]):
             self._by_part[layer.target._replace(path=path).flat] = Placement(layer, rows)
 
@@ -307,3 +304,13 @@ def _misfit(module: Module, place: Placement) -> str | None:
     if module.changes_bias and layer.bias is None:
         return f"changes a bias, but the base has no {layer.bias_key}"
     return None
+
+
+def _other_paths(path: str, config: Mapping[str, Any]) -> list[str]:
+    """What else an adapter may call a stored layer. A multimodal model's text layers have three names."""
+    text = text_model_name(path, config.get("model_type"))
+    if text is None or text == path:
+        return []
+    if "text_config" in config:
+        return [text, f"language_model.{text}", re.sub(r"^model\.", "model.language_model.", text)]
+    return [] if "language_model." in path else [text]
