@@ -12,8 +12,10 @@ namespace {
 
 constexpr std::array kFormats = {Format::kF32, Format::kBF16, Format::kF16, Format::kInt8, Format::kInt4};
 
-// Checks y = x w^T in double, within a share of |x| |w|, which bounds each sum.
-void expect_product(const Tensor& y, const Tensor& x, const Tensor& w, double share) {
+// Checks y = x w^T in double, within a share of |x| |w|, which bounds each sum. Returns the RMS of the shares
+// by which it missed.
+double expect_product(const Tensor& y, const Tensor& x, const Tensor& w, double share) {
+  double squares = 0;
   for (int64_t i = 0; i < x.size(0); ++i) {
     for (int64_t j = 0; j < w.size(0); ++j) {
       double sum = 0;
@@ -25,8 +27,10 @@ void expect_product(const Tensor& y, const Tensor& x, const Tensor& w, double sh
         w_squares += at(w, j, k) * at(w, j, k);
       }
       EXPECT_NEAR(at(y, i, j), sum, share * std::sqrt(x_squares * w_squares));
+      squares += std::pow(at(y, i, j) - sum, 2) / (x_squares * w_squares);
     }
   }
+  return std::sqrt(squares / static_cast<double>(y.numel()));
 }
 
 double rms_error(const Tensor& w, Format format) {
@@ -79,7 +83,14 @@ TEST(products_match_a_plain_loop_at_odd_sizes) {
   }
 }
 
-// Rounding to a 254th of a block's range misses by about a 200th of |x| |w| / sqrt(depth).
+// Where one outlier is all of |x|, its block has steps of |x| / 127, and 31 errors of a step over sqrt(12)
+// add up to 0.013 |x| |w| / sqrt(depth). That bounds the RMS, and six times that each sum.
+void expect_rounded_product(const Tensor& y, const Tensor& x, const Tensor& w, Format format) {
+  const double deviation = (is_quantized(format) ? 0.013 : 1e-6) / std::sqrt(x.size(1));
+  const double rms = expect_product(y, x, w, 6 * deviation);
+  EXPECT(rms <= deviation, format_name(format), " misses by ", rms / deviation, " deviations");
+}
+
 TEST(fast_products_match_a_plain_loop_at_odd_sizes) {
   for (const Format format : kFormats) {
     for (const auto [rows, depth, outputs] :
@@ -87,11 +98,10 @@ TEST(fast_products_match_a_plain_loop_at_odd_sizes) {
       const Tensor x = with_outliers(normal({rows, depth}, 2));
       const Tensor dy = with_outliers(normal({rows, outputs}, 3));
       const PackedWeight packed = fast(normal({outputs, depth}, 4), format);
-      const double share = is_quantized(format) ? 0.04 : 1e-5;
-      expect_product(linear(x, packed, {}), x, packed.unpack(), share / std::sqrt(depth));
+      expect_rounded_product(linear(x, packed, {}), x, packed.unpack(), format);
       const Tensor dx = Tensor::empty(x.shape());
       multiply(rows_of(dy), packed, into(dx));
-      expect_product(dx, dy, swap_axes(packed.unpack(), 0, 1), share / std::sqrt(outputs));
+      expect_rounded_product(dx, dy, swap_axes(packed.unpack(), 0, 1), format);
     }
   }
 }
