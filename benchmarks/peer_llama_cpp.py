@@ -21,14 +21,15 @@ _QUIET = ll.llama_log_callback(lambda level, text, user: None)
 
 
 class LlamaCpp:
-    """One model in one of llama.cpp's formats: F16, BF16, Q8_0 or Q4_0."""
+    """One model in one of llama.cpp's formats, such as F16 or Q4_0, with an importance matrix if given."""
 
-    def __init__(self, source: Path, kind: str, threads: int) -> None:
+    def __init__(self, source: Path, kind: str, threads: int, importance: ctypes.Array | None = None) -> None:
         ll.llama_log_set(_QUIET, None)
         ll.llama_backend_init()
-        path = source.with_name(f"{kind}.gguf")
+        path = source.with_name(f"{kind}{'-imatrix' if importance else ''}.gguf")
         settings = ll.llama_model_quantize_default_params()
         settings.ftype = getattr(ll, f"LLAMA_FTYPE_MOSTLY_{kind}")
+        settings.imatrix = importance
         if (
             not path.exists()
             and ll.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(settings)) != 0

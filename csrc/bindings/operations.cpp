@@ -20,6 +20,8 @@
 #include "ops/tensor/reduce.h"
 #include "ops/tensor/softmax.h"
 #include "ops/tensor/views.h"
+#include "tensor/ggml.h"
+#include "tensor/prequantized.h"
 
 namespace budwood::bindings {
 namespace {
@@ -79,6 +81,21 @@ void bind_layers(py::module_& m) {
             return PackedWeight(shape, parse_format(format));
           },
           "shape"_a, "format"_a)
+      .def_static("from_int4", from_int4, "codes"_a, "multipliers"_a, "zeros"_a, "scales"_a)
+      .def_static(
+          "from_ggml",
+          [](const Tensor& rows, std::string_view type, std::string_view format) {
+            return from_ggml(rows, type, parse_format(format));
+          },
+          "rows"_a, "type"_a, "format"_a)
+      .def_static(
+          "from_panels",
+          [](const Tensor& panels, const Dims& shape, std::string_view format, int64_t panel_width) {
+            return from_panels(panels, shape, parse_format(format), panel_width);
+          },
+          "panels"_a, "shape"_a, "format"_a, "panel_width"_a)
+      .def("panels", panels_of)
+      .def_property_readonly("panel_width", [](const PackedWeight&) { return kernels().panel_width; })
       .def("fill", &PackedWeight::fill, "first_row"_a, "rows"_a)
       .def_property_readonly("shape", [](const PackedWeight& w) { return shape_of(w); })
       .def_property_readonly("format", [](const PackedWeight& w) { return format_name(w.format()); })

@@ -13,6 +13,10 @@
 //   int16   [block][16][W][2]                                   scratch only: what the next two decode to
 //   int8    [block]{W multipliers m; [16][W][2] codes q}        weight = q * m
 //   int4    [block]{W pairs (m, z); [4][W][2] x 4 nibbles q}    weight = q * m - (z * m >> 4)
+//   scaled   [block]{W f16 scales s; W zeros z, if any; planes} weight = s * (q - z), or s * kTableLevels[q]
+//
+// The scaled formats keep the codes of GGUF's types, and multiply floats. A *plane* holds some bits of each
+// of a block's 16 codes q, in order, as [words][W]; a plane of one bit has 16-bit words.
 //
 // The integer formats have one float scale per output, and their activations one per row. Those scales hold
 // the 2-norms of the integers under kWeightNorm and kActivationNorm, so by Cauchy-Schwarz a whole dot product
@@ -32,7 +36,13 @@
 
 namespace budwood {
 
-enum class Format : uint8_t { kF32, kBF16, kF16, kInt8, kInt4, kInt16, kBytes };
+// clang-format off
+enum class Format : uint8_t {
+  kF32, kBF16, kF16,
+  kScaled2, kScaled3, kScaled4, kScaled5, kScaled6, kScaled8, kTable4,
+  kInt8, kInt4, kInt16, kBytes,
+};
+// clang-format on
 
 enum class TileFormat : uint8_t { kF32, kInt16, kInt8 };
 
@@ -58,9 +68,30 @@ inline constexpr float kWeightNorm = 65'000;
   return is_quantized(format) ? 2 * kBlockSteps : kBlockSteps;
 }
 
+[[gnu::always_inline]] constexpr bool is_scaled(Format format) {
+  return format >= Format::kScaled2 && format <= Format::kTable4;
+}
+
+struct ScaledLayout {
+  int header_bytes;  // 3 with a zero; without one, z is the middle code
+  int low_bits;      // of the first plane
+  int high_bits;     // of the second, if any
+};
+
+[[gnu::always_inline]] constexpr ScaledLayout scaled_layout(Format format) {
+  constexpr ScaledLayout kLayouts[] = {{3, 2, 0}, {2, 2, 1}, {2, 4, 0}, {3, 4, 1},
+                                       {2, 4, 2}, {2, 8, 0}, {2, 4, 0}};
+  return kLayouts[static_cast<int>(format) - static_cast<int>(Format::kScaled2)];
+}
+
+inline constexpr float kZeroUnits = 8;  // of a scaled format's zero, in one step of its grid
+// Those of GGUF's IQ4 types.
+inline constexpr float kTableLevels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                           1,    13,   25,  38,  53,  69,  89,  113};
+
 // The bytes that one output takes in one block.
 [[gnu::always_inline]] constexpr int64_t block_bytes(Format format) {
-  constexpr int64_t kBytes[] = {64, 32, 32, 33, 18, 64, 16};
+  constexpr int64_t kBytes[] = {64, 32, 32, 7, 8, 10, 13, 14, 18, 10, 33, 18, 64, 16};
   return kBytes[static_cast<int>(format)];
 }
 

@@ -15,7 +15,9 @@
 namespace budwood {
 namespace {
 
-constexpr std::array<const char*, 5> kFormatNames = {"f32", "bf16", "f16", "int8", "int4"};
+constexpr std::array<const char*, 12> kFormatNames = {"f32",     "bf16",    "f16",     "scaled2",
+                                                      "scaled3", "scaled4", "scaled5", "scaled6",
+                                                      "scaled8", "table4",  "int8",    "int4"};
 
 // Most matrices are smaller than a huge page, so they share slabs. Each gives its own pages back when it
 // dies.
@@ -94,7 +96,8 @@ PackedWeight PackedWeight::temporary(const Tensor& weight) {
   return packed;
 }
 
-PackedWeight::PackedWeight(const Dims& shape, Format format) : PackedWeight(shape, format, allocate_weight) {}
+PackedWeight::PackedWeight(const Dims& shape, Format format)
+    : PackedWeight(shape, format, &allocate_weight) {}
 
 PackedWeight::PackedWeight(const Dims& shape, Format format, Allocator allocate) : format_(format) {
   check_shape(shape);
@@ -114,6 +117,7 @@ PackedWeight::PackedWeight(const Dims& shape, Format format, Allocator allocate)
 void PackedWeight::fill(int64_t first_row, const Tensor& rows) const {
   const Kernels& k = kernels();
   const int64_t width = k.panel_width;
+  require(!is_scaled(format_), Fault::kArgument, "pack: only a GGUF file gives ", format_name(format_));
   require(is_floating(rows.dtype()), Fault::kDType, "pack: a weight must hold floats, not ", rows.dtype());
   require(rows.ndim() == 2 && rows.size(1) == inputs_ && first_row >= 0 && first_row % width == 0 &&
               rows.size(0) <= outputs_ - first_row &&

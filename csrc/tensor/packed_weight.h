@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "kernels/kernels.h"
+#include "runtime/function_ref.h"
 #include "tensor/tensor.h"
 
 namespace budwood {
@@ -24,6 +25,10 @@ class PackedWeight {
   PackedWeight(const Dims& shape, Format format);
   void fill(int64_t first_row, const Tensor& rows) const;  // whole panels, but for the last rows
 
+  // Over the caller's memory, which may be filled already.
+  using Allocator = FunctionRef<std::shared_ptr<std::byte>(int64_t bytes)>;
+  PackedWeight(const Dims& shape, Format format, Allocator allocate);
+
   // A trainable weight as f32, for the many products of one operation. Its memory is the buffer pool's.
   static PackedWeight temporary(const Tensor& weight);
 
@@ -34,6 +39,7 @@ class PackedWeight {
   int64_t panels() const { return panels_; }
   int64_t bytes() const { return panels_ * panel_bytes_; }
   std::span<const std::byte> memory() const { return {memory_.get(), static_cast<size_t>(bytes())}; }
+  std::byte* data() const { return memory_.get(); }
   Panel panel(int64_t index) const;
 
   // The same memory, for products of another precision.
@@ -48,9 +54,6 @@ class PackedWeight {
   void transposed_panel(int64_t output, int64_t count, int64_t input, float* panel) const;
 
  private:
-  using Allocator = std::shared_ptr<std::byte> (*)(int64_t bytes);
-  PackedWeight(const Dims& shape, Format format, Allocator allocate);
-
   float* scales_of(std::byte* panel) const;
 
   int64_t outputs_;

@@ -122,6 +122,11 @@ Epilogue epilogue_for(const Destination& to, int64_t row, int64_t panel, int64_t
 
 void gemm(const Tiles& tiles, Panel panel, const Panel& next, const Epilogue& epilogue) {
   const Kernels& k = kernels();
+  if (is_scaled(panel.format)) {
+    PanelScratch decoded(Format::kF32, panel.blocks);
+    k.decode_panel(panel, decoded.floats());
+    return k.gemm(tiles, {decoded.bytes(), Format::kF32, panel.blocks, nullptr}, next, epilogue);
+  }
   const bool expands = tiles.format == TileFormat::kInt16 && k.expand_panel != nullptr &&
                        ceil_div(tiles.rows, tiles.height) >= kExpandFromTiles;
   PanelScratch expanded(Format::kInt16, expands ? panel.blocks : 0);

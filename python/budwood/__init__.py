@@ -34,7 +34,7 @@ _SUBPACKAGES = (
 
 # Every other name comes from `budwood.tensors.__all__`.
 _EXPORTS = {
-    "conversion": ("export",),
+    "conversion": ("export", "quantize"),
     "errors": ("BudwoodError",),
     "chat.replies.parser": ("parse_reply",),
     "chat.replies.reply": ("Reply", "ToolCall"),

@@ -20,7 +20,7 @@ from budwood import (
 )
 from budwood.chat.replies.parser import parse_reply as parse_reply
 from budwood.chat.replies.reply import Reply as Reply, ToolCall as ToolCall
-from budwood.conversion import export as export
+from budwood.conversion import export as export, quantize as quantize
 from budwood.encoding import Encoder as Encoder
 from budwood.errors import BudwoodError as BudwoodError
 from budwood.generation import (

@@ -300,6 +300,25 @@ class PackedWeight:
     def empty(
         shape: tuple[int, int], format: Literal["f32", "bf16", "f16", "int8", "int4"]
     ) -> PackedWeight: ...
+    @staticmethod
+    def from_int4(
+        codes: TensorBase, multipliers: TensorBase, zeros: TensorBase, scales: TensorBase
+    ) -> PackedWeight:
+        """scale * (code * multiplier - (zero * multiplier >> 4)); 32 codes share the last two."""
+
+    @staticmethod
+    def from_ggml(rows: TensorBase, type: str, format: str) -> PackedWeight:
+        """From the bytes of each row in a GGUF file. Its codes are kept where `format` can hold them."""
+
+    @staticmethod
+    def from_panels(
+        panels: TensorBase, shape: tuple[int, int], format: str, panel_width: int
+    ) -> PackedWeight:
+        """An int8 or int4 weight from `panels()`. At this CPU's width, it views them and keeps them alive."""
+
+    def panels(self) -> Tensor: ...  # its memory, as uint8
+    @property
+    def panel_width(self) -> int: ...
     def fill(self, first_row: int, rows: TensorBase) -> None:
         """Pack some rows. They must start at a multiple of 32, and end at one or at the last row."""
 

@@ -9,7 +9,15 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 import budwood as bw
 from budwood.chat.prompt_format import PromptFormat
 from budwood.models import load_tokenizer
-from support.conversions import AWKWARD, blocky_model, llama_cpp, llama_cpp_logits, logits, relative_error
+from support.conversions import (
+    AWKWARD,
+    blocky_model,
+    llama_cpp,
+    llama_cpp_logits,
+    llama_cpp_quantize,
+    logits,
+    relative_error,
+)
 from support.tiny_models import ARCHITECTURES, SPECIAL_TOKENS, START, START_ID, make_adapter
 
 pytestmark = pytest.mark.compare
@@ -48,6 +56,27 @@ def test_each_type_differs_only_by_llama_cpps_rounding_of_activations(tmp_path, 
     path = bw.export(base, tmp_path / "m.gguf", type=kind).path
     rounding = relative_error(logits(path), logits(base))
     assert relative_error(llama_cpp_logits(path), logits(path)) < share * rounding < 0.1
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """K-quants need rows of 256."""
+    folder = tmp_path_factory.mktemp("wide")
+    base = blocky_model(folder / "base", hidden_size=256, intermediate_size=512, vocab_size=288)
+    return bw.export(base, folder / "m.gguf", type="f16").path
+
+
+@pytest.mark.parametrize(
+    "kind", ["Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K", "IQ4_NL", "IQ4_XS", "Q4_1", "Q5_1"]
+)
+def test_llama_cpps_types_gain_little_error_and_little_size(tmp_path, wide, kind):
+    path = llama_cpp_quantize(wide, tmp_path / "q.gguf", kind)
+    exact = logits(path, weights="f32")
+    own_error = relative_error(exact, logits(wide))
+    assert relative_error(logits(path), exact) ** 2 < 0.1 * own_error**2  # KL goes with the square
+    assert relative_error(llama_cpp_logits(path), exact) < 0.04
+    layers = bw.models.load_model(path).adaptable().values()
+    assert sum(layer.weight.nbytes for layer in layers) < 1.25 * path.stat().st_size
 
 
 def split(pattern):

@@ -48,11 +48,13 @@ def test_it_is_tuned_and_served_with_adapters(tmp_path, base, file):
     bw.finetune(file, make_rows(16), tmp_path / "tuned", steps=12, lr=1e-2)
     assert losses(tmp_path / "tuned")[-1] < 0.8 * losses(tmp_path / "tuned")[0]
     assert (
-        bw.LLM(tmp_path / "tuned").generate("Q", max_tokens=8).text
-        != bw.LLM(file).generate("Q", max_tokens=8).text
+        bw.LLM(tmp_path / "tuned").generate("Q", max_tokens=8)[0].text
+        != bw.LLM(file).generate("Q", max_tokens=8)[0].text
     )
     adapter = make_adapter(tmp_path / "adapter", base, use_dora=True)
-    assert relative_error(logits(file, adapter), logits(base, adapter)) < 0.03
+    assert relative_error(logits(file, adapter), logits(file, adapter, weights="f32")) < 1e-5
+    change = relative_error(logits(base), logits(base, adapter))
+    assert relative_error(logits(file, adapter), logits(base, adapter)) < 0.1 * change
     converted = bw.lora.convert(make_adapter(tmp_path / "plain", base), tmp_path / "a.gguf", base=file).path
     assert relative_error(logits(file, converted), logits(base, tmp_path / "plain")) < 0.03
     with pytest.raises(UnsupportedError, match="adapter, not a model"):

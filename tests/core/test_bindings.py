@@ -31,6 +31,18 @@ def weights(*shape):
 
 # Arguments that chance would hardly make fit each other. Each is still replaced now and then.
 FITTING = {
+    "from_int4": lambda n: {
+        "codes": bw.ones(n, n, dtype=bw.uint8),
+        **dict.fromkeys(("multipliers", "zeros"), bw.ones(n, -(-n // 32), dtype=bw.uint8)),
+        "scales": bw.ones(n),
+    },
+    "from_ggml": lambda n: {"rows": bw.full((n, 144), 255, dtype=bw.uint8), "type": "Q4_K", "format": "int4"},
+    "from_panels": lambda n: {
+        "panels": bw.ones(-(-n // 8) * 8 * 22, dtype=bw.uint8),
+        "shape": (n, 32),
+        "format": "int4",
+        "panel_width": 8,
+    },
     "convolve": lambda n: {
         "x": weights(2, n, 3, n),
         "weight": weights(n, 1, 2, 1),

@@ -18,7 +18,7 @@ import safetensors
 
 from budwood import export, lora
 from budwood.errors import BudwoodError, FormatError
-from budwood.io import ModelMetadata, open_tensors, save
+from budwood.io import ModelMetadata, open_tensors, quantized, save
 from budwood.io.checkpoint import open_checkpoint
 from budwood.io.gguf.folder import folder_for
 from budwood.io.reader import read_layout
@@ -274,6 +274,20 @@ def gguf_model(data, folder):
     shutil.rmtree(folder / "cache", ignore_errors=True)
     _, tokenizer = load_model_and_tokenizer(folder_for(put(folder / "model.gguf", data), folder / "cache"))
     tokenizer.decode(tokenizer.encode("the 🌱"))
+
+
+@target(
+    {"version": 1, "panel_width": 8, "matrices": {"w": ["int4", 3, 40, False]}},
+    {"version": 1, "panel_width": 16, "matrices": {"w": ["int4", 9, 32, True], "b": ["int8", 2, 20, False]}},
+)
+def quantized_model(data, folder):
+    """The input is the file's description of its matrices."""
+    sizes = {"w": 352 if b"16" in data else 320, "b": 608}
+    tensors = {name: np.full(size, 7, np.uint8) for name, size in sizes.items()}
+    save(tensors, folder / "quantized.safetensors", metadata={quantized.KEY: data.decode(errors="replace")})
+    checkpoint = open_checkpoint(folder / "quantized.safetensors")
+    for name, (_, shape, _) in checkpoint.entries.items():
+        assert checkpoint.raw(name).shape == shape
 
 
 def read_every_row(path):

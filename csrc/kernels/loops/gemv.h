@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/loops/gemm.h"
+#include "kernels/loops/scaled.h"
 
 namespace budwood::BUDWOOD_ISA {
 
@@ -103,7 +104,8 @@ inline void gemv(const Tiles& tile, const Panel* panels, const Epilogue* epilogu
     visit_byte_format(panels[0].format,
                       [&](auto tag) { byte_gemv_as<tag.kFormat>(tile, panels, count, sums); });
   } else {
-    visit_format(panels[0].format, [&](auto tag) { gemv_as<tag.kFormat>(tile.words, panels, count, sums); });
+    visit_any_format(panels[0].format,
+                     [&](auto tag) { gemv_as<tag.kFormat>(tile.words, panels, count, sums); });
   }
   for (int64_t i = 0; i < count; ++i)
     finish_sums(sums + i * tile.rows * kWidth, tile, 0, tile.rows, panels[i], epilogues[i]);

@@ -4,6 +4,7 @@
 #include "kernels/kernels.h"
 #include "kernels/loops/formats.h"
 #include "kernels/loops/quantize.h"
+#include "kernels/loops/scaled.h"
 
 namespace budwood::BUDWOOD_ISA {
 
@@ -89,7 +90,7 @@ inline void encode_panel(const float* panel, Format format, int64_t blocks, std:
 // Calls visit(step, vector, weights) for the whole panel.
 template <class Visit>
 BUDWOOD_INLINE void read_panel(const Panel panel, Visit visit) {
-  visit_format(panel.format, [&](auto tag) {
+  visit_any_format(panel.format, [&](auto tag) {
     for (int64_t block = 0; block < panel.blocks; ++block) {
       const BlockReader<tag.kFormat> reader{panel.data + block * block_bytes(tag.kFormat) * kWidth};
       for (int64_t quad = 0; quad < 4; ++quad) {

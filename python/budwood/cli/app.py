@@ -11,7 +11,20 @@ from typing import Annotated
 import typer
 
 from budwood import __version__
-from budwood.cli import batch, bench, chat, embed, eval, export, finetune, generate, info, lora, serve
+from budwood.cli import (
+    batch,
+    bench,
+    chat,
+    embed,
+    eval,
+    export,
+    finetune,
+    generate,
+    info,
+    lora,
+    quantize,
+    serve,
+)
 from budwood.cli.groups import GroupedCommand, with_groups
 from budwood.errors import BudwoodError
 from budwood.terminal import printable
@@ -25,7 +38,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-for module in (generate, chat, embed, finetune, eval, serve, batch, export, bench, info):
+for module in (generate, chat, embed, finetune, eval, serve, batch, export, quantize, bench, info):
     app.command(module.__name__.rpartition(".")[2], cls=GroupedCommand)(with_groups(module.command))
 app.add_typer(lora.command, name="lora")
 for group in (app, lora.command):  # or a list of commands would cut each sentence at the terminal's width

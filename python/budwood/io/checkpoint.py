@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from budwood.errors import FormatError, NotFoundError
+from budwood.io import quantized
 from budwood.io.gguf.reader import MARKER
 from budwood.io.paths import StrPath, as_path, excerpt
 from budwood.io.reader import MissingTensorError, TensorFile, open_tensors
@@ -99,7 +100,8 @@ def open_checkpoint(path: StrPath, *, unwrap: bool = True) -> Checkpoint:
     if path.is_dir():
         path = _find_weights(path)
     if not path.name.endswith(INDEX_SUFFIX):
-        return _whole(open_tensors(path, unwrap=unwrap))
+        file = open_tensors(path, unwrap=unwrap)
+        return _whole(quantized.QuantizedFile(file) if quantized.KEY in file.metadata else file)
 
     weight_map = read_index(path)
     shards = sorted(set(weight_map.values()))

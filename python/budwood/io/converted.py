@@ -22,6 +22,7 @@ class ConvertedFile(TensorFile, ABC):
         self.size = path.stat().st_size
         self.format = format
         self.metadata = {}
+        self.ignored_globals = self.left_out = ()
         self.entries = {
             name: TensorEntry(dtype, shape, math.prod(shape) * storage_type(dtype, name).itemsize)
             for name, (dtype, shape) in entries.items()

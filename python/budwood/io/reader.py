@@ -16,6 +16,7 @@ from budwood.io.paths import StrPath, as_path, describe_failed_download, excerpt
 from budwood.io.safetensors.header import is_safetensors, read_header
 
 if TYPE_CHECKING:
+    from budwood._core import PackedWeight
     from budwood.tensors import Tensor
 
 __all__ = ["TensorEntry", "TensorFile", "open_tensors", "read_layout"]
@@ -89,6 +90,10 @@ class TensorFile:
     def stored(self, name: str) -> NDArray[Any]:
         """The elements as they lie in the file, where that differs from `raw`."""
         return self.raw(name)
+
+    def packed(self, name: str, format: str | None = None) -> "PackedWeight | None":
+        """A matrix that is stored quantised, with no detour through floats; in `format`, if given."""
+        return None
 
     def release(self, name: str | None = None) -> None:
         """Give back the memory of a tensor, or of them all. Views stay valid, but may lose changes.

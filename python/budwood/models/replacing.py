@@ -101,6 +101,6 @@ def _like(values: Array, old: Weight, name: str, slot: Slot) -> Weight:
         )
     tensor = _tensor(values)
     if isinstance(old, _core.PackedWeight):
-        format: Any = "f32" if old.format in ("bf16", "f16") else old.format
+        format: Any = old.format if old.format in ("int8", "int4") else "f32"
         return _core.PackedWeight(tensor, format).with_compute(old.compute)
     return nn.Parameter(tensor, requires_grad=False)

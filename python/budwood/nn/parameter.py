@@ -41,5 +41,22 @@ def pack(values: Tensor, format: Any, compute: Compute = "precise") -> PackedWei
     return packed if compute == "precise" else packed.with_compute(compute)
 
 
-# The packed layout belongs to one instruction set, so copies and pickles go by way of the values.
-copyreg.pickle(PackedWeight, lambda weight: (pack, (weight.unpack(), weight.format, weight.compute)))
+def writable_format(weight: PackedWeight) -> str:
+    """The format in which to pack a weight's values again: its own, unless only a GGUF file gives that."""
+    return weight.format if weight.format in get_args(PackedFormat) else "f32"
+
+
+def _from_panels(panels: Tensor, shape: Any, format: Any, width: int, compute: Compute) -> PackedWeight:
+    packed = PackedWeight.from_panels(panels, shape, format, width)
+    return packed if compute == "precise" else packed.with_compute(compute)
+
+
+def _reduce(weight: PackedWeight) -> tuple[Any, ...]:
+    """The layout belongs to one instruction set. Integers keep their codes, which may be calibrated."""
+    if weight.format in ("int8", "int4"):
+        panels = weight.panels().clone()
+        return _from_panels, (panels, tuple(weight.shape), weight.format, weight.panel_width, weight.compute)
+    return pack, (weight.unpack(), writable_format(weight), weight.compute)
+
+
+copyreg.pickle(PackedWeight, _reduce)

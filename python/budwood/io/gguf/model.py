@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +17,22 @@ from budwood.io.gguf.metadata import Fields, Metadata
 from budwood.io.gguf.reader import GGUFFile, dequantize, part_names
 from budwood.io.paths import excerpt
 
+if TYPE_CHECKING:
+    from budwood._core import PackedWeight
+
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 _FLOATS = ("F32", "F16", "BF16")
+# How the kernels hold each type. All of these keep its codes.
+_FORMATS = {
+    "Q8_0": "scaled8",
+    "Q6_K": "scaled6",
+    **dict.fromkeys(("Q5_0", "Q5_1", "Q5_K"), "scaled5"),
+    **dict.fromkeys(("Q4_1", "Q4_K"), "int4"),
+    "Q4_0": "scaled4",
+    **dict.fromkeys(("IQ4_NL", "IQ4_XS"), "table4"),
+    "Q3_K": "scaled3",
+    "Q2_K": "scaled2",
+}
 
 
 def model_config(architecture: Architecture, fields: Mapping[str, Any], stored: Stored) -> Fields:
@@ -72,6 +87,28 @@ class GGUFModel(ConvertedFile):
     def stored(self, name: str) -> NDArray[Any]:
         """The file's own elements, in its own order."""
         return self._owners[self._sources[name]].raw(self._sources[name])
+
+    def packed(self, name: str, format: str | None = None) -> "PackedWeight | None":
+        """A quantised matrix in the kernels' layout: by default, in the format that suits its type."""
+        from budwood import _core
+
+        dtype = self._dtype(name)
+        if dtype in _FLOATS or self.architecture.converts(name, self.config):
+            return None
+        if dtype not in _FORMATS:  # the lattice and ternary types, which the gguf package decodes
+            values = self._view(name).T if self.architecture.is_transposed(name) else self._view(name)
+            chosen: Any = format or "int8"
+            return _core.PackedWeight(_core.from_buffer(values, _core.DType.float32), chosen)
+        # Beside Q4_K, int8's rounding is slight and its size is affordable, and all products are of integers.
+        default = "int8" if dtype == "Q6_K" and self._has_q4_k else _FORMATS[dtype]
+        rows = _core.from_buffer(self._rows(name), _core.DType.uint8)
+        weight = _core.PackedWeight.from_ggml(rows, dtype, format or default)
+        self.release()
+        return weight
+
+    @cached_property
+    def _has_q4_k(self) -> bool:
+        return any(entry.dtype == "Q4_K" for part in self.parts for entry in part.entries.values())
 
     def _check_parts(self, metadata: Metadata) -> None:
         if (count := metadata.get("split.count", int, 1)) > len(self.parts):
