@@ -18,17 +18,18 @@ from support.conversions import (
     logits,
     relative_error,
 )
-from support.tiny_models import ARCHITECTURES, SPECIAL_TOKENS, START, START_ID, make_adapter
+from support.families import FAMILIES, make_family_adapter
+from support.tiny_models import SPECIAL_TOKENS, START, START_ID, make_adapter
 
 pytestmark = pytest.mark.compare
 
 LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 16.0, "original_max_position_embeddings": 64}
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", FAMILIES)
 def test_each_architecture_gives_the_same_logits(tmp_path, architecture):
     base = blocky_model(tmp_path / "base", architecture)
-    adapter = make_adapter(tmp_path / "adapter", base)
+    adapter = make_family_adapter(tmp_path / "adapter", bw.models.load_model(base))
     path = bw.export(base, tmp_path / "m.gguf", adapter, "f16").path
     assert relative_error(llama_cpp_logits(path), logits(base, adapter)) < 5e-3
 
@@ -47,6 +48,21 @@ def test_llamas_options(tmp_path, settings):
     path = bw.export(base, tmp_path / "m.gguf", type="f16").path
     assert relative_error(llama_cpp_logits(path), logits(base)) < 5e-3
     assert relative_error(logits(path), logits(base)) < 5e-3
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        ("gemma4_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
+        ("gemma4_text", {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0}),
+        ("qwen3_5_text", {"linear_num_value_heads": 2}),
+        ("phi3", {"rope_scaling": None, "partial_rotary_factor": 1.0}),
+    ],
+)
+def test_the_families_options(tmp_path, architecture, settings):
+    base = blocky_model(tmp_path / "base", architecture, **settings)
+    path = bw.export(base, tmp_path / "m.gguf", type="f16").path
+    assert relative_error(llama_cpp_logits(path), logits(base)) < 5e-3
 
 
 @pytest.mark.parametrize(("kind", "share"), [("bf16", 2), ("q8_0", 2), ("q4_0", 0.25)])

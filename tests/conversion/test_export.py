@@ -16,7 +16,8 @@ from budwood.cli.app import app
 from budwood.errors import InvalidArgumentError, OverwriteError, UnsupportedError
 from budwood.models import load_tokenizer
 from support.conversions import blocky_model, logits, relative_error
-from support.tiny_models import ARCHITECTURES, make_adapter, make_model, write_weights
+from support.families import FAMILIES
+from support.tiny_models import make_adapter, make_model, write_weights
 
 CHAT = [{"role": role, "content": f"{role} {i}"} for i, role in enumerate(["user", "assistant", "user"])]
 FORMAT = PromptFormat(system='Say "no".\n\\ {{ x }} é', prompt_template='Route {{{text}}}: ""')
@@ -33,11 +34,13 @@ def tuned(tmp_path, base):
     return adapter
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", FAMILIES)
 def test_each_architecture_reads_back(tmp_path, architecture):
     folder = blocky_model(tmp_path / "base", architecture, dtype="float16")
     result = bw.export(folder, tmp_path / "model.gguf", type="f16")
     assert relative_error(logits(result.path), logits(folder)) < 1e-5
+    rounded = bw.export(folder, tmp_path / "rounded.gguf", type="q8_0").path
+    assert relative_error(logits(rounded), logits(rounded, weights="f32")) < 1e-4
 
 
 def test_the_adapter_is_added_before_rounding(tmp_path, base, tuned):
@@ -122,6 +125,8 @@ def test_a_window_that_llama_cpp_lacks_cuts_the_context(tmp_path):
         ("llama", {"hidden_act": "relu"}, "activation"),
         ("gemma3_text", {"query_pre_attn_scalar": 24}, "attention_scale"),
         ("smollm3", {"no_rope_layer_interval": 2}, "rotaries"),
+        ("lfm2", {"conv_bias": True}, "conv_bias"),
+        ("qwen3_moe", {"norm_topk_prob": False}, "experts"),
         ("gpt2", {"activation_function": "relu"}, "relu"),
     ],
 )

@@ -22,7 +22,8 @@ from budwood.io import open_tensors
 from budwood.io.quantized import KEY, WEIGHTS_FILE
 from budwood.io.safetensors.writer import replace_metadata
 from support.conversions import logits, relative_error
-from support.tiny_models import ARCHITECTURES, make_adapter, make_model
+from support.families import FAMILIES, make_family
+from support.tiny_models import make_adapter, make_model
 from support.training_runs import losses, make_rows, write_rows
 
 GOLDEN = Path(__file__).with_name("golden")
@@ -91,9 +92,9 @@ def test_a_seed_gives_the_same_file(tmp_path, base, saved):
     assert (again.path / WEIGHTS_FILE).read_bytes() == (saved.path / WEIGHTS_FILE).read_bytes()
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", FAMILIES)
 def test_each_architecture_is_saved(tmp_path, architecture):
-    base = make_model(tmp_path / "base", architecture)
+    base = make_family(tmp_path / "base", architecture)
     assert np.array_equal(
         logits(bw.quantize(base, tmp_path / "a", "int8", tokens=64).path), logits(base, weights="int8")
     )

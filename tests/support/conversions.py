@@ -10,9 +10,10 @@ import pytest
 import budwood as bw
 from budwood.models import load_model
 from budwood.models.adapters import bind_adapter, load_for_model
-from support.tiny_models import make_model
+from support.families import WRAPPERS, make_family
+from support.tiny_models import CONFIGS, make_model
 
-IDS = np.random.default_rng(0).integers(3, 260, 24).tolist()
+IDS = np.random.default_rng(0).integers(3, 260, 48).tolist()
 AWKWARD = [
     "Hello, world! It's 2024; we'll pay $1,234,567.89.",
     "def f(x):\n\tif x >= 10:\r\n        return {'a': [1, 2]}  # WHY'S\n\n\n",
@@ -21,6 +22,9 @@ AWKWARD = [
     " ",
     "<|im_start|>user\nthe answer<|im_end|>\n<|im_start|> <|im_end|><|im_end",
 ]
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+_DELTA_NET = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+_YARN = {"rope_type": "yarn", "rope_theta": 5000.0, "factor": 32.0, "original_max_position_embeddings": 32}
 # What llama.cpp runs of each architecture.
 SETTINGS = {
     "gpt2": {"n_embd": 64},
@@ -28,12 +32,23 @@ SETTINGS = {
     "qwen2": {"use_sliding_window": False},
     "smollm3": {"no_rope_layer_interval": 4, "num_hidden_layers": 4},
     "gemma3_text": {"query_pre_attn_scalar": 16},
+    "phi3": {"sliding_window": None, "partial_rotary_factor": 0.375, "original_max_position_embeddings": 512},
+    "olmo3": {"rope_parameters": {_FULL: _YARN, _SLIDING: {"rope_type": "default", "rope_theta": 5000.0}}},
+    "qwen3_moe": {"mlp_only_layers": [], "norm_topk_prob": True, "moe_intermediate_size": 32},
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": _DELTA_NET,
+    "lfm2": {"conv_bias": False},
+    "lfm2_moe": {"routed_scaling_factor": 1},
+    "gemma4_text": {"layer_types": [_SLIDING, _SLIDING, _FULL, _SLIDING, _FULL], "global_head_dim": 32},
 }
 
 
 def blocky_model(folder, architecture="llama", **settings):
     sizes = {} if architecture == "gpt2" else {"hidden_size": 64, "intermediate_size": 96}
-    return make_model(folder, architecture, **sizes | SETTINGS.get(architecture, {}) | settings)
+    make = make_model if architecture in CONFIGS else make_family
+    return make(
+        folder, architecture, **sizes | SETTINGS.get(WRAPPERS.get(architecture, architecture), {}) | settings
+    )
 
 
 def logits(model, adapter=None, ids=IDS, **options):

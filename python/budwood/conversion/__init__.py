@@ -1,7 +1,8 @@
 """Writing a whole model in another form, with an adapter baked in.
 
-`source` gives the baked weights one at a time. `exporting` writes them as GGUF, with the prompts of
-`prompting`. `quantizing` writes Budwood's own format, from the text of `calibration` and by `rounding`.
+`source` gives the baked weights one at a time. `exporting` writes them as GGUF, with the metadata of
+`describing` and the prompts of `prompting`. `quantizing` writes Budwood's own format, from the text of
+`calibration` and by `rounding`.
 """
 
 from budwood.conversion.exporting import Exported, export

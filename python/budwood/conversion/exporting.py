@@ -2,35 +2,31 @@
 
 import dataclasses
 import json
-import math
-import warnings
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from budwood.chat.prompt_format import VERSION, PromptFormat
 from budwood.checks import refusal
+from budwood.conversion.describing import model_fields, resolved_config, rope_factors
 from budwood.conversion.prompting import PLAIN_TEMPLATE, modelfile, with_prompts
 from budwood.conversion.source import Source
 from budwood.errors import UnsupportedError, import_extra
 from budwood.io.atomic import protect_inputs, write_text
-from budwood.io.gguf.architectures import Architecture, Array, Stored, architecture_of
+from budwood.io.gguf.architectures import architecture_of
+from budwood.io.gguf.architectures.base import Architecture, Array, Stored
 from budwood.io.gguf.folder import PROMPT_KEY, SAMPLING
 from budwood.io.gguf.metadata import Fields
-from budwood.io.gguf.model import EMBEDDING, HEAD, model_config
-from budwood.io.gguf.rope import FACTORS, rope_parameters
+from budwood.io.gguf.model import EMBEDDING, HEAD
 from budwood.io.gguf.vocabulary import write_vocabulary
 from budwood.io.gguf.writer import PlannedTensor, write_file
 from budwood.io.paths import StrPath, as_path
-from budwood.models.architectures import build
+from budwood.lora.names import text_model_name
 from budwood.models.causal_lm import CausalLM
-from budwood.models.config import Config, generation_defaults
-from budwood.models.decoder import DecoderLM
-from budwood.models.rope import Rotary
+from budwood.models.config import generation_defaults
 from budwood.models.tokenizer import Tokenizer
 from budwood.progress import ProgressCallback
 
@@ -38,7 +34,12 @@ ExportType = Literal["f16", "bf16", "q8_0", "q4_0"]
 
 _FILE_TYPES = {"f16": 1, "bf16": 32, "q8_0": 7, "q4_0": 2}  # the values of `general.file_type`
 _BLOCK = 32  # weights that share a scale
-_KEPT_IN_F32 = ("position_embd.weight",)
+_KEPT_IN_F32 = (
+    "position_embd.weight",
+    "ffn_gate_inp.weight",
+    "conv.weight",
+    "conv1d.weight",
+)  # as llama.cpp needs
 _HEADING = "# Written by budwood export.\n"
 
 
@@ -77,7 +78,10 @@ def export(
     path, source = as_path(out), Source(model, adapter)
     protect_inputs(path, source.inputs)
     architecture = architecture_of(source.model.model_type)
-    tensors = _tensors(source, architecture, type.upper())
+    config = resolved_config(source.model)
+    tensors, rope = _tensors(source, config, architecture, type.upper()), rope_factors(source.model, config)
+    stored = Stored({name: tensor.shape for name, tensor in tensors.items()}, rope)
+    tensors |= {name: PlannedTensor("F32", factors.shape, factors.view) for name, factors in rope.items()}
     sampling = _sampling(source.model)
     fields = {
         "general.type": "model",
@@ -89,7 +93,7 @@ def export(
             for key, (name, _) in SAMPLING.items()
             if name in sampling
         },
-        **_model_fields(source.model, architecture, tensors),
+        **model_fields(source.model, config, architecture, stored),
         **_tokenizer_fields(source.tokenizer, source.model.vocab_size),
     }
     write_file(path, architecture.name, fields, tensors, progress)
@@ -108,27 +112,32 @@ def _modelfile_path(model: Path) -> Path:
     return path
 
 
-def _tensors(source: Source, architecture: Architecture, dtype: str) -> dict[str, PlannedTensor]:
-    config = source.model.config
-
-    def values(name: str) -> Array:
+def _tensors(
+    source: Source, config: Fields, architecture: Architecture, dtype: str
+) -> dict[str, PlannedTensor]:
+    def converted(name: str) -> Array:
         array = source.values(name)
         if architecture.converts(name, config):
             array = architecture.to_file(name, array, config)
         order = architecture.row_order(name, len(array), config)
         return array if order is None else array[order]
 
-    tensors = {}
-    for name, slot in source.slots.items():
-        if not (own := architecture.file_name(name)):
+    def values(names: list[str], shape: tuple[int, ...]) -> Array:
+        return (np.stack(list(map(converted, names))) if len(names) > 1 else converted(names[0])).reshape(
+            shape
+        )
+
+    members: dict[str, list[str]] = {}  # experts share a tensor
+    for name in source.slots:
+        if not (own := architecture.file_name(text_model_name(name) or name)):
             raise UnsupportedError(f"GGUF cannot express {name}: {architecture.name} has no such tensor")
         if own != HEAD or not source.tied:
-            shape = tuple(slot.value.shape)
-            tensors[own] = PlannedTensor(_tensor_type(own, shape, dtype), shape, partial(values, name))
-    if isinstance(source.model, DecoderLM) and (rope := rope_parameters(config))["rope_type"] == "llama3":
-        scaled = next(filter(None, source.model.describe(config).rotaries)).frequencies.numpy()
-        factors = (rope["rope_theta"] ** -(np.arange(len(scaled)) / len(scaled)) / scaled).astype(np.float32)
-        tensors[FACTORS] = PlannedTensor("F32", factors.shape, factors.view)
+            members.setdefault(own, []).append(name)
+    tensors = {}
+    for own, names in members.items():
+        shape = architecture.file_shape(names[0], tuple(source.slots[names[0]].value.shape))
+        shape = (len(names), *shape) if ".experts." in names[0] else shape
+        tensors[own] = PlannedTensor(_tensor_type(own, shape, dtype), shape, partial(values, names, shape))
     return tensors
 
 
@@ -138,49 +147,7 @@ def _tensor_type(name: str, shape: tuple[int, ...], dtype: str) -> str:
     if dtype.startswith("Q") and shape[-1] % _BLOCK:
         return "F16"
     # The errors of the embedding and the head reach the logits with nothing to average them out.
-    return "Q8_0" if dtype == "Q4_0" and name in (EMBEDDING, HEAD) else dtype
-
-
-def _model_fields(
-    model: CausalLM, architecture: Architecture, tensors: Mapping[str, PlannedTensor]
-) -> Fields:
-    """The model's settings, after checking that they read back as the same model."""
-    prefix = architecture.name
-    fields = {f"{prefix}.{key}": value for key, value in architecture.metadata(model.config).items()}
-    fields[f"{prefix}.context_length"] = model.context_length
-    if not isinstance(model, DecoderLM):
-        return fields
-    rope = {name: tensor.values() for name, tensor in tensors.items() if name.startswith("rope_")}
-    stored = Stored({name: tensor.shape for name, tensor in tensors.items()}, rope)
-    again = build(Config(model_config(architecture, fields, stored), "the GGUF metadata"), model.folder)
-    assert isinstance(again, DecoderLM)
-    ours, theirs = vars(model.describe(model.config)), vars(again.describe(again.config))
-    lost = [name for name in ours if name in theirs and not _same(ours[name], theirs[name])]
-    if lost == ["windows"] and not any(theirs["windows"]):  # which changes nothing within one window
-        if (window := min(filter(None, ours["windows"]))) < model.context_length:
-            warnings.warn(
-                f"llama.cpp has no sliding window for {prefix}, so the context is cut to {window:,} tokens",
-                stacklevel=3,
-            )
-            fields[f"{prefix}.context_length"] = window
-    elif lost:
-        raise UnsupportedError(
-            f"GGUF cannot express this {model.model_type} model: llama.cpp's {prefix} would run it "
-            "with other "
-            f"values of {', '.join(lost)}"
-        )
-    return fields
-
-
-def _same(ours: Any, theirs: Any) -> bool:
-    """Equal, to the precision of f32."""
-    if isinstance(ours, Rotary) and isinstance(theirs, Rotary):
-        return _same(*([rotary.scale, *rotary.frequencies.numpy().tolist()] for rotary in (ours, theirs)))
-    if isinstance(ours, list | tuple) and isinstance(theirs, list | tuple):
-        return len(ours) == len(theirs) and all(map(_same, ours, theirs))
-    if isinstance(ours, float) and isinstance(theirs, float):
-        return math.isclose(ours, theirs, rel_tol=1e-4)
-    return bool(ours == theirs)
+    return "Q8_0" if dtype == "Q4_0" and (name == HEAD or name.endswith(EMBEDDING)) else dtype
 
 
 def _sampling(model: CausalLM) -> Fields:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -22,15 +23,17 @@ from budwood.lora.algebra.changes import Array
 from budwood.models.adapters import build_adapter
 from budwood.models.causal_lm import CausalLM
 from budwood.models.layers import ForwardContext
+from budwood.models.layers.experts import Router, SparseMLP
 from budwood.models.loading.weights import HEAD, Slot
 from budwood.models.pretrained import load_model
-from budwood.nn.parameter import Weight, pack
+from budwood.nn.parameter import Weight, dense, pack
 from budwood.progress import ProgressCallback
 from budwood.tensors import Tensor, from_numpy, no_grad
 from budwood.training.data.sources import Data
 
 DEFAULT_TOKENS = 16_384
 _MAX_TOKENS = 1 << 20
+_PRIOR_ROWS = 32  # as many as an expert is assumed to have seen of plain noise
 _LOGIT_ROWS = 128  # at a time
 
 
@@ -140,7 +143,7 @@ class _Rounder:
         self._pending = {
             id(slot.module): name
             for name, slot in source.slots.items()
-            if isinstance(slot.value, _core.PackedWeight)
+            if isinstance(slot.value, _core.PackedWeight) and not isinstance(slot.module, Router)
         }
         self._total = len(self._pending)
 
@@ -153,20 +156,42 @@ class _Rounder:
             elif not rows or name == HEAD or isinstance(slots[name].module, nn.Embedding):
                 self._replace(name, pack(from_numpy(self._values(name)), "int8"))
         if rows:
+            for mlp in model.modules():
+                if isinstance(mlp, SparseMLP):
+                    mlp.register_forward_pre_hook(self._calibrate_experts)
             model.get_submodule(model.body_name)(_CalibrationPass(nn.Batch(rows), model.num_layers, self))
-        for name in list(self._pending.values()):  # no row reached them through a projection
+        for name in list(self._pending.values()):  # no row reached them
             self._replace(name, pack(from_numpy(self._values(name)), "int4"))
 
-    def calibrate(self, x: Tensor, layers: tuple[nn.Linear, ...]) -> None:
-        """Round those of some layers that are still whole, for these inputs."""
+    def calibrate(self, x: Tensor, layers: Sequence[nn.Module], share: float = 0) -> None:
+        """Round those of some layers that are still whole, for these inputs.
+
+        Where those are few, `share` of the weight goes to inputs that are alike in every direction.
+        """
         if names := [self._pending[id(layer)] for layer in layers if id(layer) in self._pending]:
             inputs = x.numpy()
             gram = inputs.T @ inputs
             if not np.isfinite(gram).all():
                 raise InvalidArgumentError(f"the inputs of {names[0]} overflow, so it cannot be calibrated")
+            gram[np.diag_indices(len(gram))] += share * gram.diagonal().mean()
             feedback = Feedback.of(gram)
             for name in names:
                 self._replace(name, round_to_int4(self._values(name), feedback))
+
+    def _calibrate_experts(self, mlp: SparseMLP, arguments: tuple[Tensor, ...]) -> None:
+        """Each expert is calibrated on the rows that are routed to it, by their weights."""
+        x = arguments[0]
+        gates = mlp.route(_core.linear(x, mlp.gate.weight, None))
+        for index, expert in enumerate(mlp.experts):
+            chosen = gates[:, index] > 0
+            if count := int(chosen.sum()):
+                rows, weights = x[chosen], gates[:, index : index + 1][chosen]
+                share = _PRIOR_ROWS / count
+                self.calibrate(rows * weights, (expert.gate_proj, expert.up_proj), share)
+                gate, up = (
+                    _core.linear(rows, part.weight, None) for part in (expert.gate_proj, expert.up_proj)
+                )
+                self.calibrate(_core.gated(mlp.activation, gate, up) * weights, (expert.down_proj,), share)
 
     def _values(self, name: str) -> Array:
         if not np.isfinite(values := self._source.values(name)).all():
@@ -202,9 +227,16 @@ def _stored(source: Source) -> dict[str, Slot]:
 def _save(source: Source, folder: Path) -> None:
     slots = _stored(source)
     transposed = {name for name, slot in slots.items() if slot.transposed}
-    write_quantized(folder / WEIGHTS_FILE, {name: slot.value for name, slot in slots.items()}, transposed)
-    write_json(
-        folder / "config.json", {**source.model.config, "tie_word_embeddings": source.tied}, sort_keys=True
+    write_quantized(
+        folder / WEIGHTS_FILE,
+        {
+            name: dense(slot.value) if isinstance(slot.module, Router) else slot.value
+            for name, slot in slots.items()
+        },
+        transposed,
     )
+    config = {**source.model.config, "tie_word_embeddings": source.tied}
+    config.pop("tie_embedding", None)  # LFM2's older name for it
+    write_json(folder / "config.json", config, sort_keys=True)
     for origin in dict.fromkeys((source.model.folder, source.tokenizer.folder)):
         copy_companions(origin, folder, "generation_config.json")

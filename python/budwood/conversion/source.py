@@ -10,7 +10,7 @@ from budwood.io.hub import find_model, find_model_and_adapter
 from budwood.io.paths import StrPath
 from budwood.lora.algebra.changes import Array
 from budwood.lora.algebra.module import Module
-from budwood.models.adapters import adapter_tokenizer, check_adapter, load_for_model
+from budwood.models.adapters import adapter_tokenizer, check_adapter, in_own_names, load_for_model
 from budwood.models.loading.weights import HEAD, find_slots
 from budwood.models.pretrained import load_model
 from budwood.models.replacing import with_replacements
@@ -42,7 +42,7 @@ class Source:
         if self.adapter:
             self.tokenizer = adapter_tokenizer(self.adapter, self.tokenizer)
             self.inputs += self.adapter.folder.iterdir() if self.adapter.folder else [self.adapter.path]
-            self.model, self.adapter = with_replacements(self.model, self.adapter)
+            self.model, self.adapter = with_replacements(self.model, in_own_names(self.model, self.adapter))
             if self.adapter.modules:
                 check_adapter(self.model, self.adapter)
             self.changes = {f"{path}.weight": module for path, module in self.adapter.modules.items()}

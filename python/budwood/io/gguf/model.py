@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from budwood.errors import FormatError, NotFoundError, UnsupportedError
 from budwood.io.converted import ConvertedFile
-from budwood.io.gguf.architectures import ARCHITECTURES, Architecture, Stored
+from budwood.io.gguf.architectures import ARCHITECTURES
+from budwood.io.gguf.architectures.base import EXPERT, Architecture, Stored
 from budwood.io.gguf.metadata import Fields, Metadata
 from budwood.io.gguf.reader import GGUFFile, dequantize, part_names
 from budwood.io.paths import excerpt
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 _FLOATS = ("F32", "F16", "BF16")
+_MAX_EXPERTS = 4096  # in a layer
 # How the kernels hold each type. All of these keep its codes.
 _FORMATS = {
     "Q8_0": "scaled8",
@@ -71,12 +73,15 @@ class GGUFModel(ConvertedFile):
             metadata = Metadata(self.parts[0].fields)
             self._check_parts(metadata)
             self.architecture = _architecture(metadata)
+            self._drafting_layers = metadata.section(self.architecture.name).get(
+                "nextn_predict_layers", int, 0
+            )
             shapes = {name: part.entries[name].shape for name, part in self._owners.items()}
             rope = {
                 name: part.float32(name) for name, part in self._owners.items() if name.startswith("rope_")
             }
             self.config = model_config(self.architecture, self.parts[0].fields, Stored(shapes, rope))
-            self._sources = {self._model_name(name): name for name in shapes if name not in rope}
+            self._sources = dict(item for name in shapes if name not in rope for item in self._place(name))
             super().__init__(path, "gguf", {name: self._describe(name) for name in self._sources})
 
     def release(self, name: str | None = None) -> None:
@@ -86,16 +91,22 @@ class GGUFModel(ConvertedFile):
 
     def stored(self, name: str) -> NDArray[Any]:
         """The file's own elements, in its own order."""
-        return self._owners[self._sources[name]].raw(self._sources[name])
+        source, expert = self._sources[name]
+        return self._owners[source].raw(source)[expert]
 
     def packed(self, name: str, format: str | None = None) -> "PackedWeight | None":
         """A quantised matrix in the kernels' layout: by default, in the format that suits its type."""
         from budwood import _core
 
         dtype = self._dtype(name)
-        if dtype in _FLOATS or self.architecture.converts(name, self.config):
+        if dtype in _FLOATS:
             return None
-        if dtype not in _FORMATS:  # the lattice and ternary types, which the gguf package decodes
+        # The gguf package decodes the lattice and ternary types.
+        if (
+            dtype not in _FORMATS
+            or self.architecture.converts(name, self.config)
+            or self.stored(name).ndim != 2
+        ):
             values = self._view(name).T if self.architecture.is_transposed(name) else self._view(name)
             chosen: Any = format or "int8"
             return _core.PackedWeight(_core.from_buffer(values, _core.DType.float32), chosen)
@@ -122,21 +133,34 @@ class GGUFModel(ConvertedFile):
                 "its parts do not hold the tensors that the first promises; download them all again"
             )
 
-    def _model_name(self, source: str) -> str:
+    def _place(self, source: str) -> Iterator[tuple[str, tuple[str, Any]]]:
+        """The model's tensors that one of the file's holds, each with its index there."""
+        dtype, shape, nbytes = self._owners[source].entries[source]
+        block = re.match(r"blk\.(\d{1,4})\.", source)
+        if block and int(block[1]) - self.config.get("num_hidden_layers", 0) in range(self._drafting_layers):
+            return
         if not (name := self.architecture.model_name(source)):
             raise UnsupportedError(
                 f"its tensor {excerpt(source)} has no place in a {self.architecture.name} model"
             )
-        return name
+        if not shape or not nbytes or re.fullmatch(r"I\d+", dtype):
+            raise FormatError(f"its tensor {excerpt(source)} is empty, or holds whole numbers")
+        if EXPERT not in name:
+            yield name, (source, ...)
+        elif len(shape) == 3 and shape[0] == self.config["num_experts"] <= _MAX_EXPERTS:
+            yield from ((name.replace(EXPERT, str(expert)), (source, expert)) for expert in range(shape[0]))
+        else:
+            raise FormatError(f"its tensor {excerpt(source)} does not hold a matrix for each expert")
 
     def _dtype(self, name: str) -> str:
-        return self._owners[self._sources[name]].entries[self._sources[name]].dtype
+        source, _ = self._sources[name]
+        return self._owners[source].entries[source].dtype
 
     def _describe(self, name: str) -> tuple[str, tuple[int, ...]]:
-        dtype, shape, nbytes = self._owners[self._sources[name]].entries[self._sources[name]]
-        if not shape or not nbytes or re.fullmatch(r"I\d+", dtype):
-            raise FormatError(f"its tensor {excerpt(self._sources[name])} is empty, or holds whole numbers")
+        source, expert = self._sources[name]
+        dtype, shape, _ = self._owners[source].entries[source]
         self.architecture.row_order(name, shape[0], self.config)  # checks the rows against the heads
+        shape = self.architecture.model_shape(name, shape if expert is ... else shape[1:])
         as_stored = dtype in _FLOATS and not self.architecture.converts(name, self.config)
         return dtype if as_stored else "F32", shape[:: -1 if self.architecture.is_transposed(name) else 1]
 
@@ -153,7 +177,7 @@ class GGUFModel(ConvertedFile):
                 values = dequantize(values, dtype)
         if self.architecture.converts(name, self.config):
             values = self.architecture.to_model(name, values, self.config)
-        return values.T if self.architecture.is_transposed(name) else values
+        return values.T if self.architecture.is_transposed(name) else values.reshape(self.entries[name].shape)
 
 
 def _open_parts(path: Path) -> list[GGUFFile]:

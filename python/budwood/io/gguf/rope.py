@@ -13,65 +13,82 @@ from budwood.io.paths import excerpt
 
 FACTORS = "rope_freqs.weight"  # a tensor that divides each frequency
 
+_LONG_ROPE = {"rope_factors_short.weight": "short_factor", "rope_factors_long.weight": "long_factor"}
+
 _LLAMA3_CONTEXT = 8192
+_STILL = 1e30  # the factor of a pair that does not turn
+
+_Array = NDArray[np.float32]
 
 
-def rope_parameters(config: Mapping[str, Any], layer_type: str = "full_attention") -> Fields:
-    """A layer's settings, from either layout of config.json."""
-    given = config.get("rope_parameters") or {}
-    if layer_type in given:
-        given = given[layer_type]
-    elif layer_type == "sliding_attention" and config.get("rope_local_base_freq"):
-        given = {"rope_theta": config["rope_local_base_freq"]}
-    if layer_type == "full_attention":
-        given = {**given, **(config.get("rope_scaling") or {})}
-    outer = {
-        "rope_type": given.get("type", "default"),
-        "rope_theta": config.get("rope_theta"),
-        "partial_rotary_factor": config.get("partial_rotary_factor") or 1.0,
-        "original_max_position_embeddings": config.get("original_max_position_embeddings")
-        or config["max_position_embeddings"],
-    }
-    return outer | {name: value for name, value in given.items() if value is not None}
-
-
-def write_rope(config: Mapping[str, Any], head_dim: int) -> Fields:
-    """The keys under `rope.`. Llama 3's scaling has none: it is the tensor `FACTORS`."""
-    rope = rope_parameters(config)
-    fields = {
-        "rope.freq_base": float(rope["rope_theta"]),
-        "rope.dimension_count": int(head_dim * rope["partial_rotary_factor"]),
-    }
-    if rope["rope_type"] in ("linear", "yarn"):
-        original = int(rope["original_max_position_embeddings"])
-        factor = rope.get("factor", config["max_position_embeddings"] / original)
-        fields |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": float(factor)}
-        if rope["rope_type"] == "yarn":
-            fields["rope.scaling.original_context_length"] = original
+def write_rope(rope: Mapping[str, Any], head_dim: int) -> Fields:
+    """The keys under `rope.`. The types that have none are tensors: see `rope_tensors`."""
+    kind, original = rope["rope_type"], int(rope["original_max_position_embeddings"])
+    share = 1 if kind == "proportional" else rope.get("partial_rotary_factor") or 1
+    fields = {"rope.freq_base": float(rope["rope_theta"]), "rope.dimension_count": int(head_dim * share)}
+    if kind in ("linear", "yarn"):
+        factor = rope.get("factor", rope["max_position_embeddings"] / original)
+        fields |= {"rope.scaling.type": kind, "rope.scaling.factor": float(factor)}
+    if kind in ("yarn", "longrope"):
+        fields["rope.scaling.original_context_length"] = original
+    if kind == "longrope":
+        fields["rope.scaling.attn_factor"] = float(rope["attention_factor"])
     return fields
 
 
-def read_rope(metadata: Metadata, head_dim: int, factors: NDArray[np.float32] | None) -> Fields:
+def rope_tensors(rope: Mapping[str, Any], frequencies: _Array) -> dict[str, _Array]:
+    """The factors by which these frequencies are slower than the plain ones."""
+    if rope["rope_type"] == "longrope":
+        return {name: np.array(rope[field], np.float32) for name, field in _LONG_ROPE.items()}
+    if rope["rope_type"] not in ("llama3", "proportional"):
+        return {}
+    plain = float(rope["rope_theta"]) ** -(np.arange(len(frequencies)) / len(frequencies))
+    factors = np.divide(plain, frequencies, out=np.full_like(plain, _STILL), where=frequencies > 0)
+    return {FACTORS: np.where(abs(factors - 1) < 1e-6, 1, factors).astype(np.float32)}
+
+
+def read_rope(metadata: Metadata, head_dim: int, tensors: Mapping[str, _Array]) -> Fields:
     """The `rope_parameters` of an architecture's metadata."""
     rope: Fields = {"rope_type": "default", "rope_theta": metadata.get("rope.freq_base", float, 10_000.0)}
     if (rotated := metadata.count("rope.dimension_count", head_dim)) != head_dim:
-        rope["partial_rotary_factor"] = rotated / head_dim
+        rope["partial_rotary_factor"] = _share(rotated, head_dim)
     kind = metadata.get("rope.scaling.type", str, "linear")
     factor = metadata.get("rope.scaling.factor", float, metadata.get("rope.scale_linear", float, 0.0))
-    if kind not in ("none", "linear", "yarn"):
+    if kind not in ("none", "linear", "yarn", "longrope"):
         raise UnsupportedError(f"RoPE scaling of the type {excerpt(kind)} is not read")
-    if kind != "none" and factor not in (0, 1):
+    if kind in ("linear", "yarn") and factor not in (0, 1):
         rope |= {"rope_type": kind, "factor": factor}
         if kind == "yarn":
             original = metadata.count(
                 "rope.scaling.original_context_length", metadata.count("context_length")
             )
             rope["original_max_position_embeddings"] = original
-    if factors is not None and (factors != 1).any():
-        if factors.shape != (rotated // 2,) or not np.isfinite(factors).all() or factors.min() <= 0:
-            raise FormatError(f"{FACTORS} must hold {rotated // 2} positive numbers")
-        rope |= _as_llama3(factors.astype(np.float64), rope)
+    for name, factors in tensors.items():
+        if factors.shape != (rotated // 2,) or not np.isfinite(factors).all() or not (factors > 0).all():
+            raise FormatError(f"{excerpt(name)} must hold {rotated // 2} positive numbers")
+    if tensors.keys() == _LONG_ROPE.keys():
+        rope |= {field: tensors[name].tolist() for name, field in _LONG_ROPE.items()}
+        rope |= {
+            "rope_type": "longrope",
+            "attention_factor": metadata.get("rope.scaling.attn_factor", float, 1.0),
+        }
+    elif tensors.keys() - {FACTORS}:
+        raise UnsupportedError(f"RoPE's factors in {excerpt(min(tensors))} are not read")
+    elif tensors and (tensors[FACTORS] != 1).any():
+        rope |= _as_proportional(tensors[FACTORS]) or _as_llama3(tensors[FACTORS].astype(np.float64), rope)
     return rope
+
+
+def _as_proportional(factors: _Array) -> Fields | None:
+    turning = int((factors == 1).sum())
+    if not turning or not (factors[turning:] > 1e20).all():
+        return None
+    return {"rope_type": "proportional", "partial_rotary_factor": _share(turning, len(factors))}
+
+
+def _share(part: int, whole: int) -> float:
+    """The fraction that gives `part` again, when its product with `whole` is rounded down."""
+    return part / whole if int(part / whole * whole) == part else math.nextafter(part / whole, 1)
 
 
 def _as_llama3(factors: NDArray[np.float64], rope: Fields) -> Fields:
@@ -93,4 +110,6 @@ def _as_llama3(factors: NDArray[np.float64], rope: Fields) -> Fields:
                 "high_freq_factor": high,
                 "original_max_position_embeddings": _LLAMA3_CONTEXT,
             }
-    raise UnsupportedError(f"{FACTORS} scales RoPE in another way than Llama 3 does, which is not read")
+    raise UnsupportedError(
+        f"{FACTORS} scales RoPE in another way than Llama 3 or Gemma 4 does, which is not read"
+    )

@@ -8,14 +8,8 @@ from typing import Any
 import numpy as np
 
 from budwood.errors import InvalidArgumentError, UnsupportedError
-from budwood.io.gguf.architectures import (
-    ARCHITECTURES,
-    ROTATED,
-    architecture_of,
-    head_counts,
-    interleaved_rows,
-    translate,
-)
+from budwood.io.gguf.architectures import ARCHITECTURES, architecture_of
+from budwood.io.gguf.architectures.base import ROTATED, head_counts, interleaved_rows, translate
 from budwood.io.gguf.metadata import Fields
 from budwood.io.gguf.reader import is_gguf
 from budwood.io.gguf.writer import PlannedTensor, write_file
@@ -48,6 +42,12 @@ def with_model_names(adapter: Adapter, base: StrPath | None) -> Adapter:
     heads = {layer: int(count) for layer, count in stored.items() if count.isdecimal() and len(count) < 9}
     if architecture.interleaved and base is not None:
         heads = head_counts(base_config(base)) | heads
+    if reordered := [
+        path
+        for module in adapter.modules.values()
+        if ".linear_attn." in (path := translate(module.name, architecture.paths) or "")
+    ]:
+        return _obstructed(adapter, f"llama.cpp orders the heads of {some(reordered)} in its own way")
     modules = {}
     for module in adapter.modules.values():
         path = translate(module.name, architecture.paths) or module.name
@@ -83,6 +83,10 @@ def write_gguf(
     names = {path: own for own, path in architecture.paths.items()}
     if strangers := [module.name for module in modules if not translate(module.target.name, names)]:
         raise UnsupportedError(f"GGUF cannot express {some(strangers)}: {name} has no such layer to adapt")
+    if reordered := [module.name for module in modules if ".linear_attn." in module.name]:
+        raise UnsupportedError(
+            f"llama.cpp orders the heads of {some(reordered)} in its own way; use `budwood export`"
+        )
     # llama.cpp has one tensor for both, and aborts when it applies the embedding's factors to the head.
     ends = [module.name for module in modules if module.embedding or module.target.name == "lm_head"]
     if ends and config.get("tie_word_embeddings", architecture.tied_by_default):
