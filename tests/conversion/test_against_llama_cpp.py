@@ -54,7 +54,10 @@ def test_llamas_options(tmp_path, settings):
     ("architecture", "settings"),
     [
         ("gemma4_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
-        ("gemma4_text", {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0}),
+        (
+            "gemma4_text",
+            {"num_kv_shared_layers": 0, "use_double_wide_mlp": False, "hidden_size_per_layer_input": 0},
+        ),
         ("qwen3_5_text", {"linear_num_value_heads": 2}),
         ("phi3", {"rope_scaling": None, "partial_rotary_factor": 1.0}),
     ],

@@ -92,7 +92,8 @@ class GGUFModel(ConvertedFile):
     def stored(self, name: str) -> NDArray[Any]:
         """The file's own elements, in its own order."""
         source, expert = self._sources[name]
-        return self._owners[source].raw(source)[expert]
+        elements: NDArray[Any] = self._owners[source].raw(source)[expert]
+        return elements
 
     def packed(self, name: str, format: str | None = None) -> "PackedWeight | None":
         """A quantised matrix in the kernels' layout: by default, in the format that suits its type."""
@@ -101,18 +102,22 @@ class GGUFModel(ConvertedFile):
         dtype = self._dtype(name)
         if dtype in _FLOATS:
             return None
+        converts, block = (
+            self.architecture.converts(name, self.config),
+            256 if dtype[-2:] in ("_K", "XS") else 32,
+        )
+        splits_blocks = converts and self.architecture.moved_columns(name, self.config) % block != 0
         # The gguf package decodes the lattice and ternary types.
-        if (
-            dtype not in _FORMATS
-            or self.architecture.converts(name, self.config)
-            or self.stored(name).ndim != 2
-        ):
+        if dtype not in _FORMATS or splits_blocks or self.stored(name).ndim != 2:
             values = self._view(name).T if self.architecture.is_transposed(name) else self._view(name)
             chosen: Any = format or "int8"
             return _core.PackedWeight(_core.from_buffer(values, _core.DType.float32), chosen)
         # Beside Q4_K, int8's rounding is slight and its size is affordable, and all products are of integers.
         default = "int8" if dtype == "Q6_K" and self._has_q4_k else _FORMATS[dtype]
-        rows = _core.from_buffer(self._rows(name), _core.DType.uint8)
+        blocks = self._rows(name)
+        if converts:  # which moves whole blocks
+            blocks = np.ascontiguousarray(self.architecture.to_model(name, blocks, self.config))
+        rows = _core.from_buffer(blocks, _core.DType.uint8)
         weight = _core.PackedWeight.from_ggml(rows, dtype, format or default)
         self.release()
         return weight

@@ -183,6 +183,10 @@ class Architecture:
         """Whether `to_file` and `to_model` apply to a tensor."""
         return False
 
+    def moved_columns(self, name: str, config: Config) -> int:
+        """If converting a matrix only moves runs of its columns, their width; otherwise 1."""
+        return 1
+
     @staticmethod
     def _largest(metadata: Metadata, key: str, default: int) -> int:
         return (

@@ -116,6 +116,9 @@ class Qwen35(Qwen3):
             return bool(config["linear_num_key_heads"] != config["linear_num_value_heads"])
         return name.endswith((".A_log", "norm.weight")) and not name.endswith("linear_attn.norm.weight")
 
+    def moved_columns(self, name: str, config: Config) -> int:
+        return int(config["linear_value_head_dim"]) if name.endswith("out_proj.weight") else 1
+
     def to_file(self, name: str, values: Array, config: Config) -> Array:
         if name.endswith("out_proj.weight"):
             return values[..., _value_order(name, values.shape[-1], config)]
