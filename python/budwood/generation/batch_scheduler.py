@@ -23,9 +23,9 @@ from budwood.generation.engine.runner import (
     check_model,
     count_pages,
 )
-from budwood.generation.engine.scheduler import Proposer, Scheduler
+from budwood.generation.engine.scheduler import Scheduler
 from budwood.generation.results import Completion, RequestId, SchedulerStats, Update
-from budwood.generation.speculation.drafters import LookupDrafter, ModelDrafter, SpeculativeConfig
+from budwood.generation.speculation.drafters import Drafter, LookupDrafter, ModelDrafter, SpeculativeConfig
 from budwood.models.tokenizer import Tokenizer
 from budwood.tensors.grad_mode import no_grad
 from budwood.tensors.threads import thread_limit
@@ -77,7 +77,7 @@ class BatchScheduler:
         pages = count_pages(models, kv, limits.kv_bytes, limit.tokens if limit else 0, limits.max_step_tokens)
         self._runners = [ModelRunner(each, pages, kv, prefix_cache) for each in models]
         runner = self._runners[0]
-        proposer: Proposer | None = None
+        proposer: Drafter | None = None
         if draft == "lookup":
             proposer = LookupDrafter(speculation, model)
         elif draft is not None:
