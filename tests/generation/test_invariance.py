@@ -155,16 +155,24 @@ def test_preemption_and_decoding_give_the_logits_of_one_prefill(tmp_path, case):
     llm = bw.LLM(folder, **precision, kv=kv, prefix_cache=case % 2 == 0)
     page_bytes = bw.nn.KVCache(llm.model.kv_spec, dtype=kv).page_bytes
 
-    # Both prompts fit, but neither can grow past 256 or 512 tokens beside the other.
-    scheduler = llm.scheduler(bw.SchedulerLimits(kv_bytes=24 * page_bytes, max_step_tokens=777))
-    prompts, rows = [random_tokens(500, 1), random_tokens(240, 2)], [[], []]
-    for prompt, seen in zip(prompts, rows, strict=True):
-        keep = [lambda _, logits, seen=seen: seen.append(logits.copy())]
-        config = bw.GenerateConfig(
-            max_tokens=30, temperature=1, seed=0, ignore_eos=True, logits_processors=keep
+    # In 24 pages both long prompts fit, but neither can grow past 256 or 512 tokens beside the other.
+    # Windows free their old pages, so there two short prompts grow side by side in ever fewer.
+    trials = [((500, 240), 30, 24, 777), *(((20, 20), 260, pages, 24) for pages in (12, 8, 6, 4, 3))]
+    for lengths, new_tokens, pages, step_tokens in trials:
+        prompts = [random_tokens(length, seed) for seed, length in enumerate(lengths, 1)]
+        scheduler = llm.scheduler(
+            bw.SchedulerLimits(kv_bytes=pages * page_bytes, max_step_tokens=step_tokens)
         )
-        scheduler.submit(prompt, config)
-    results = drain(scheduler)
+        rows = [[], []]
+        for prompt, seen in zip(prompts, rows, strict=True):
+            keep = [lambda _, logits, seen=seen: seen.append(logits.copy())]
+            config = bw.GenerateConfig(
+                max_tokens=new_tokens, temperature=1, seed=0, ignore_eos=True, logits_processors=keep
+            )
+            scheduler.submit(prompt, config)
+        results = drain(scheduler)
+        if scheduler.stats().preemptions:
+            break
     assert scheduler.stats().preemptions > 0
     for request, (prompt, seen) in enumerate(zip(prompts, rows, strict=True)):
         whole = llm.logits(prompt + results[request][0].token_ids[:-1])

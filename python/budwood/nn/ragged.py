@@ -29,6 +29,8 @@ __all__ = [
     "short_conv",
 ]
 
+Rows.__doc__ = "What a tensor's rows stand for: every token of a batch, or those whose logits it asks for."
+
 
 def project(
     x: Tensor,

@@ -26,6 +26,8 @@ _MAX_DEPTH = 50
 
 def flatten(root: Mapping[Any, Any]) -> tuple[Mapping[str, Savable], str | None]:
     """The tensors by name, and the header's value, which is None if `root` is just that."""
+    if all(isinstance(value, np.ndarray | np.generic) for value in root.values()):
+        return root, None  # without loading the core
     from budwood.tensors import Tensor
 
     if all(isinstance(value, Tensor | np.ndarray | np.generic) for value in root.values()):
