@@ -156,7 +156,7 @@ void read_rows(const GgmlType& type, const Tensor& rows, int64_t first, int64_t 
 
 // Rounds to a byte. NaN, from a damaged scale, becomes 0.
 uint8_t nearest_byte(float x, float most = 255) {
-  return x > 0 ? static_cast<uint8_t>(std::min(x, most) + 0.5F) : 0;
+  return x > 0 ? static_cast<uint8_t>(std::lround(std::min(x, most))) : 0;
 }
 
 // Our grids rise, and have their zero point within [0, `most_zero`] steps. Makes the runs, which share a grid

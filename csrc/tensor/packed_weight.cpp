@@ -97,7 +97,7 @@ PackedWeight PackedWeight::temporary(const Tensor& weight) {
 }
 
 PackedWeight::PackedWeight(const Dims& shape, Format format)
-    : PackedWeight(shape, format, &allocate_weight) {}
+    : PackedWeight(shape, format, [](int64_t bytes) { return allocate_weight(bytes); }) {}
 
 PackedWeight::PackedWeight(const Dims& shape, Format format, Allocator allocate) : format_(format) {
   check_shape(shape);

@@ -129,7 +129,7 @@ PackedWeight from_panels(const Tensor& panels, const Dims& shape, Format format,
           panel_width, " wide");
   require(panels.dtype() == DType::kUInt8, Fault::kDType, "from_panels: the panels must be uint8");
   const auto source = std::make_shared<Tensor>(dense(panels, DType::kUInt8).detached());
-  const PackedWeight in_place(
+  PackedWeight in_place(
       shape, format, [&](int64_t) { return std::shared_ptr<std::byte>(source, source->data<std::byte>()); });
   const int64_t width = kernels().panel_width;
   const int64_t bytes = in_place.bytes() / in_place.panels() / width;  // of one output
