@@ -15,7 +15,8 @@ import pytest
 
 from budwood import LLM, export
 from budwood.errors import DownloadError, FormatError, InvalidArgumentError, NotFoundError, WriteError
-from budwood.io.hub import cache_folder, find_adapter, find_config, find_model, find_model_and_adapter
+from budwood.io.hub import find_adapter, find_config, find_model, find_model_and_adapter
+from budwood.io.hub.repository import cache_folder
 from budwood.io.tables import find_data
 from support.conversions import blocky_model, rewrite
 

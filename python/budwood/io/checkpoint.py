@@ -1,21 +1,23 @@
 """A model folder's weights, in one file or in shards, read as if they were one file."""
 
-import copy
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from budwood.errors import FormatError, NotFoundError
 from budwood.io import quantized
+from budwood.io.dtypes import decode
 from budwood.io.gguf.reader import MARKER
+from budwood.io.layout import TensorEntry
 from budwood.io.paths import StrPath, as_path, excerpt
 from budwood.io.reader import MissingTensorError, TensorFile, open_tensors
 from budwood.io.text import read_json_object
 
 if TYPE_CHECKING:
+    from budwood._core import PackedWeight
     from budwood.tensors import Tensor
 
 INDEX_SUFFIX = ".index.json"
@@ -26,6 +28,22 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+
+
+class _Place(NamedTuple):
+    """A tensor of a file, or the part of it at `index`."""
+
+    file: TensorFile
+    name: str
+    index: Any = ...
+
+    @property
+    def entry(self) -> TensorEntry:
+        entry = self.file.entries[self.name]
+        if self.index is ...:
+            return entry
+        part = self.file.raw(self.name)[self.index]
+        return TensorEntry(entry.dtype, part.shape, part.nbytes)
 
 
 class Checkpoint:
@@ -39,14 +57,13 @@ class Checkpoint:
         entries: Each tensor's dtype, shape and bytes, by name.
     """
 
-    def __init__(self, path: Path, files: list[TensorFile], owners: dict[str, TensorFile]) -> None:
-        self._owners = owners
-        self._stored_names: dict[str, str] = {}
+    def __init__(self, path: Path, files: list[TensorFile], places: dict[str, _Place]) -> None:
+        self._places = places
         self.path = path
         self.files = files
         self.format = files[0].format
         self.metadata = {key: value for file in files for key, value in file.metadata.items()}
-        self.entries = {name: file.entries[name] for name, file in owners.items()}
+        self.entries = {name: place.entry for name, place in places.items()}
 
     def __contains__(self, name: object) -> bool:
         return name in self.entries
@@ -59,37 +76,48 @@ class Checkpoint:
 
     def renamed(self, names: Mapping[str, str]) -> "Checkpoint":
         """Some of the tensors. `names` maps the name that each is to have to its present one."""
-        view = copy.copy(self)
-        view._owners = {new: self.file_of(old) for new, old in names.items()}
-        view._stored_names = {new: self._stored(old) for new, old in names.items()}
-        view.entries = {new: self.entries[old] for new, old in names.items()}
-        return view
+        return Checkpoint(self.path, self.files, {new: self._place(old) for new, old in names.items()})
 
-    def _stored(self, name: str) -> str:
-        return self._stored_names.get(name, name)
+    def unstacked(self, parts: Mapping[str, tuple[str, Any]]) -> "Checkpoint":
+        """With views of some tensors in their place. `parts` gives each view's tensor and its index there."""
+        stacks = {stack for stack, _ in parts.values()}
+        places = {name: place for name, place in self._places.items() if name not in stacks}
+        places |= {name: self._place(stack)._replace(index=index) for name, (stack, index) in parts.items()}
+        return Checkpoint(self.path, self.files, places)
 
     def file_of(self, name: str) -> TensorFile:
         """The file that holds a tensor."""
-        if name not in self._owners:
-            raise MissingTensorError(f"{self.path} has no tensor {excerpt(name)}")
-        return self._owners[name]
+        return self._place(name).file
 
     def raw(self, name: str) -> NDArray[Any]:
         """A read-only view of the stored elements, with bf16 and f8 as unsigned integers."""
-        return self.file_of(name).raw(self._stored(name))
+        file, stored, index = self._place(name)
+        view: NDArray[Any] = file.raw(stored)[index]
+        return view
 
     def float32(self, name: str) -> NDArray[np.float32]:
         """The values, in a new C-ordered f32 array."""
-        return self.file_of(name).float32(self._stored(name))
+        return decode(self.raw(name), self.entries[name].dtype)
 
     def tensor(self, name: str) -> "Tensor":
         """A tensor over the mapped bytes, copied only if misaligned. Changes never reach the file."""
-        return self.file_of(name).tensor(self._stored(name))
+        file, stored, index = self._place(name)
+        return file.tensor(stored) if index is ... else file.tensor(stored)[index]
+
+    def packed(self, name: str, format: str | None = None) -> "PackedWeight | None":
+        """A matrix that is stored quantised, with no detour through floats; in `format`, if given."""
+        file, stored, _ = self._place(name)
+        return file.packed(stored, format)
 
     def release(self, name: str | None = None) -> None:
         """Give back the memory of a tensor, or of them all. Views stay valid, but may lose changes."""
         for file in self.files if name is None else [self.file_of(name)]:
-            file.release(name and self._stored(name))
+            file.release(name and self._place(name).name)
+
+    def _place(self, name: str) -> _Place:
+        if name not in self._places:
+            raise MissingTensorError(f"{self.path} has no tensor {excerpt(name)}")
+        return self._places[name]
 
 
 def open_checkpoint(path: StrPath, *, unwrap: bool = True) -> Checkpoint:
@@ -112,19 +140,19 @@ def open_checkpoint(path: StrPath, *, unwrap: bool = True) -> Checkpoint:
         )
     files = {shard: open_tensors(path.parent / shard, unwrap=unwrap) for shard in shards}
     # As in transformers, a tensor that the index omits still counts.
-    owners = {name: file for file in files.values() for name in file.entries}
+    places = {name: _Place(file, name) for file in files.values() for name in file.entries}
     for name, shard in weight_map.items():
         if name not in files[shard]:
             raise FormatError(
                 f"{path} places {excerpt(name)} in {excerpt(shard)}, which lacks it; "
                 "are the files from different versions of the model?"
             )
-        owners[name] = files[shard]
-    return Checkpoint(path, list(files.values()), owners)
+        places[name] = _Place(files[shard], name)
+    return Checkpoint(path, list(files.values()), places)
 
 
 def _whole(file: TensorFile) -> Checkpoint:
-    return Checkpoint(file.path, [file], dict.fromkeys(file.entries, file))
+    return Checkpoint(file.path, [file], {name: _Place(file, name) for name in file})
 
 
 def _open_gguf(folder: Path) -> TensorFile:

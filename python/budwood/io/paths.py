@@ -2,10 +2,12 @@
 
 import io
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from budwood.errors import DTypeError, FormatError, InvalidArgumentError, NotFoundError
+from budwood.errors import DTypeError, FormatError, InvalidArgumentError, NotFoundError, UnsupportedError
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
@@ -35,6 +37,11 @@ def as_path(path: StrPath) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111  (Path's version raises for `~unknown`)
 
 
+def exists(path: StrPath) -> bool:
+    """As `Path.exists`, which raises for a name that is too long, and without permission."""
+    return os.path.exists(path)  # noqa: PTH110
+
+
 def open_input(path: Path) -> io.BufferedReader:
     """Open a file for reading bytes."""
     try:
@@ -45,6 +52,23 @@ def open_input(path: Path) -> io.BufferedReader:
         raise NotFoundError(f"{path} does not exist") from None
     except IsADirectoryError:
         raise FormatError(f"{path} is a folder; name a file in it") from None
+
+
+def starts_with(path: Path, magic: bytes) -> bool:
+    """Whether a path is a file that starts with these bytes."""
+    if not path.is_file():
+        return False
+    with open_input(path) as file:
+        return file.read(len(magic)) == magic
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Say which file the block's complaint is about."""
+    try:
+        yield
+    except (FormatError, UnsupportedError) as error:
+        raise type(error)(f"{path}: {error}") from None
 
 
 def describe_failed_download(start: bytes) -> str | None:

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from budwood.errors import BudwoodError, FormatError, ShapeError, UnsupportedError
+from budwood.errors import BudwoodError, FormatError, ShapeError
 from budwood.io.dtypes import ELEMENTS, decode, storage_type
 from budwood.io.layout import Layout, TensorEntry
 from budwood.io.mapping import FileMapping
-from budwood.io.paths import StrPath, as_path, describe_failed_download, excerpt, open_input
+from budwood.io.paths import StrPath, as_path, describe_failed_download, excerpt, naming, open_input
 from budwood.io.safetensors.header import is_safetensors, read_header
 
 if TYPE_CHECKING:
@@ -133,10 +133,8 @@ def open_tensors(path: StrPath, *, unwrap: bool = True) -> TensorFile:
         raise FormatError(f"{path} is a pipe or a device, which cannot be mapped; copy it to a file first")
     with open_input(path) as file:
         size = os.fstat(file.fileno()).st_size
-        try:
+        with naming(path):
             layout = read_layout(file, size, unwrap=unwrap)
-        except (FormatError, UnsupportedError) as error:
-            raise type(error)(f"{path}: {error}") from None
         return TensorFile(path, layout, FileMapping(file.fileno(), size))
 
 

@@ -14,9 +14,10 @@ from pathlib import Path
 from budwood.errors import FormatError, OverwriteError, WriteError
 from budwood.io.atomic import atomic_folder, write_text
 from budwood.io.gguf.metadata import Fields, Metadata
-from budwood.io.gguf.model import GGUFModel, naming
+from budwood.io.gguf.model import GGUFModel
 from budwood.io.gguf.reader import MARKER, part_names
 from budwood.io.gguf.vocabulary import read_vocabulary
+from budwood.io.paths import exists, naming
 from budwood.io.text import parse_json
 
 # A tuned model's chat template starts with Jinja that adds its prompts, up to this comment. Budwood takes
@@ -46,14 +47,14 @@ def folder_for(path: Path, cache: Path) -> Path:
     ]
     digest = hashlib.sha256(ascii((_VERSION, states)).encode()).hexdigest()
     folder = cache / f"{parts[0].stem[:80]}-{digest[:16]}"
-    if not os.path.exists(folder / MARKER):  # noqa: PTH110  (Path's version raises without permission)
+    if not exists(folder / MARKER):
         model = GGUFModel(path)
         with naming(path):
             files = _files(model)
         try:
             _write(folder, files, parts)
         except (OverwriteError, WriteError):
-            if not os.path.exists(folder / MARKER):  # noqa: PTH110  (another process may have been first)
+            if not exists(folder / MARKER):  # another process may have been first
                 folder = Path(tempfile.mkdtemp(prefix="budwood-")) / folder.name
                 atexit.register(shutil.rmtree, folder.parent, ignore_errors=True)
                 _write(folder, files, parts)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +15,7 @@ from budwood.io.gguf.architectures import ARCHITECTURES
 from budwood.io.gguf.architectures.base import EXPERT, Architecture, Stored
 from budwood.io.gguf.metadata import Fields, Metadata
 from budwood.io.gguf.reader import GGUFFile, dequantize, part_names
-from budwood.io.paths import excerpt
+from budwood.io.paths import excerpt, naming
 
 if TYPE_CHECKING:
     from budwood._core import PackedWeight
@@ -46,15 +45,6 @@ def model_config(architecture: Architecture, fields: Mapping[str, Any], stored: 
         "vocab_size": stored.shapes[EMBEDDING][0],
         "tie_word_embeddings": HEAD not in stored.shapes,
     }
-
-
-@contextmanager
-def naming(path: Path) -> Iterator[None]:
-    """Say which file the block's complaint is about."""
-    try:
-        yield
-    except (FormatError, UnsupportedError) as error:
-        raise type(error)(f"{path}: {error}") from None
 
 
 class GGUFModel(ConvertedFile):

@@ -8,7 +8,6 @@ import math
 import os
 import re
 import struct
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +18,11 @@ from budwood.errors import FormatError, UnsupportedError, import_extra
 from budwood.io.dtypes import ELEMENTS, decode
 from budwood.io.layout import TensorEntry, count_elements, cut_short
 from budwood.io.mapping import FileMapping
-from budwood.io.paths import describe_failed_download, excerpt, open_input
+from budwood.io.paths import describe_failed_download, excerpt, naming, open_input, starts_with
 
 MAGIC = b"GGUF"
 MARKER = "budwood_gguf.json"  # in a folder that stands for a GGUF model
+PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)  # the name of one file of a split model
 MAX_HEADER_BYTES = 100_000_000
 MAX_ITEMS = 1 << 21  # strings and tensors in a header; the largest vocabularies, with merges, have 800,000
 
@@ -30,28 +30,18 @@ MAX_ITEMS = 1 << 21  # strings and tensors in a header; the largest vocabularies
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
-_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
 
 
 def is_gguf(path: Path) -> bool:
     """Whether a path is a file that starts as GGUF does."""
-    if not path.is_file():
-        return False
-    with open_input(path) as file:
-        return file.read(len(MAGIC)) == MAGIC
+    return starts_with(path, MAGIC)
 
 
 def part_names(name: str) -> list[str]:
     """The files of a model that is split, given the name of one; otherwise just that name."""
-    if not (match := _PART.fullmatch(name)) or not int(match[2]):
+    if not (match := PART.fullmatch(name)) or not int(match[2]):
         return [name]
     return [f"{match[1]}-{part + 1:05}-of-{match[2]}.gguf" for part in range(int(match[2]))]
-
-
-def models_among(names: Iterable[str]) -> list[str]:
-    """The first file of each GGUF model in a folder or a repository. Vision towers are not models."""
-    files = (name for name in names if name.endswith(".gguf") and not name.rpartition("/")[2].startswith("."))
-    return sorted({_PART.sub(r"\1-00001-of-\2.gguf", name) for name in files if "mmproj" not in name})
 
 
 class GGUFFile:
@@ -74,10 +64,8 @@ class GGUFFile:
                 raise FormatError(f"{path} is {describe_failed_download(start) or 'not a GGUF file'}")
             self._mapping = FileMapping(file.fileno(), os.fstat(file.fileno()).st_size)
         self._bytes: NDArray[np.uint8] = np.asarray(self._mapping)
-        try:
+        with naming(path):
             self._read_header(_Cursor(self._bytes.data))
-        except (FormatError, UnsupportedError) as error:
-            raise type(error)(f"{path}: {error}") from None
 
     def raw(self, name: str) -> NDArray[Any]:
         """A view of the stored elements. A quantised tensor's last axis holds each row's bytes."""

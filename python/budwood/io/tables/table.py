@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple, TextIO, TypeAlias
 
 from budwood.errors import FormatError, StateError
-from budwood.io.paths import describe_failed_download, open_input
+from budwood.io.paths import describe_failed_download, open_input, starts_with
 from budwood.io.tables.delimited import Delimited, Guess, QuotingError, Select, find_header
 from budwood.io.tables.formats import Cursor, Format, JsonArray, JsonLines, PlainText, RowError, count_lines
 from budwood.io.tables.parquet import MAGIC as PARQUET, read_parquet
@@ -97,9 +97,15 @@ class Table(Sequence[Row]):
         self.path = path = shards[0]
         self._unit = "line"
         if len(shards) > 1:
-            tables = (Table(shard, format, sample_by, select, named=named, guess=guess) for shard in shards)
+            options: Any = {
+                "named": named,
+                "fallback": fallback,
+                "trusts_quotes": trusts_quotes,
+                "guess": guess,
+            }
+            tables = (Table(shard, format, sample_by, select, **options) for shard in shards)
             self._file, self._unit = _as_json_lines(row for table in tables for row in table.values()), "row"
-        elif path.is_file() and _starts_with(path, PARQUET):
+        elif starts_with(path, PARQUET):
             self._file, self._unit = _as_json_lines(read_parquet(path)), "row"
         else:
             self._file = _open_seekable(path)
@@ -232,11 +238,6 @@ def _open_seekable(path: Path) -> IO[bytes]:
         shutil.copyfileobj(file, copy)
     copy.seek(0)
     return copy
-
-
-def _starts_with(path: Path, magic: bytes) -> bool:
-    with open_input(path) as file:
-        return file.read(len(magic)) == magic
 
 
 def _as_json_lines(rows: Iterable[Any]) -> IO[bytes]:
