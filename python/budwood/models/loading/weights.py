@@ -94,7 +94,7 @@ def load_weights(
                 loaded[source] = nn.Parameter(_copied(pieces, slot.value.shape), requires_grad=trains)
             else:
                 format = _format(weights, checkpoint.entries[source].dtype, name, slot)
-                arrived = checkpoint.file_of(source).packed(source, None if weights == "auto" else format)
+                arrived = checkpoint.packed(source, None if weights == "auto" else format)
                 loaded[source] = arrived or _packed(pieces, slot.value.shape, format)
         setattr(slot.module, slot.attribute, loaded[source])
 
