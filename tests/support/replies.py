@@ -62,11 +62,11 @@ class Script:
 
 
 def streamed(text, cuts, format, tools=None, prompt=""):
-    parser, reply = ReplyParser(find_format(format), normalize_tools(tools), open_thought(prompt)), Reply()
-    for start, end in itertools.pairwise([0, *sorted(cuts), len(text)]):
-        reply.add(parser.feed(text[start:end]))
-    reply.add(parser.feed("", last=True))
-    return reply
+    parser = ReplyParser(find_format(format), normalize_tools(tools), open_thought(prompt))
+    pieces = [
+        parser.feed(text[start:end]) for start, end in itertools.pairwise([0, *sorted(cuts), len(text)])
+    ]
+    return Reply.join([*pieces, parser.feed("", last=True)])
 
 
 OSLO = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'

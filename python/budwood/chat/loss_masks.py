@@ -59,10 +59,9 @@ class Renderer:
 
     def render(self, example: Example, messages: Sequence[Message], prompt: bool = False) -> str:
         """Messages with an example's tools and variables."""
-        variables = {"tool_turns": True, **(example.chat_template_kwargs or {})}
-        return self.tokenizer.templates.render(messages, prompt, tools=as_served(example.tools), **variables)[
-            0
-        ]
+        variables: dict[str, Any] = {"tool_turns": True, **(example.chat_template_kwargs or {})}
+        variables["tools"] = as_served(example.tools)
+        return self.tokenizer.templates.render(messages, prompt, **variables)[0]
 
     def _conversation(self, example: Example) -> Encoding:
         sequences: list[TokenRow] = []
@@ -112,9 +111,8 @@ class Renderer:
     def _around_reply(self, example: Example, history: Sequence[Message], text: str) -> tuple[str, str]:
         """What the template prints before and after a plain last reply. `text` has all that it may print."""
         mark = unused_mark(text)
-        head, _, tail = self.render(example, [*history, {"role": "assistant", "content": mark}]).partition(
-            mark
-        )
+        marked = self.render(example, [*history, {"role": "assistant", "content": mark}])
+        head, _, tail = marked.partition(mark)
         return head, tail
 
     def _reply_start(self, example: Example, history: Sequence[Message], prompt: str, head: str) -> int:
@@ -138,11 +136,8 @@ class Renderer:
     def _ended(self, tokens: list[int]) -> list[int]:
         """Without an end token, the model would never learn to stop."""
         end = self.tokenizer.eos_token_id
-        return (
-            tokens
-            if end is None or (tokens and tokens[-1] in self.tokenizer.stop_token_ids)
-            else [*tokens, end]
-        )
+        is_ended = tokens and tokens[-1] in self.tokenizer.stop_token_ids
+        return tokens if end is None or is_ended else [*tokens, end]
 
     def _within_limit(self, sequences: list[TokenRow]) -> Encoding:
         kept = []

@@ -62,6 +62,8 @@ class PromptFormat:
         for name in ("system", "prompt_template"):
             if not isinstance(getattr(self, name), str | None):
                 raise refusal(name, "text", getattr(self, name))
+        if not isinstance(self.chat_template, bool):
+            raise refusal("chat_template", "true or false", self.chat_template)
         if not isinstance(self.columns, Mapping) or not all(type(c) is str for c in self.columns.values()):
             raise refusal("columns", "a mapping of names", self.columns)
         object.__setattr__(self, "chat_template_kwargs", check_template_kwargs(self.chat_template_kwargs))

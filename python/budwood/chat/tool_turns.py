@@ -1,6 +1,5 @@
 """Tools, calls and results as plain turns, for the chat templates that would leave them out."""
 
-import hashlib
 import itertools
 import json
 from collections.abc import Mapping
@@ -22,19 +21,16 @@ _RESULT = "The function returned: {}"
 # Without this, SmolLM2-1.7B answers a result by making the same call again.
 _AFTER_RESULTS = "Now answer me in plain words, or make the next call if one is needed."
 _EXAMPLE = ToolCall("function_name", {"argument_name": "value"})
-_MISTRAL_ID_LENGTH = 9
 
 
 def with_tool_turns(turns: list[Message], tools: Any, style: ReplyStyle) -> list[Message]:
     """Normalised messages, with all that the template does not print written into their content."""
     if style.format is None or not (tools or any("tool_calls" in turn for turn in turns)):
         return turns
-    if not style.prints_calls:
+    if style.prints_calls:
+        turns = style.format.for_template(turns)
+    else:
         turns = [_with_written_calls(turn, style.format) for turn in turns]
-    elif style.format.name == "mistral":
-        turns = [_with_short_ids(turn) for turn in turns]
-    elif style.format.name == "gemma4":
-        turns = _with_named_results(turns)
     if not style.prints_results:
         turns = _with_results_from_user(turns)
     if style.prints_tools or not (tools and isinstance(tools, list | tuple)):
@@ -75,38 +71,3 @@ def _with_results_from_user(turns: list[Message]) -> list[Message]:
             joined[-1]["content"] = "\n".join([*previous[:-1], group.pop(0)["content"]])
         joined += group
     return joined
-
-
-def _with_named_results(turns: list[Message]) -> list[Message]:
-    """Gemma's template prints the tool's name with a result. A result without an id answers the next call."""
-    named: list[Message] = []
-    unanswered: list[Message] = []
-    for turn in turns:
-        if turn["role"] != "tool":
-            unanswered = [
-                call for call in turn.get("tool_calls", ()) if isinstance(call, dict) and "function" in call
-            ]
-        elif unanswered:
-            call = next(
-                (each for each in unanswered if each.get("id") == turn.get("tool_call_id")), unanswered[0]
-            )
-            unanswered.remove(call)
-            turn = {"name": call["function"].get("name")} | turn
-        named.append(turn)
-    return named
-
-
-def _with_short_ids(turn: Message) -> Message:
-    """Mistral's templates refuse any id but one of nine letters and digits."""
-
-    def short(given: Any) -> str:
-        if isinstance(given, str) and len(given) == _MISTRAL_ID_LENGTH:
-            return given
-        return hashlib.sha256(ascii(given).encode()).hexdigest()[:_MISTRAL_ID_LENGTH]
-
-    if turn["role"] == "tool":
-        return turn | {"tool_call_id": short(turn.get("tool_call_id"))}
-    calls = [
-        call | {"id": short(call.get("id"))} for call in turn.get("tool_calls", ()) if isinstance(call, dict)
-    ]
-    return turn | {"tool_calls": calls} if calls else turn

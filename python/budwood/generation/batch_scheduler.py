@@ -19,6 +19,7 @@ from budwood.generation.engine.request import Request
 from budwood.generation.engine.runner import (
     AutoregressiveModel,
     BoundAdapter,
+    KVFormat,
     ModelRunner,
     check_model,
     count_pages,
@@ -57,7 +58,7 @@ class BatchScheduler:
         *,
         draft: AutoregressiveModel | Literal["lookup"] | None = None,
         speculation: SpeculativeConfig | None = None,
-        kv: Literal["f16", "f32", "int8"] = "f16",
+        kv: KVFormat = "f16",
         prefix_cache: bool = True,
         threads: int | None = None,
         tokenizer: Tokenizer | None = None,

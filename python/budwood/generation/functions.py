@@ -8,7 +8,7 @@ from budwood.errors import InvalidArgumentError
 from budwood.generation.batch_scheduler import BatchScheduler
 from budwood.generation.config import GenerateConfig, single_sample, with_settings
 from budwood.generation.engine.limits import SchedulerLimits
-from budwood.generation.engine.runner import AutoregressiveModel
+from budwood.generation.engine.runner import AutoregressiveModel, KVFormat
 from budwood.generation.loop import EngineLoop
 from budwood.generation.plain_model import PlainModel
 from budwood.generation.results import Completion
@@ -35,7 +35,7 @@ def generate(
     ids: Any,
     config: GenerateConfig | None = None,
     *,
-    kv: Literal["f16", "f32", "int8"] = "f16",
+    kv: KVFormat = "f16",
     block_size: int | None = None,
     **settings: Any,
 ) -> Completion | list[Completion]:
@@ -80,7 +80,7 @@ def generate_speculative(
     config: GenerateConfig | None = None,
     speculation: SpeculativeConfig | None = None,
     *,
-    kv: Literal["f16", "f32", "int8"] = "f16",
+    kv: KVFormat = "f16",
 ) -> Completion:
     """What `generate(target, ids, config)` returns, in fewer passes if draft tokens are accepted.
 

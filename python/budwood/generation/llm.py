@@ -7,7 +7,7 @@ import numbers
 import os
 import sys
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from typing import Any, Literal, TypeAlias, cast, overload
+from typing import Any, Literal, cast, overload
 
 from budwood.chat.prompt_format import PromptFormat
 from budwood.chat.replies.formats import find_format
@@ -18,18 +18,17 @@ from budwood.generation.batch_scheduler import BatchScheduler
 from budwood.generation.config import ChatPrompt, GenerateConfig, Logits, Prompt, single_sample, with_settings
 from budwood.generation.engine.input_processor import find_adapter
 from budwood.generation.engine.limits import SchedulerLimits
-from budwood.generation.engine.runner import AutoregressiveModel, BoundAdapter, check_kv
+from budwood.generation.engine.runner import AutoregressiveModel, BoundAdapter, KVFormat, check_kv
 from budwood.generation.loop import EngineLoop
 from budwood.generation.results import Completion, SchedulerStats, Update
 from budwood.generation.speculation.drafters import SpeculativeConfig
 from budwood.io.hub import find_model_and_adapter
+from budwood.io.paths import StrPath
 from budwood.models import CausalLM, load_model_and_tokenizer, load_tokenizer
 from budwood.models.loading.weights import WeightFormat
 from budwood.models.tokenizer import Messages, Tokenizer
 from budwood.nn.parameter import Compute
 from budwood.tensors.threads import thread_limit
-
-_Path: TypeAlias = str | os.PathLike[str]
 
 _CHAT_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "thinking_token_budget")
 
@@ -60,13 +59,13 @@ class LLM:
 
     def __init__(
         self,
-        model: _Path,
+        model: StrPath,
         *,
         weights: WeightFormat = "auto",
         compute: Compute = "precise",
-        kv: Literal["f16", "f32", "int8"] = "f16",
-        adapters: Mapping[str, _Path] | None = None,
-        draft: "_Path | LLM | AutoregressiveModel | None" = None,
+        kv: KVFormat = "f16",
+        adapters: Mapping[str, StrPath] | None = None,
+        draft: "StrPath | LLM | AutoregressiveModel | None" = None,
         speculation: SpeculativeConfig | None = None,
         prefix_cache: bool = True,
         threads: int | None = None,
@@ -114,7 +113,12 @@ class LLM:
         """The names of the loaded adapters."""
         return tuple(filter(None, list(self._adapters)))
 
-    def load_adapter(self, name: str, path: _Path) -> None:
+    @property
+    def max_sequence_length(self) -> int:
+        """The most tokens, prompt included, that the model, the limits and the KV cache all allow."""
+        return self._loop.scheduler.max_sequence_length or self.model.context_length
+
+    def load_adapter(self, name: str, path: StrPath) -> None:
         """Load a PEFT adapter under a name, in place of any that had it. Requests may be running."""
         if not isinstance(name, str) or not name:
             raise refusal("an adapter's name", "a string that is not empty", name)
@@ -217,9 +221,9 @@ class LLM:
         given: Any = prompt
         if _is_chat(prompt):
             given = self._chat_prompt(given, _take_chat_options(settings, chat_template_kwargs), adapter)
-        elif needless := ["chat_template_kwargs"] * bool(chat_template_kwargs) + [
-            *settings.keys() & _CHAT_OPTIONS
-        ]:
+        elif (
+            needless := {"chat_template_kwargs"} if chat_template_kwargs else settings.keys() & _CHAT_OPTIONS
+        ):
             raise InvalidArgumentError(f"{min(needless)} needs a list of messages, not a plain prompt")
         return self._loop.submit([(given, adapter)], with_settings(config, settings), stream=True).updates()
 
@@ -266,7 +270,7 @@ class LLM:
         text, plan = options.render(tokenizer.templates, messages)
         return ChatPrompt(tokenizer.encode_prompt(text, limit=self.model.context_length), plan)
 
-    def _bind(self, path: _Path) -> BoundAdapter:
+    def _bind(self, path: StrPath) -> BoundAdapter:
         from budwood.models.adapters import adapter_digest, adapter_tokenizer, bind_adapter, load_for_model
 
         with thread_limit(self._threads):
@@ -307,7 +311,7 @@ def _prompt_list(prompts: Any) -> list[Any]:
 
 
 def _load_draft(
-    draft: "_Path | LLM | AutoregressiveModel | None",
+    draft: "StrPath | LLM | AutoregressiveModel | None",
     weights: WeightFormat,
     compute: Compute,
     tokenizer: Tokenizer,

@@ -1,9 +1,12 @@
+import tracemalloc
+
 import pytest
 from hypothesis import given, settings, strategies as st
 
 import budwood as bw
 from budwood import Reply, ToolCall
 from budwood.chat.replies.formats import FORMATS
+from budwood.chat.replies.parser import ReplyParser
 from support.replies import streamed, tool
 
 ONE = [ToolCall("f", {"x": 1})]
@@ -114,3 +117,15 @@ def test_unmarked_json_is_a_call_only_of_a_tool_on_offer():
 def test_an_unknown_format_is_refused_with_the_known_ones():
     with pytest.raises(bw.errors.InvalidArgumentError, match="hermes, qwen3_xml"):
         bw.parse_reply("", "glm")
+
+
+@pytest.mark.parametrize("start", ["", "<think>", '<tool_call>{"name": "f", "arguments": {"x": "'])
+def test_a_piece_does_not_copy_the_text_before_it(start):
+    parser, piece = ReplyParser(FORMATS["hermes"]), "word "
+    parser.feed(start + piece * 100_000)
+    parser.feed(piece)  # here the buffer grows, by a share of its size
+    tracemalloc.start()
+    parser.feed(piece)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 50_000

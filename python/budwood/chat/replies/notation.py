@@ -60,10 +60,9 @@ class Notation(ABC):
         """The schema's alternatives. Under `strict`, each must be enforceable."""
         found = branches(schema, self.root)
         for branch in found if self.tool.strict else ():
-            for keyword in sorted(_UNENFORCED & branch.keys()) + ["uniqueItems"] * bool(
-                branch.get("uniqueItems")
-            ):
-                raise UnsupportedError(f"{keyword} is beyond the grammar of this model's calls")
+            unenforced = {"uniqueItems"} if branch.get("uniqueItems") else _UNENFORCED & branch.keys()
+            if unenforced:
+                raise UnsupportedError(f"{min(unenforced)} is beyond the grammar of this model's calls")
         return found
 
     def raw_text(self, schema: Schema, without: Iterable[str]) -> str:

@@ -27,9 +27,8 @@ def parse_reply(text: str, format: str = "hermes", tools: Any = None, prompt: st
     for name, value in (("text", text), ("prompt", prompt)):
         if not isinstance(value, str):
             raise refusal(name, "a string", value)
-    return ReplyParser(find_format(format), normalize_tools(tools), open_thought(prompt)).feed(
-        text, last=True
-    )
+    parser = ReplyParser(find_format(format), normalize_tools(tools), open_thought(prompt))
+    return parser.feed(text, last=True)
 
 
 class ReplyParser:
@@ -56,17 +55,16 @@ class ReplyParser:
         self._format = format
         self._tools = {tool.name: tool for tool in tools}
         self._scanner = Scanner()
-        self._new = Reply()
+        self._new: list[Reply] = []  # what the latest piece has settled
         self._content, self._reasoning = _Spacing(), _Spacing(skips_leading=True)
         self._reading = self._read(thought_end, thought_marks)
 
     def feed(self, text: str, last: bool = False) -> Reply:
         """What this piece of the text settles. A call comes whole, once it is complete."""
-        self._scanner.text += text
-        self._scanner.ended = last
+        self._scanner.extend(text, last)
         next(self._reading, None)
-        new, self._new = self._new, Reply()
-        return new
+        new, self._new = self._new, []
+        return Reply.join(new)
 
     def _read(self, thought_end: str | None, marks: Mapping[str, str]) -> Reading[None]:
         scanner = self._scanner
@@ -80,11 +78,11 @@ class ReplyParser:
         if self._format:
             yield from self._read_calls_and_content(self._format)
         else:
-            yield from scanner.until((), lambda text: self._new.add(Reply(text)))
+            yield from scanner.until((), lambda text: self._new.append(Reply(text)))
 
     def _read_thought(self, end: str) -> Reading[None]:
         def take(text: str) -> None:
-            self._new.add(Reply(reasoning=self._reasoning.release(text)))
+            self._new.append(Reply(reasoning=self._reasoning.release(text)))
 
         scanner, self.thinking = self._scanner, True
         openers = self._format.openers[:1] if self._format and self._format.calls_end_thoughts else ()
@@ -100,7 +98,7 @@ class ReplyParser:
 
     def _read_calls_and_content(self, format: CallFormat) -> Reading[None]:
         def take(text: str) -> None:
-            self._new.add(Reply(self._content.release(text)))
+            self._new.append(Reply(self._content.release(text)))
 
         scanner, start = self._scanner, self._scanner.at
         calls: list[ToolCall] = []
@@ -117,33 +115,32 @@ class ReplyParser:
             try:
                 yield from format.read(scanner, opener, self._tools, calls)
             except CutOffError:
-                scanner.at = len(scanner.text)
+                scanner.at = scanner.length
             except MalformedError:
-                take(scanner.text[start : scanner.at])
+                take(scanner.since(start))
                 continue
             self._add_calls(format, calls)
-        self._new.add(Reply(self._content.finish()))
+        self._new.append(Reply(self._content.finish()))
 
     def _add_calls(self, format: CallFormat, calls: list[ToolCall]) -> None:
-        self._new.add(Reply(self._content.interrupt(format.trims), tool_calls=calls))
+        self._new.append(Reply(self._content.interrupt(format.trims), tool_calls=calls))
 
 
 class _Spacing:
     """Holds white space back until more text shows that it lies inside the text, and not around it."""
 
     def __init__(self, skips_leading: bool = False) -> None:
-        self._held = ""
+        self._held: list[str] = []
         self._skips_leading = skips_leading
         self._begun = self._interrupted = False
 
     def release(self, text: str) -> str:
-        text = self._held + text
-        if self._skips_leading and not self._begun:
-            text = text.lstrip()
-        kept = text.rstrip()
-        self._held = text[len(kept) :]
-        self._begun |= bool(kept)
-        return kept
+        if not (kept := text.rstrip()):
+            self._held.append(text)
+            return ""
+        released, self._held = "".join(self._held) + kept, [text[len(kept) :]]
+        is_first, self._begun = not self._begun, True
+        return released.lstrip() if is_first and self._skips_leading else released
 
     def interrupt(self, trims: bool) -> str:
         """A block of calls comes here."""
@@ -155,5 +152,5 @@ class _Spacing:
         """The space at the end belongs to a text that no call has interrupted."""
         if self._interrupted:
             return ""
-        held, self._held = self._held, ""
-        return held
+        held, self._held = self._held, []
+        return "".join(held)

@@ -1,7 +1,8 @@
 """The parts of a reply."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from budwood.chat.messages import Message
 
@@ -28,11 +29,14 @@ class Reply:
     reasoning: str | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
 
-    def add(self, later: "Reply") -> None:
-        """Join the next piece to this one."""
-        self.content = (self.content or "") + (later.content or "") or None
-        self.reasoning = (self.reasoning or "") + (later.reasoning or "") or None
-        self.tool_calls += later.tool_calls
+    @classmethod
+    def join(cls, pieces: Sequence["Reply"]) -> Self:
+        """What these pieces say together."""
+        return cls(
+            "".join([piece.content or "" for piece in pieces]) or None,
+            "".join([piece.reasoning or "" for piece in pieces]) or None,
+            [call for piece in pieces for call in piece.tool_calls],
+        )
 
     def to_message(self) -> Message:
         """The assistant's turn, to append to a conversation."""

@@ -5,6 +5,7 @@ moves wherever the text is cut, and a stream costs no more than the whole.
 """
 
 import functools
+import io
 import re
 from collections.abc import Callable, Generator
 from typing import TypeAlias, TypeVar
@@ -27,34 +28,65 @@ class MalformedError(Exception):
 class Scanner:
     """A place in a growing text.
 
+    Growing a string copies it. So only the part from about that place on is held as one, and the whole lies
+    in a buffer, for a reader that goes back.
+
     Attributes:
-        ended: Whether `text` is complete.
+        length: Of the text so far.
+        ended: Whether the text is complete.
     """
 
-    def __init__(self, text: str = "", ended: bool = False) -> None:
-        self.text = text
-        self.at = 0
-        self.ended = ended
+    def __init__(self) -> None:
+        self.length = 0
+        self.ended = False
+        self._whole = io.StringIO()
+        self._tail = ""
+        self._offset = 0  # of the tail in the whole
+        self._index = 0  # of the place in the tail
+
+    @property
+    def at(self) -> int:
+        """The place, from the start of the text."""
+        return self._offset + self._index
+
+    @at.setter
+    def at(self, place: int) -> None:
+        if place < self._offset:
+            self._whole.seek(place)
+            self._tail, self._offset = self._whole.read(), place
+        self._index = place - self._offset
+
+    def extend(self, text: str, last: bool) -> None:
+        """Add the next piece of the text."""
+        self._whole.seek(self.length)
+        self.length += self._whole.write(text)
+        self._tail, self._offset, self._index = self._tail[self._index :] + text, self.at, 0
+        self.ended = last
+
+    def since(self, start: int) -> str:
+        """The text from an earlier place to this one."""
+        self._whole.seek(start)
+        return self._whole.read(self.at - start)
 
     def peek(self) -> Reading[str]:
         """The next character, which stays unread; "" at the end."""
-        while self.at == len(self.text) and not self.ended:
+        while self.at == self.length and not self.ended:
             yield
-        return self.text[self.at : self.at + 1]
+        return self._tail[self._index : self._index + 1]
 
     def sees(self, *marks: str) -> Reading[str]:
         """The first of `marks` that comes next, which stays unread; "" if none does."""
         for mark in marks:
             while not self.ended and self._begins(mark):
                 yield
-            if self.text.startswith(mark, self.at):
+            if self._tail.startswith(mark, self._index):
                 return mark
         return ""
 
     def accept(self, *marks: str) -> Reading[str]:
         """As `sees`, and move past the mark."""
         mark = yield from self.sees(*marks)
-        self.at += len(mark)
+        self._index += len(mark)
         return mark
 
     def expect(self, *marks: str) -> Reading[str]:
@@ -69,23 +101,23 @@ class Scanner:
         start = self.at
         yield from self.space()
         if not (yield from self.accept(mark)):
-            self.at = len(self.text) if self._begins(mark) else start
+            self.at = self.length if self._begins(mark) else start
 
     def run(self, characters: re.Pattern[str]) -> Reading[str]:
         """Move past the longest run of a pattern such as `[a-z]*`, and return it."""
         start = self.at
         while True:
-            match = characters.match(self.text, self.at)
+            match = characters.match(self._tail, self._index)
             assert match
-            self.at = match.end()
-            if self.at < len(self.text) or self.ended:
-                return self.text[start : self.at]
+            self._index = match.end()
+            if self.at < self.length or self.ended:
+                return self.since(start)
             yield
 
     def word(self, characters: re.Pattern[str]) -> Reading[str]:
         """A run that is not empty, and that something follows."""
         word = yield from self.run(characters)
-        if self.at == len(self.text):
+        if self.at == self.length:
             raise CutOffError
         if not word:
             raise MalformedError
@@ -99,21 +131,21 @@ class Scanner:
         """Move past the first of `marks` and return it, or "" at the end. `take` gets the text on the way."""
         whole, partial = _patterns(marks)
         while True:
-            if found := whole.search(self.text, self.at):
-                take(self.text[self.at : found.start()])
-                self.at = found.end()
+            found = whole.search(self._tail, self._index)
+            held = found or (None if self.ended else partial.search(self._tail, self._index))
+            end = held.start() if held else len(self._tail)
+            take(self._tail[self._index : end])
+            if found:
+                self._index = found.end()
                 return found[0]
-            held = None if self.ended else partial.search(self.text, self.at)
-            end = held.start() if held else len(self.text)
-            take(self.text[self.at : end])
-            self.at = end
+            self._index = end
             if self.ended:
                 return ""
             yield
 
     def _begins(self, mark: str) -> bool:
         """Whether the rest of the text is the start of `mark`, and not all of it."""
-        return len(self.text) - self.at < len(mark) and mark.startswith(self.text[self.at :])
+        return self.length - self.at < len(mark) and mark.startswith(self._tail[self._index :])
 
 
 def read_whole(reading: Reading[T]) -> T:

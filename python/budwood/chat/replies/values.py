@@ -24,12 +24,13 @@ _BARE_KEY = re.compile(r"[^:,{}\[\]<\"'\n]*")
 
 def parse_value(text: str) -> Any:
     """The one value that a whole text holds."""
-    scanner = Scanner(text.strip() + " ", ended=True)
+    scanner = Scanner()
+    scanner.extend(text.strip() + " ", last=True)
     try:
         value = read_whole(read_value(scanner))
     except CutOffError:
         raise MalformedError from None
-    if scanner.at != len(scanner.text) - 1:
+    if scanner.at != scanner.length - 1:
         raise MalformedError
     return value
 
@@ -119,4 +120,4 @@ def _characters(scanner: Scanner, count: int) -> Reading[str]:
         if not (yield from scanner.peek()):
             raise CutOffError
         scanner.at += 1
-    return scanner.text[scanner.at - count : scanner.at]
+    return scanner.since(scanner.at - count)

@@ -1,7 +1,6 @@
 """What a step may spend on prompts.
 
-Cost is counted in tokens at the start of a sequence. A later token costs more, as it attends to all before
-it.
+Cost is counted in tokens at the start of a sequence. A later token attends to more, and so costs more.
 """
 
 import sys

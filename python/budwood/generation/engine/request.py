@@ -86,7 +86,7 @@ class Sample:
         self._constraint = constraint
         self._pieces: list[str] = []  # one for each new token, and one at the end
         self._parser = request.plan.parser() if request.plan else None
-        self._reply = Reply()  # as far as updates have carried it
+        self._parsed: list[Reply] = []  # what each update has carried
         self._reasoning_tokens = 0
         self._logprobs: list[float] = []
         self._top_logprobs: list[dict[int, float]] = []
@@ -166,7 +166,6 @@ class Sample:
         self._decode()
         update = Update(request.id, self.index, "".join(self._pieces[start:]), tokens)
         new = self._parse(start) if self._parser else Reply(update.text or None)
-        self._reply.add(new)
         update.content, update.reasoning, update.tool_calls = new.content, new.reasoning, new.tool_calls
         if request.logprobs is not None:
             update.logprobs = self._logprobs[start:]
@@ -187,19 +186,21 @@ class Sample:
     def _parse(self, start: int) -> Reply:
         """What the pieces of text from `start` on add to the reply."""
         assert self._parser
-        new = Reply()
+        new = []
         for piece in self._pieces[start : len(self.tokens) - len(self.request.prompt)]:
             was_thinking = self._parser.thinking
-            new.add(self._parser.feed(piece))
+            new.append(self._parser.feed(piece))
             self._reasoning_tokens += was_thinking or self._parser.thinking
         if self.finish_reason:
-            new.add(self._parser.feed(self._pieces[-1], last=True))
-        return new
+            new.append(self._parser.feed(self._pieces[-1], last=True))
+        self._parsed.append(Reply.join(new))
+        return self._parsed[-1]
 
     def _completion(self, reason: FinishReason) -> Completion:
-        request = self.request
+        request, text = self.request, "".join(self._pieces)
+        reply = Reply.join(self._parsed) if self._parser else Reply(text or None)
         return Completion(
-            text="".join(self._pieces),
+            text=text,
             token_ids=self.tokens[len(request.prompt) :],
             finish_reason=reason,
             logprobs=None if request.logprobs is None else self._logprobs,
@@ -213,9 +214,9 @@ class Sample:
             speculation=self.speculation,
             first_token_seconds=self._first_token_time - request.submitted,
             seconds=time.perf_counter() - request.submitted,
-            content=self._reply.content,
-            reasoning=self._reply.reasoning,
-            tool_calls=self._reply.tool_calls,
+            content=reply.content,
+            reasoning=reply.reasoning,
+            tool_calls=reply.tool_calls,
             reasoning_tokens=self._reasoning_tokens,
             stop_string=self._detokenizer.stop_string if self._detokenizer else None,
         )

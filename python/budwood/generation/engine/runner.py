@@ -4,7 +4,7 @@ import bisect
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, TypeAlias, get_args
 
 from budwood import _core
 from budwood.checks import refusal, whole_number
@@ -13,6 +13,8 @@ from budwood.generation.engine.prefix_cache import PAGE_TOKENS, Path, PrefixCach
 from budwood.models.tokenizer import Tokenizer
 from budwood.nn import Batch, KVCache, KVSpec
 from budwood.tensors import Tensor
+
+KVFormat: TypeAlias = Literal["f16", "f32", "int8"]
 
 _LESS_KV = "lower --kv-memory (in Python, SchedulerLimits.kv_bytes)"
 _LONGEST = 2**31 - 1  # tokens of one sequence
@@ -93,9 +95,7 @@ class Chunk(NamedTuple):
 class ModelRunner:
     """Runs a model on contexts whose pages it hands out."""
 
-    def __init__(
-        self, model: AutoregressiveModel, pages: int, kv: Literal["f16", "f32", "int8"], prefix_cache: bool
-    ) -> None:
+    def __init__(self, model: AutoregressiveModel, pages: int, kv: KVFormat, prefix_cache: bool) -> None:
         self.model = model
         self.cache: KVCache | None = None
         if model.kv_spec:
@@ -242,16 +242,12 @@ def check_model(name: str, model: object) -> None:
 
 def check_kv(kv: object) -> None:
     """Refuse an unknown precision of keys and values."""
-    if kv not in ("f16", "f32", "int8"):
+    if kv not in get_args(KVFormat):
         raise refusal("kv", '"f16", "f32" or "int8"', kv)
 
 
 def count_pages(
-    models: Sequence[AutoregressiveModel],
-    kv: Literal["f16", "f32", "int8"],
-    kv_bytes: int | None,
-    length: int,
-    step: int,
+    models: Sequence[AutoregressiveModel], kv: KVFormat, kv_bytes: int | None, length: int, step: int
 ) -> int:
     """The pages that each model gets out of `kv_bytes`; by default, enough for `length` tokens at least."""
     check_kv(kv)
@@ -271,7 +267,7 @@ def count_pages(
     return kv_bytes // page_bytes
 
 
-def _page_bytes(model: AutoregressiveModel, kv: Literal["f16", "f32", "int8"]) -> int:
+def _page_bytes(model: AutoregressiveModel, kv: KVFormat) -> int:
     return model.kv_spec.page_bytes(kv) if model.kv_spec else 0
 
 

@@ -119,13 +119,7 @@ class GrammarCompiler:
         )
         if not isinstance(text, str):
             raise refusal(kind, "a string", value)
-        if len(text) > MAX_CHARACTERS:
-            hint = "; leave out its descriptions, or share repeated parts through $defs" * (
-                kind in ("json_schema", "tools")
-            )
-            raise InvalidArgumentError(
-                f"the {_NOUNS[kind]} has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}{hint}"
-            )
+        _check_length(kind, text)
         return self._start(kind, text).copy()
 
     def _compile(self, kind: str, text: str) -> Constraint:
@@ -156,9 +150,17 @@ def schema_text(schema: Any) -> str:
         text = json.dumps(dict(schema), allow_nan=False, separators=(",", ":"))
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidArgumentError(f"the JSON schema is not plain JSON: {error}") from None
-    if len(text) <= MAX_CHARACTERS:
-        _check_size(json.loads(text))
+    _check_length("json_schema", text)
+    _check_size(json.loads(text))
     return text
+
+
+def _check_length(kind: str, text: str) -> None:
+    if len(text) > MAX_CHARACTERS:
+        message = f"the {_NOUNS[kind]} has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}"
+        if kind in ("json_schema", "tools"):
+            message += "; leave out its descriptions, or share repeated parts through $defs"
+        raise InvalidArgumentError(message)
 
 
 def _choices(choices: Any) -> str:

@@ -14,6 +14,7 @@ from budwood.generation.sampling.constraint import TokenConstraint
 from budwood.generation.sampling.token_rules import TokenRules
 from budwood.tensors import Tensor
 
+_MAX_COPIED_ROWS = 256  # at a time: all of a request's samples draw their first token in one step
 _NO_TOKEN = (
     "no token can be chosen: the logits hold a NaN or +inf, or every token is ruled out; "
     "check the weights, the adapter, the penalties, logit_bias and any logits processor"
@@ -80,6 +81,11 @@ class SamplingInput(NamedTuple):
 
 def sample_tokens(logits: Tensor, inputs: Sequence[SamplingInput]) -> list[int | Exception]:
     """Each input's token, or the error that it alone ran into. `logits` are left as they are."""
+    if len(inputs) > _MAX_COPIED_ROWS:
+        parts = (
+            inputs[start : start + _MAX_COPIED_ROWS] for start in range(0, len(inputs), _MAX_COPIED_ROWS)
+        )
+        return [token for part in parts for token in sample_tokens(logits, part)]
     rows, errors = [item.row for item in inputs], {}
     if any(item.params.penalizes or item.processors or item.constraint for item in inputs):
         # Rows are changed in a copy: samples share them, and log-probabilities come from the originals.

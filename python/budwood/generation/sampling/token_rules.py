@@ -43,9 +43,11 @@ class TokenRules:
         """Apply in place what comes after them."""
         new, size = len(tokens) - self._prompt_length, self._ngram
         _add_to_completions(self._bans, logits, tokens)
-        logits[
-            self._never + self._not_first * (new == 0) + self._end_tokens * (new < self.min_tokens)
-        ] = -np.inf
+        logits[self._never] = -np.inf
+        if new == 0:
+            logits[self._not_first] = -np.inf
+        if new < self.min_tokens:
+            logits[self._end_tokens] = -np.inf
         if 0 < size <= len(tokens):
             ngrams = np.lib.stride_tricks.sliding_window_view(np.array(tokens), size)
             logits[ngrams[(ngrams[:, :-1] == ngrams[-1, 1:]).all(axis=1), -1]] = -np.inf

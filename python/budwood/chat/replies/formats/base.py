@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from budwood.chat.messages import Message
 from budwood.chat.replies.grammar import Grammar, either
 from budwood.chat.replies.reply import ToolCall
 from budwood.chat.replies.scanner import MalformedError, Reading, Scanner
@@ -47,6 +48,10 @@ class CallFormat(ABC):
         """The calls with which a reply begins, if this format lets them stand without an opener."""
         yield from ()
         return []
+
+    def for_template(self, turns: list[Message]) -> list[Message]:
+        """Normalised messages, with what this format's chat templates need of calls and results."""
+        return turns
 
     def reply(self, grammar: Grammar, use: ToolUse) -> str:
         """The grammar of a reply: text, calls, or text and then calls."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from budwood.chat.messages import Message
 from budwood.chat.replies.formats.base import CallFormat, Tools, checked_call, repeated, to_json
 from budwood.chat.replies.grammar import Grammar, either, quoted
 from budwood.chat.replies.notation import Notation
@@ -42,6 +43,21 @@ class Gemma4(CallFormat):
         call = grammar.rule(f"{either(named)} {grammar.literal('}' + _CLOSE)}")
         return repeated(call, grammar.literal(_OPEN), use)
 
+    def for_template(self, turns: list[Message]) -> list[Message]:
+        """The template prints the tool's name with a result. A result without an id answers the next call."""
+        named: list[Message] = []
+        unanswered: list[Message] = []
+        for turn in turns:
+            if turn["role"] != "tool":
+                calls = turn.get("tool_calls", ())
+                unanswered = [call for call in calls if isinstance(call, dict) and "function" in call]
+            elif unanswered:
+                by_id = (call for call in unanswered if call.get("id") == turn.get("tool_call_id"))
+                unanswered.remove(call := next(by_id, unanswered[0]))
+                turn = {"name": call["function"].get("name")} | turn
+            named.append(turn)
+        return named
+
 
 class _Gemma(Notation):
     comma = ","
@@ -54,10 +70,8 @@ class _Gemma(Notation):
         return self.grammar.literal(_spelled(value))
 
     def member(self, name: str | None, schema: Any) -> str:
-        return (
-            f"{'/[A-Za-z0-9_][A-Za-z0-9_ .-]*:/' if name is None else quoted(name + ':')} "
-            f"{self.value(schema)}"
-        )
+        key = "/[A-Za-z0-9_][A-Za-z0-9_ .-]*:/" if name is None else quoted(name + ":")
+        return f"{key} {self.value(schema)}"
 
     def order(self, names: Iterable[str]) -> list[str]:
         return sorted(names, key=str.lower)

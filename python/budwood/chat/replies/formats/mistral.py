@@ -1,7 +1,10 @@
 """Mistral's control tokens."""
 
+import hashlib
 from collections.abc import Sequence
+from typing import Any
 
+from budwood.chat.messages import Message
 from budwood.chat.replies.formats.base import (
     CallFormat,
     Tools,
@@ -19,6 +22,7 @@ from budwood.chat.replies.values import read_value
 from budwood.chat.tools import NAME_CHARACTERS, ToolUse
 
 _CALLS, _ID, _ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
+_ID_LENGTH = 9
 
 
 class Mistral(CallFormat):
@@ -51,8 +55,25 @@ class Mistral(CallFormat):
 
     def block(self, grammar: Grammar, use: ToolUse) -> str:
         """Either form."""
-        between = f"({grammar.literal(_ID)} /[0-9A-Za-z]{{9}}/)? {grammar.literal(_ARGS)}"
+        between = f"({grammar.literal(_ID)} /[0-9A-Za-z]{{{_ID_LENGTH}}}/)? {grammar.literal(_ARGS)}"
         named = (f"{quoted(tool.name)} {between} {json_arguments(grammar, tool)}" for tool in use.tools)
         newer = repeated(grammar.rule(either(named)), grammar.literal(_CALLS), use)
         older = repeated(json_calls(grammar, use), '", "', use)
         return f'({newer} | " "? "[" {older} "]")'
+
+    def for_template(self, turns: list[Message]) -> list[Message]:
+        """The templates refuse any id but one of nine letters and digits."""
+        return [_with_short_ids(turn) for turn in turns]
+
+
+def _with_short_ids(turn: Message) -> Message:
+    if turn["role"] == "tool":
+        return turn | {"tool_call_id": _short(turn.get("tool_call_id"))}
+    calls = [call for call in turn.get("tool_calls", ()) if isinstance(call, dict)]
+    return turn | {"tool_calls": [call | {"id": _short(call.get("id"))} for call in calls]} if calls else turn
+
+
+def _short(given: Any) -> str:
+    if isinstance(given, str) and len(given) == _ID_LENGTH:
+        return given
+    return hashlib.sha256(ascii(given).encode()).hexdigest()[:_ID_LENGTH]

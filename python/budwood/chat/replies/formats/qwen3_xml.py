@@ -120,9 +120,8 @@ def _read_text(scanner: Scanner, schemas: Schema) -> Reading[str]:
             ends = key in schemas or not schemas
         else:
             yield from scanner.space()
-            ends = bool(
-                (yield from scanner.sees(*((_PARAMETER, _END_FUNCTION) * (mark == marks[0])), _CLOSE))
-            )
+            following = (_PARAMETER, _END_FUNCTION, _CLOSE) if mark == _END_PARAMETER else (_CLOSE,)
+            ends = bool((yield from scanner.sees(*following)))
         if ends:
             text = "".join(pieces).removeprefix("\n")
             scanner.at = after if mark == _END_PARAMETER else after - len(mark)
