@@ -4,7 +4,7 @@ import json
 
 from budwood.cli import options
 
-_EXTRAS = {"serve": "fastapi", "plot": "matplotlib", "gguf": "gguf", "parquet": "pyarrow", "mpi": "mpi4py"}
+_EXTRAS = {"serve": "uvicorn", "plot": "matplotlib", "gguf": "gguf", "parquet": "pyarrow", "mpi": "mpi4py"}
 
 
 def command(as_json: options.Json = False) -> None:

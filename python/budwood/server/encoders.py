@@ -46,7 +46,8 @@ class ServedEncoders:
     def target(self, name: str | None, *, embeds: bool) -> EncoderTarget:
         """What a name stands for. None is the first embedding model, or for reranking a cross-encoder."""
         targets = self.targets
-        able = [name for name, each in targets.items() if len(each.pipeline.head.labels) <= 2 * (not embeds)]
+        most_labels = 0 if embeds else 2  # a cross-encoder has one or two; an embedding model reranks too
+        able = [name for name, each in targets.items() if len(each.pipeline.head.labels) <= most_labels]
         if name is None and able:
             name = max(able, key=lambda name: bool(targets[name].pipeline.head.labels))
         if name in able:

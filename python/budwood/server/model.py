@@ -77,7 +77,12 @@ class GenerationRequest:
         """The tokens read and written. A prompt counts once, however many samples it has."""
         read = sum(len(prompt.tokens) for prompt in self.prompts)
         written = sum(len(completion.token_ids) for completion in completions.values())
-        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        return token_usage(read, written)
+
+
+def token_usage(read: int, written: int) -> dict[str, int]:
+    """OpenAI's `usage`."""
+    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
 
 
 class ServedModel:
@@ -142,13 +147,11 @@ class Target:
                 raise invalid(param, f"made of token ids from 0 to {self.vocab_size - 1}", token)
         return ids
 
-    def prompt(
-        self, given: Any, config: GenerateConfig, param: str = "prompt", plan: ReplyPlan | None = None
-    ) -> Prompt:
-        """A text or ids that fit the context. Any other `param` holds a rendered conversation."""
-        most = self.model.max_length
+    def prompt(self, given: Any, config: GenerateConfig, plan: ReplyPlan | None = None) -> Prompt:
+        """A text or ids that fit the context. With a `plan`, the text is a rendered conversation."""
+        most, param = self.model.max_length, "messages" if plan else "prompt"
         if isinstance(given, str):
-            encode = self.tokenizer.encode if param == "prompt" else self.tokenizer.encode_prompt
+            encode = self.tokenizer.encode_prompt if plan else self.tokenizer.encode
             prompt = Prompt(encode(given, limit=most), given, plan)
         elif isinstance(given, list):
             prompt = Prompt(given if len(given) > most else self.token_ids(param, given))

@@ -20,7 +20,7 @@ from support.tiny_models import make_model
 SHORT = GenerateConfig(max_tokens=8)
 WITHOUT_THE_EXTRA = (
     "import sys; sys.modules.update(dict.fromkeys("
-    "['fastapi', 'starlette', 'uvicorn', 'prometheus_client', 'llguidance', 'mpi4py']));"
+    "['starlette', 'uvicorn', 'prometheus_client', 'llguidance', 'mpi4py']));"
     "from budwood.cli import main; main()"
 )
 

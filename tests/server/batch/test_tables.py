@@ -85,3 +85,26 @@ def test_a_job_of_the_first_release_goes_on_with_a_warning_if_it_reads_different
     with pytest.warns(UserWarning, match="0.1.0 began this job.*a kept field"):
         assert run_batch(folder, source, output, keep=["temperature"]).resumed == 1
     assert run_batch(folder, source, output, keep=["temperature"]).resumed == 2
+
+
+@pytest.mark.parametrize("name", ["body", "url", "seed", "store", "prediction"])
+def test_a_column_may_have_the_name_of_a_field_of_the_api(run, name):
+    (expected,) = run("a.jsonl", json.dumps({"messages": [{"role": "user", "content": "Hi"}]}))
+    assert run("a.csv", f"{name}\nHi\n", prompt_column=name) == [expected]
+    assert run("a.jsonl", json.dumps({name: "Hi"}), prompt_column=name) == [expected]
+    if name != "seed":
+        (kept,) = run("a.jsonl", json.dumps({"prompt": "Hi", name: "x"}), keep=[name])
+        assert (kept["kept"], kept["error"]) == ({name: "x"}, None)
+
+
+def test_labels_and_kept_fields_are_found_as_other_columns_are(run):
+    (row,) = run("a.csv", "ID,Prompt,Label\n7,Hi,x\n", keep=["label"])
+    assert (row["id"], row["kept"], row["error"]) == ("7", {"label": "x"}, None)
+    assert run("a.jsonl", json.dumps({"id": "7", "prompt": "Hi", "label": "x"}), keep=["Label"]) == [
+        row | {"kept": {"Label": "x"}}
+    ]
+
+
+def test_a_table_may_mix_prompts_and_conversations(run):
+    rows = run("a.csv", 'prompt,messages\nHi,\n,"[{""role"": ""user"", ""content"": ""Hi""}]"\n')
+    assert [row["error"] for row in rows] == [None, None]

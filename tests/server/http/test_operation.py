@@ -229,7 +229,7 @@ def test_mistakes_in_the_setup_are_explained(llm):
 
 
 def test_a_missing_extra_gives_the_install_command(llm, monkeypatch):
-    monkeypatch.setitem(sys.modules, "fastapi", None)
+    monkeypatch.setitem(sys.modules, "starlette", None)
     with pytest.raises(ImportError, match=r"pip install .*\[serve\]"):
         serve(llm, "base", port=0)
 

@@ -71,7 +71,7 @@ class MessagesRequest(SharedFields):
         last: Message = messages[-1] if messages else {}
         body = {
             "messages": messages,
-            "continue_final_message": last.get("role") == "assistant" and "tool_calls" not in last,
+            "continue_final_message": last.get("role") == "assistant" and not last["tool_calls"],
             "max_tokens": self.max_tokens,
             "stop": self.stop_sequences,
             "tools": list(map(_tool, self.tools)),
@@ -115,30 +115,24 @@ def _turns(given: Json, path: str) -> list[Message]:
     """A message's tool results, each a turn of its own, and then the rest of it."""
     if (role := given.get("role")) not in ("user", "assistant", "system"):
         raise invalid(f"{path}.role", '"user" or "assistant"', role)
-    turn: Message = {"role": role}
-    texts, results = [], []
+    texts, thoughts, calls, results = [], [], [], []
     for place, block in _blocks(given.get("content"), f"{path}.content"):
         match block.get("type"), role:
             case "text", _:
                 texts.append(string(block, place, "text"))
             case "thinking", "assistant":
-                turn["reasoning_content"] = turn.get("reasoning_content", "") + string(
-                    block, place, "thinking"
-                )
+                thoughts.append(string(block, place, "thinking"))
             case "redacted_thinking", "assistant":
                 pass
             case "tool_use", "assistant":
                 function = {"name": string(block, place, "name"), "arguments": block.get("input")}
-                turn.setdefault("tool_calls", []).append(
-                    {"id": string(block, place, "id"), "function": function}
-                )
+                calls.append({"id": string(block, place, "id"), "function": function})
             case "tool_result", "user":
-                content = "Error: " * bool(block.get("is_error")) + _text(
-                    block.get("content") or "", f"{place}.content"
-                )
-                results.append(
-                    {"role": "tool", "tool_call_id": string(block, place, "tool_use_id"), "content": content}
-                )
+                text = _text(block.get("content") or "", f"{place}.content")
+                result = {"role": "tool", "content": f"Error: {text}" if block.get("is_error") else text}
+                results.append(result | {"tool_call_id": string(block, place, "tool_use_id")})
             case kind, _:
                 raise unreadable(place, kind)
-    return results if results and not texts else [*results, turn | {"content": "\n".join(texts)}]
+    turn = {"role": role, "content": "\n".join(texts), "tool_calls": calls}
+    turn["reasoning_content"] = "".join(thoughts) if thoughts else None
+    return results if results and not texts else [*results, turn]

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from budwood.generation import LLM, GenerateConfig
 from budwood.io.companions import PROMPT_FILE
@@ -19,6 +20,13 @@ _MODEL_FILES = (
     "*model*.bin",
     PROMPT_FILE,
 )
+# What version 0.1.0 lacked, each with the value that leaves the digest as it was then.
+_LATER_OPTIONS = {
+    **dict.fromkeys(("system", "prompt_template", "chat_template_kwargs", "reply_format")),
+    "prompt_column": None,
+    "header": None,
+    "compute": "precise",
+}
 _NEWLY_READ = (
     "max_tokens",
     "min_tokens",
@@ -63,12 +71,14 @@ def changes_since_first_release(llm: LLM, model_defaults: GenerateConfig, defaul
     return [reason for reason, holds in reasons.items() if holds]
 
 
-def job_digest(files: Mapping[str, Path], precision: object, defaults: RowDefaults) -> str:
+def job_digest(
+    files: Mapping[str, Path], options: Mapping[str, Any], max_length: int, defaults: RowDefaults
+) -> str:
     """The first half of a fingerprint. Threads, ranks, batch sizes and drafts change no answer."""
-    settings = {name: value for name, value in vars(defaults.config).items() if value is not None}
-    digest = hashlib.sha256(
-        repr((precision, sorted(settings.items()), defaults.adapter, defaults.keep)).encode()
-    )
+    later = [(name, options[name]) for name, old in _LATER_OPTIONS.items() if options.get(name, old) != old]
+    setup = (options["weights"], options["kv"], max_length, *later)
+    settings = sorted((name, value) for name, value in vars(defaults.config).items() if value is not None)
+    digest = hashlib.sha256(repr((setup, settings, defaults.adapter, defaults.keep)).encode())
     for name, path in sorted(files.items()):
         with path.open("rb") as file:
             digest.update(ascii(name).encode() + hashlib.file_digest(file, "sha256").digest())

@@ -5,17 +5,19 @@ import dataclasses
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 from budwood.errors import FormatError, InvalidArgumentError
 from budwood.generation import LLM, GenerateConfig, SchedulerLimits
 from budwood.generation.config import with_defaults
+from budwood.generation.engine.runner import KVFormat
 from budwood.io.atomic import protect_inputs
 from budwood.io.companions import PROMPT_FILE
 from budwood.io.paths import StrPath, as_path
 from budwood.io.tables import Table, find_column, find_data
 from budwood.io.tables.table import FormatName
 from budwood.models import Tokenizer
+from budwood.models.loading.weights import WeightFormat
 from budwood.mpi import join_ranks
 from budwood.progress import show_progress
 from budwood.server.batch.coordinator import BatchSummary, Coordinator, run_rounds
@@ -39,24 +41,19 @@ def run_batch(
     adapter: str | None = None,
     keep: Sequence[str] = (),
     overwrite: bool = False,
-    weights: Literal["auto", "f32", "int8", "int4"] = "auto",
-    compute: Literal["precise", "fast"] = "precise",
-    kv: Literal["f16", "f32", "int8"] = "f16",
+    weights: WeightFormat = "auto",
+    kv: KVFormat = "f16",
     draft: StrPath | None = None,
     threads: int | None = None,
     limits: SchedulerLimits | None = None,
     progress: bool = False,
     format: FormatName = "auto",
     prompt_column: str | None = None,
-    system: str | None = None,
-    prompt_template: str | None = None,
-    chat_template_kwargs: Mapping[str, Any] | None = None,
-    reply_format: str | None = None,
+    **options: Any,
 ) -> BatchSummary:
     """Answer each row of a table, in order, going on from whatever the output holds already.
 
-    Under `mpiexec` every rank calls this, and the output is the same, byte for byte. Arguments that are not
-    listed are those of `LLM`.
+    Under `mpiexec` every rank calls this, and the output is the same, byte for byte.
 
     Args:
         model: A Hugging Face model's name, or its folder.
@@ -68,7 +65,9 @@ def run_batch(
         keep: Fields of the rows to copy to the output, under `kept`.
         overwrite: Discard what the output holds.
         progress: Report on stderr.
+        format: The input's; by default it is told from its name and its first lines.
         prompt_column: The column that holds each row's message to the model.
+        weights, kv, draft, threads, limits, options: Those of `LLM`, such as `system` and `compute`.
     """
     target, adapters = as_path(output), dict(adapters or {})
     config = with_defaults(config, None)
@@ -76,28 +75,12 @@ def run_batch(
         if getattr(config, name) is not None:
             raise InvalidArgumentError(f"a batch job cannot use {name}; call LLM.generate instead")
     defaults = RowDefaults(config, adapter, (keep,) if isinstance(keep, str) else tuple(keep), prompt_column)
-    prompting: dict[str, Any] = {
-        "system": system,
-        "prompt_template": prompt_template,
-        "chat_template_kwargs": chat_template_kwargs,
-        "reply_format": reply_format,
-    }
     limits = dataclasses.replace(limits or SchedulerLimits(), max_queued=sys.maxsize)
     with join_ranks() as ranks, contextlib.ExitStack() as stack:
         if ranks.is_first:
             protect_inputs(target, find_data(input, *SPLITS))
-        threads = ranks.threads(threads)
-        llm = LLM(
-            model,
-            weights=weights,
-            compute=compute,
-            kv=kv,
-            adapters=adapters,
-            draft=draft,
-            threads=threads,
-            limits=limits,
-            **prompting,
-        )
+        options |= {"weights": weights, "kv": kv, "draft": draft, "threads": ranks.threads(threads)}
+        llm = LLM(model, adapters=adapters, limits=limits, **options)
         scheduler = llm.scheduler()
         # A mistake in the job's own settings is one error now, not an error in every row.
         scheduler.inputs.make_request([0], config, adapter, stream=False)
@@ -114,10 +97,8 @@ def run_batch(
             rows, columns = read_rows(table), _check_columns(table, layouts, defaults.keep)
             files = model_files(llm, adapters)
             protect_inputs(target, files.values())
-            chosen = prompting | {"prompt_column": prompt_column, "header": table.header}
-            chosen["compute"] = None if compute == "precise" else compute  # as jobs had it before the option
-            given = [item for item in chosen.items() if item[1] is not None]
-            first_digest = job_digest(files, (weights, kv, served.max_length, *given), defaults)
+            chosen = options | {"prompt_column": prompt_column, "header": table.header}
+            first_digest = job_digest(files, chosen, served.max_length, defaults)
             changes = changes_since_first_release(llm, scheduler.inputs.defaults.config, defaults)
             digest = renewed(first_digest) if changes else first_digest
             written = stack.enter_context(open_output(target, overwrite))
@@ -138,11 +119,8 @@ def _warn_of_bare_prompts(table: Table, tokenizer: Tokenizer) -> None:
     with contextlib.suppress(FormatError):
         if was_tuned_to_chat and not makes_turns(format) and isinstance(row := table[0].value(), dict):
             wanted = format.columns.get("prompt")
-            if (
-                find_column(row, "prompt")
-                and not (wanted and find_column(row, wanted))
-                and not row.get("system")
-            ):
+            is_turn = (wanted and find_column(row, wanted)) or row.get("system")
+            if find_column(row, "prompt") and not is_turn:
                 warnings.warn(
                     "each `prompt` is continued as plain text, without the chat template that the model "
                     "was tuned with; --prompt-column prompt makes it a user's message",
@@ -152,10 +130,8 @@ def _warn_of_bare_prompts(table: Table, tokenizer: Tokenizer) -> None:
 
 def _check_columns(table: Table, layouts: list[list[str]], keep: Sequence[str]) -> list[str]:
     """The table's spellings of the columns that make messages. It warns of those that nothing reads."""
-    wanted, header = (
-        [column for layout in layouts for column in layout if column != "messages"],
-        table.header or [],
-    )
+    wanted = [column for layout in layouts for column in layout if column != "messages"]
+    header = table.header or []
     known = (*FIELDS, *LABELS, *wanted, *keep)
     if unused := [name for name in header if name and not find_column(known, name)]:
         message = f"{table.path}: not used: {', '.join(f'{name!r:.40}' for name in unused[:8])}"

@@ -1,7 +1,8 @@
 """The kinds of row in a job's input: the request that each makes, and the answer that it gets."""
 
+import hashlib
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +17,13 @@ from budwood.io.tables.cells import is_nan, parse_cell
 from budwood.server.errors import ApiError, invalid
 from budwood.server.model import GenerationRequest, ServedModel, Target
 from budwood.server.openai import COMPLETION_ROUTES
-from budwood.server.openai.fields import ConversationFields, PromptFields, SamplingFields, TopLogprobs
+from budwood.server.openai.fields import (
+    ConversationFields,
+    PromptFields,
+    SamplingFields,
+    TopLogprobs,
+    UnusedFields,
+)
 from budwood.server.openai.logprobs import finite
 from budwood.server.schema import Schema, missing
 from budwood.server.writer import Completions, Json
@@ -52,14 +59,20 @@ def makes_turns(format: PromptFormat) -> bool:
     return format.system is not None or bool(format.template)
 
 
-def from_cells(cells: dict[str, str | None], as_written: Iterable[str]) -> Json:
+def from_cells(cells: dict[str, str | None], as_written: Collection[str]) -> Json:
     """A CSV row as the JSON row that it stands for. Settings hold JSON, and an empty cell is absent."""
     row: Json = {}
     for name, cell in cells.items():
-        field = None if name in as_written else find_column(FIELDS, name)
-        if field in _TEXT_FIELDS or (field is None and cell is not None):
-            row |= {field or name: cell} if cell or field in (None, "prompt") else {}
-        elif field and cell:
+        field = name if name in as_written else find_column(FIELDS, name)
+        if field is None or cell is None:
+            continue
+        if (
+            name in as_written
+            or (field in _TEXT_FIELDS and cell)
+            or (field == "prompt" and not find_column(cells, "messages"))
+        ):
+            row[field] = cell
+        elif cell:
             row[field] = cell
             with suppress(FormatError):
                 value = parse_cell(cell.lower() if cell in ("TRUE", "FALSE", "True", "False") else cell, name)
@@ -67,16 +80,31 @@ def from_cells(cells: dict[str, str | None], as_written: Iterable[str]) -> Json:
     return row
 
 
+def split_labels(row: Json, keep: Collection[str], columns: Collection[str]) -> tuple[Json, Json]:
+    """The fields that are copied to the answer, and the row without those that serve nothing else."""
+    found = {name: column for name in (*LABELS, *keep) if (column := find_column(row, name))}
+    labels = {name: row[column] for name, column in found.items() if name in LABELS}
+    if kept := {name: row[column] for name, column in found.items() if name not in LABELS}:
+        labels["kept"] = kept
+    try:
+        json.dumps(labels, allow_nan=False)
+    except ValueError:
+        raise ApiError("a field to be copied holds NaN or Infinity, which JSON lacks") from None
+    used = _OpenAiRow.model_fields if _is_openai_row(row) else FIELDS
+    only_copied = {name for name in found.values() if name not in used and not find_column(columns, name)}
+    return labels, {name: cell for name, cell in row.items() if name not in only_copied}
+
+
 def prepare_row(row: Json, position: int, model: ServedModel, defaults: RowDefaults) -> PreparedRow:
     """Check a row whose labels have been taken out."""
-    if "body" in row:
+    if _is_openai_row(row):
         return _prepare_openai_row(_OpenAiRow.parse(row), position, model, defaults)
     naming = next((name for name in ("adapter", "model") if name in row), None)  # null names the model itself
     name = row[naming] if naming else defaults.adapter
     if not isinstance(name, str | None):
         raise invalid(naming or "", "a string", name)
     target = model.target(name, naming or "")
-    row = _as_conversation(row, target, defaults)
+    row = _seeded(_as_conversation(row, target, defaults), position, defaults)
     given = [name for name in ("prompt", "messages") if row.get(name) is not None]
     if len(given) != 1:
         raise ApiError("a row needs either a prompt or messages", "prompt", "missing_required_parameter")
@@ -90,6 +118,19 @@ def prepare_row(row: Json, position: int, model: ServedModel, defaults: RowDefau
     )
     request = GenerationRequest(target, [prompt], config)
     return PreparedRow(request, partial(_plain_answer, request))
+
+
+def _is_openai_row(row: Json) -> bool:
+    """A table of letters or articles may have a `body` too."""
+    return isinstance(row.get("body"), dict) or row.keys() >= {"method", "url", "body"}
+
+
+def _seeded(fields: Json, position: int, defaults: RowDefaults) -> Json:
+    """A row with no seed gets one from the job's and its position, so that equal rows still differ."""
+    if fields.get("seed") is not None:
+        return fields
+    digest = hashlib.sha256(f"{defaults.config.seed or 0} {position}".encode()).digest()
+    return fields | {"seed": int.from_bytes(digest[:6])}  # exact as a JSON reader's double
 
 
 def _as_conversation(row: Json, target: Target, defaults: RowDefaults) -> Json:
@@ -136,7 +177,11 @@ class _ChatRow(_PlainRow, ConversationFields):
     pass
 
 
-FIELDS = (*_ChatRow.model_fields, "prompt", "system")
+FIELDS = (
+    "prompt",
+    "system",
+    *(name for name in _ChatRow.model_fields if name not in UnusedFields.model_fields),
+)
 LABELS = ("id", "custom_id", "metadata")
 _TEXT_FIELDS = ("prompt", "system", "adapter", "model", "regex", "grammar", "reasoning_effort")
 
@@ -151,7 +196,8 @@ def _prepare_openai_row(row: _OpenAiRow, position: int, model: ServedModel, job:
     if row.url not in COMPLETION_ROUTES:
         raise invalid("url", " or ".join(COMPLETION_ROUTES), row.url)
     unstored = {"store": False} if row.url == "/v1/responses" else {}  # no row may depend on another
-    writer = COMPLETION_ROUTES[row.url].parse({"model": job.adapter} | row.body | unstored).prepare(model)
+    body = {"model": job.adapter} | _seeded(row.body, position, job) | unstored
+    writer = COMPLETION_ROUTES[row.url].parse(body).prepare(model)
     if writer.request.stream:
         raise ApiError("a batch job cannot stream; leave stream out", "stream", "unsupported_parameter")
     writer.make_repeatable(str(position))

@@ -1,18 +1,15 @@
 """Answering rows. An answer depends on the row, its position and the job alone, never on the schedule."""
 
-import hashlib
-import json
 import time
 from collections.abc import Collection
 from typing import NamedTuple
 
 from budwood.errors import BudwoodError
 from budwood.generation.loop import RequestHandle
-from budwood.io.tables import find_column
 from budwood.io.tables.cells import is_nan
 from budwood.io.text import parse_json
 from budwood.server.batch.output import encode_row
-from budwood.server.batch.rows import FIELDS, LABELS, PreparedRow, RowDefaults, from_cells, prepare_row
+from budwood.server.batch.rows import LABELS, PreparedRow, RowDefaults, from_cells, prepare_row, split_labels
 from budwood.server.batch.source import MAX_ROW_CHARACTERS, Row
 from budwood.server.errors import ApiError, as_api_error, invalid
 from budwood.server.model import ServedModel
@@ -52,20 +49,12 @@ class Worker:
         labels: Json = {}
         try:
             value = _parse(row)
-            labels = self._copied(value)
+            labels, fields = split_labels(value, self._defaults.keep, self._columns)
             if row.written.format.name == "text":
-                value = {next(iter(self._columns), "prompt"): value["text"]}
+                fields = {next(iter(self._columns), "prompt"): value["text"]}
             elif row.written.format.name == "csv":
-                value = from_cells(value, self._columns)
-                value = {
-                    name: cell for name, cell in value.items() if name in FIELDS or name in self._columns
-                }
-            for name in (*LABELS, *self._defaults.keep):
-                if name not in FIELDS and name not in self._columns and name not in ("url", "body", "method"):
-                    value.pop(name, None)
-            prepared = prepare_row(value, row.position, self._model, self._defaults)
-            if value.get("body", value).get("seed") is None:
-                prepared.request.config.seed = self._seed(row)
+                fields = from_cells(value, self._columns)
+            prepared = prepare_row(fields, row.position, self._model, self._defaults)
             self._running[prepared.request.submit()] = row, labels, prepared
         except BudwoodError as error:
             self._fail(row, labels, error)
@@ -79,23 +68,6 @@ class Worker:
                     self._finish(handle, *self._running.pop(handle))
         results, self._results = self._results, []
         return results
-
-    def _copied(self, value: Json) -> Json:
-        """The fields that are copied to the answer."""
-        labels = {name: value[name] for name in LABELS if name in value}
-        found = {name: find_column(value, name) for name in self._defaults.keep if name not in LABELS}
-        if kept := {name: value[column] for name, column in found.items() if column}:
-            labels["kept"] = kept
-        try:
-            json.dumps(labels, allow_nan=False)
-        except ValueError:
-            raise ApiError("a field to be copied holds NaN or Infinity, which JSON lacks") from None
-        return labels
-
-    def _seed(self, row: Row) -> int:
-        """From the job's seed and the row's position, so that equal rows still differ."""
-        digest = hashlib.sha256(f"{self._defaults.config.seed or 0} {row.position}".encode()).digest()
-        return int.from_bytes(digest[:6])  # exact as a JSON reader's double
 
     def _finish(self, handle: RequestHandle, row: Row, labels: Json, prepared: PreparedRow) -> None:
         if handle.error:

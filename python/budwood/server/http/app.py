@@ -5,9 +5,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from budwood.errors import BudwoodError
@@ -44,8 +46,7 @@ def create_app(
     """
     metrics = Metrics(model.loop.scheduler if model else None)
     engine, queue = AsyncEngine(model, metrics) if model else None, EncoderQueue(metrics)
-    app = FastAPI(
-        openapi_url=None,
+    app = Starlette(
         lifespan=(lambda _: engine.running()) if engine else None,
         exception_handlers=dict.fromkeys((BudwoodError, HTTPException, Exception), _handle_error),
     )

@@ -14,7 +14,7 @@ from budwood.models.pooling import TextTokens
 from budwood.server import limits
 from budwood.server.encoders import EncodingRequest
 from budwood.server.http.metrics import Metrics
-from budwood.server.http.transport import json_response
+from budwood.server.http.transport import disconnection, json_response
 
 
 @dataclass(eq=False)
@@ -67,7 +67,7 @@ class EncoderQueue:
         self._jobs.append(job)
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._work())
-        left = asyncio.ensure_future(_disconnection(receive))
+        left = asyncio.ensure_future(disconnection(receive))
         try:
             await asyncio.wait([job.done, left], return_when=asyncio.FIRST_COMPLETED)
             if not job.done.done():
@@ -119,8 +119,3 @@ class EncoderQueue:
         counters["texts"].inc(len(texts))
         counters["tokens"].inc(sum(len(text.ids) for text in texts))
         counters["truncated_texts"].inc(sum(text.cut for text in texts))
-
-
-async def _disconnection(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

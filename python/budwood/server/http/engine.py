@@ -18,7 +18,7 @@ from budwood.errors import BudwoodError, QueueFullError
 from budwood.generation.loop import RequestHandle
 from budwood.server.errors import as_api_error
 from budwood.server.http.metrics import Metrics
-from budwood.server.http.transport import error_response, json_response
+from budwood.server.http.transport import disconnection, error_response, json_response
 from budwood.server.model import ServedModel
 from budwood.server.writer import ResponseWriter
 
@@ -92,8 +92,7 @@ class AsyncEngine:
                 event.set()
 
     async def _cancel_on_disconnect(self, handle: RequestHandle, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+        await disconnection(receive)
         handle.cancel()
         self._wake([handle])
 

@@ -20,7 +20,7 @@ class HttpSettings:
     cors_origins: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        for module in ("fastapi", "uvicorn", "prometheus_client", "llguidance"):
+        for module in ("starlette", "uvicorn", "prometheus_client", "llguidance"):
             import_extra(module, "serve")
         if self.api_key is not None and not (self.api_key and all("!" <= c <= "~" for c in self.api_key)):
             raise InvalidArgumentError("the API key must be one or more ASCII characters, with no spaces")

@@ -6,6 +6,7 @@ from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.types import Receive
 
 from budwood.server import anthropic, limits
 from budwood.server.errors import ApiError, as_api_error
@@ -44,3 +45,9 @@ async def read_body(request: Request) -> bytes:
     except ClientDisconnect:
         raise ApiError("the connection closed before the body ended") from None
     return bytes(body)
+
+
+async def disconnection(receive: Receive) -> None:
+    """Wait until the client leaves."""
+    while (await receive())["type"] != "http.disconnect":
+        pass

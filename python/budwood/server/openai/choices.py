@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from budwood.generation import Completion, Update
 from budwood.server.errors import ApiError
-from budwood.server.model import GenerationRequest, ServedModel
+from budwood.server.model import GenerationRequest, ServedModel, token_usage
 from budwood.server.openai.fields import SamplingFields
 from budwood.server.schema import Schema, unsupported
 from budwood.server.writer import Completions, Json, ResponseWriter, encode_json, event
@@ -88,10 +88,8 @@ class ChoicesWriter(ResponseWriter):
     def _chunk(self, index: int, delta: Json, logprobs: Any = None, reason: str | None = None) -> str:
         usage: Json = {"usage": None} if self._options.include_usage else {}
         if self._is_counting:
-            read, written = len(self.request.prompts[index // self.request.n].tokens), self._written[index]
-            usage = {
-                "usage": {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-            }
+            read = len(self.request.prompts[index // self.request.n].tokens)
+            usage = {"usage": token_usage(read, self._written[index])}
         choice = {"index": index, **delta, "logprobs": logprobs, "finish_reason": reason}
         return event(self._head(self.chunk_name) | {"choices": [choice]} | usage)
 
@@ -102,12 +100,7 @@ class ChoicesWriter(ResponseWriter):
             self._frames[index] = before, after
         if logprobs is not None or update.completion or self._is_counting:
             reason = finish_reason(update.completion) if update.completion else None
-            return self._chunk(
-                index,
-                self._text_delta(text),
-                logprobs,
-                reason,
-            )
+            return self._chunk(index, self._text_delta(text), logprobs, reason)
         return encode_json(text).join(self._frames[index]) if text else ""  # nearly every token ends here
 
     def _head(self, kind: str) -> Json:

@@ -2,6 +2,7 @@
 
 import base64
 import uuid
+from abc import abstractmethod
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -22,9 +23,9 @@ class EncoderRequest(Schema):
     user: str | None = None
     truncate: bool = True  # if false, a text that is too long is refused
 
+    @abstractmethod
     def prepare(self, encoders: ServedEncoders) -> EncodingRequest:
         """Find the model, and tokenise."""
-        raise NotImplementedError
 
     def usage(self, param: str, texts: list[TextTokens], pipeline: Pipeline) -> Json:
         """The tokens that will be read, and how many texts were cut, if that is allowed."""

@@ -42,7 +42,7 @@ class ConversationFields(Schema):
     def to_prompt(self, target: Target, config: GenerateConfig) -> Prompt:
         """The tokens of the prompt, which must fit the context."""
         text, plan = self.render(target)
-        return target.prompt(text, config, "messages", plan)
+        return target.prompt(text, config, plan)
 
     def render(self, target: Target) -> tuple[str, ReplyPlan]:
         """The text of the prompt, and the rules for its reply."""
@@ -131,7 +131,27 @@ class StructuredOutputs(Schema):
         return {name: value for name, value in given.items() if value is not None}
 
 
-class SamplingFields(Schema):
+class UnusedFields(Schema):
+    """The API's fields for what Budwood lacks. Each may hold only a value that asks for nothing."""
+
+    functions: Annotated[Any, unsupported(_FUNCTIONS, [])] = None
+    function_call: Annotated[Any, unsupported(_FUNCTIONS, "none", "auto")] = None
+    cache_control: Any = None  # every prefix is cached anyway
+    prompt_cache_breakpoint: Any = None
+    audio: Annotated[Any, unsupported("audio output")] = None
+    modalities: Annotated[Any, unsupported("output but text", ["text"])] = None
+    moderation: Annotated[Any, unsupported("moderation")] = None
+    prediction: Annotated[Any, unsupported("predicted outputs (`--draft lookup` has their purpose)")] = None
+    prompt_cache_options: Annotated[Any, unsupported("cache settings", {}, {"mode": "implicit"})] = None
+    prompt_cache_retention: Annotated[Any, unsupported("lasting prefix cache", "in_memory")] = None
+    service_tier: Annotated[Any, unsupported("service tiers", "auto", "default")] = None
+    store: Annotated[Any, unsupported("store of completions", False)] = None
+    suffix: Annotated[Any, unsupported("insertion of text", "")] = None
+    verbosity: Annotated[Any, unsupported("such setting", "medium")] = None
+    web_search_options: Annotated[Any, unsupported("web search")] = None
+
+
+class SamplingFields(UnusedFields):
     """Everything but log-probabilities, whose fields differ between the routes."""
 
     max_tokens: Annotated[int, Range(-1)] | None = None  # other servers spell "no limit" as -1
@@ -153,22 +173,6 @@ class SamplingFields(Schema):
     stop: _Stop | None = None
     stop_token_ids: list[Any] | None = None
     ignore_eos: bool | None = None
-
-    functions: Annotated[Any, unsupported(_FUNCTIONS, [])] = None
-    function_call: Annotated[Any, unsupported(_FUNCTIONS, "none", "auto")] = None
-    cache_control: Any = None  # every prefix is cached anyway
-    prompt_cache_breakpoint: Any = None
-    audio: Annotated[Any, unsupported("audio output")] = None
-    modalities: Annotated[Any, unsupported("output but text", ["text"])] = None
-    moderation: Annotated[Any, unsupported("moderation")] = None
-    prediction: Annotated[Any, unsupported("predicted outputs (`--draft lookup` has their purpose)")] = None
-    prompt_cache_options: Annotated[Any, unsupported("cache settings", {}, {"mode": "implicit"})] = None
-    prompt_cache_retention: Annotated[Any, unsupported("lasting prefix cache", "in_memory")] = None
-    service_tier: Annotated[Any, unsupported("service tiers", "auto", "default")] = None
-    store: Annotated[Any, unsupported("store of completions", False)] = None
-    suffix: Annotated[Any, unsupported("insertion of text", "")] = None
-    verbosity: Annotated[Any, unsupported("such setting", "medium")] = None
-    web_search_options: Annotated[Any, unsupported("web search")] = None
 
     @model_validator(mode="after")
     def _check_counts(self) -> Self:

@@ -27,6 +27,8 @@ class SharedFields(Schema):
     service_tier: Any = None
     metadata: Any = None
     cache_control: Any = None
+    prompt_cache_options: Any = None
+    prompt_cache_retention: Any = None
     chat_template_kwargs: Any = None
     thinking_token_budget: Any = None
 

@@ -73,8 +73,6 @@ class ResponsesRequest(SharedFields):
     context_management: Annotated[Any, unsupported("compaction", [])] = None
     conversation: Annotated[Any, unsupported("conversations (see previous_response_id)")] = None
     prompt: Annotated[Any, unsupported("stored prompts")] = None
-    prompt_cache_options: Annotated[Any, unsupported("cache settings", {}, {"mode": "implicit"})] = None
-    prompt_cache_retention: Annotated[Any, unsupported("lasting prefix cache", "in_memory")] = None
     top_logprobs: Annotated[Any, unsupported("logprobs on this route", 0)] = None
     truncation: Annotated[Any, unsupported("truncation of the input", "disabled")] = None
 

@@ -96,10 +96,8 @@ class ResponsesWriter(ResponseWriter):
             output.append(self._item("message", done.content or "", status))
         for index, call in enumerate(done.tool_calls):
             head = {"id": f"fc_{self.key}_{index}", "type": "function_call", "status": "completed"}
-            output.append(
-                head
-                | {"call_id": self.call_id(0, index), "name": call.name, "arguments": arguments_text(call)}
-            )
+            function = {"name": call.name, "arguments": arguments_text(call)}
+            output.append({**head, "call_id": self.call_id(0, index), **function})
         return output
 
     def _item(self, kind: str, text: str | None, status: str) -> Json:
@@ -157,12 +155,9 @@ class ResponsesWriter(ResponseWriter):
 
     def _call_events(self, index: int, item: Json) -> str:
         place, arguments = {"item_id": item["id"], "output_index": index}, item["arguments"]
+        begun = item | {"arguments": "", "status": "in_progress"}
         return (
-            self._event(
-                "output_item.added",
-                output_index=index,
-                item=item | {"arguments": "", "status": "in_progress"},
-            )
+            self._event("output_item.added", output_index=index, item=begun)
             + self._event("function_call_arguments.delta", **place, delta=arguments)
             + self._event("function_call_arguments.done", **place, name=item["name"], arguments=arguments)
             + self._event("output_item.done", output_index=index, item=item)
