@@ -137,3 +137,14 @@ def test_info_shows_the_widest_instruction_set_unless_told_otherwise():
     proven = [name for name in facts["available_instruction_sets"] if name != "avx512"]
     assert facts["instruction_set"] == (os.getenv("BUDWOOD_ISA") or proven[-1])
     assert re.search(rf"^threads +{bw.get_num_threads()}$", run("info").stdout, re.MULTILINE)
+
+
+def test_chat_forgets_at_the_limit_that_it_is_given(folder):
+    result = run("chat", "-m", folder, "--max-tokens", 2, "--max-length", 100, typed=f"{'x' * 50}\n" * 2)
+    assert "forgetting 1 of 1" in result.stderr and "error" not in result.stderr
+
+
+def test_raw_refuses_whatever_needs_the_chat_template(folder):
+    for option in ("--system", "--prompt-template", "--chat-template-kwargs"):
+        with pytest.raises(bw.errors.InvalidArgumentError, match=f"{option} needs the chat template"):
+            run("generate", "hi", "-m", folder, "--raw", option, "a={b}")

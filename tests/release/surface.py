@@ -156,6 +156,7 @@ def describe_commands(command=None, path="budwood"):
         flag: {
             "values": 0 if getattr(p, "is_flag", False) else p.nargs,
             "repeats": p.multiple,
+            "spellings": p.opts,
             "default": REQUIRED if p.required else repr(p.default),
             "choices": choices(p, command),
         }

@@ -38,7 +38,10 @@ def test_commands_keep_their_options(release):
         assert options.keys() <= commands[command].keys(), command
         for flag, new in commands[command].items():
             if (old := options.get(flag)) is None:
-                assert new["default"] != surface.REQUIRED, (command, flag)
+                assert new["default"] != surface.REQUIRED or options.keys() & new["spellings"], (
+                    command,
+                    flag,
+                )
                 continue
             assert new["values"] == old["values"], (command, flag)
             assert new["repeats"] >= old["repeats"], (command, flag)

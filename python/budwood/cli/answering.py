@@ -8,38 +8,31 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from budwood.cli.options import Engine, Prompting
+from budwood.cli.options import Generation
 from budwood.terminal import WordWrapper, printable
 
 if TYPE_CHECKING:
     from budwood.generation import LLM, Completion, Update
 
-Adapter = Annotated[str | None, typer.Option(help="A PEFT adapter's folder.")]
 Seed = Annotated[int | None, typer.Option(help="Fixes the sampled tokens.")]
 
 
-def load(
-    model: str, adapter: str | None, engine: Engine, prompting: Prompting, kv_memory: int | None
-) -> "LLM":
+def load(model: str, adapter: str | None, generation: Generation) -> "LLM":
     """Load the model, and the adapter under its own path as its name."""
-    from budwood.generation import LLM, SchedulerLimits
+    from budwood.generation import LLM
 
-    adapters, limits = (
-        {adapter: adapter} if adapter else None,
-        SchedulerLimits(kv_bytes=kv_memory and kv_memory << 20),
-    )
-    return LLM(model, adapters=adapters, limits=limits, **vars(engine), **prompting.settings())
+    return LLM(model, adapters={adapter: adapter} if adapter else None, **generation.settings())
 
 
-def print_answer(updates: Iterable["Update"], shown: list[str], wrap: bool = False) -> "Completion":
-    """Print each piece at once, and add it to `shown`, which survives Ctrl-C. A pipe gets exact UTF-8."""
+def print_answer(updates: Iterable["Update"], said: list[str], wrap: bool = False) -> "Completion":
+    """Print each piece at once. `said` gets its content, and survives Ctrl-C. A pipe gets exact UTF-8."""
     terminal = sys.stdout.isatty()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding=None if terminal else "utf-8", errors="backslashreplace")
     wrapper = WordWrapper(shutil.get_terminal_size().columns) if wrap and terminal else None
     try:
         for update in updates:
-            shown.append(update.text)
+            said.append(update.content or "")
             text = printable(update.text, multiline=True) if terminal else update.text
             print(wrapper.push(text) if wrapper else text, end="", flush=True)
     finally:

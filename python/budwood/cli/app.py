@@ -41,9 +41,10 @@ app = typer.Typer(
 for module in (generate, chat, embed, finetune, eval, serve, batch, export, quantize, bench, info):
     app.command(module.__name__.rpartition(".")[2], cls=GroupedCommand)(with_groups(module.command))
 app.add_typer(lora.command, name="lora")
-for group in (app, lora.command):  # or a list of commands would cut each sentence at the terminal's width
-    for command in group.registered_commands:
-        command.short_help = " ".join((inspect.getdoc(command.callback) or "").partition("\n\n")[0].split())
+for command in (*app.registered_commands, *lora.command.registered_commands):
+    text = inspect.getdoc(command.callback) or ""
+    command.short_help = " ".join(text.partition("\n\n")[0].split())  # or it is cut at the terminal's width
+    command.help = text.replace("\nExample:", "\n\b\nExample:")  # kept on one line, to be copied
 app.registered_groups[0].short_help = lora.command.info.help
 
 

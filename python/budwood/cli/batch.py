@@ -13,7 +13,8 @@ from budwood.errors import InvalidArgumentError
 def command(
     model: options.Model,
     input: Annotated[str, Option(help="A table whose rows have `prompt` or `messages`, and any settings.")],
-    output: Annotated[Path, Option(help="Gets a line for each row. An unfinished file is continued.")],
+    output: Annotated[Path, options.out("Gets a line for each row. An unfinished file is continued.")],
+    prompt_column: Annotated[str | None, Option(help="The column of messages to the model.")] = None,
     adapter: Annotated[
         list[str] | None,
         Option(
@@ -26,14 +27,10 @@ def command(
     seed: Annotated[int, Option(help="Gives a seed to each row that has none.")] = 0,
     strict: Annotated[bool, Option("--strict", help="End with status 1 if any row has an error.")] = False,
     format: options.Format = "auto",
-    prompt_column: Annotated[str | None, Option(help="The column of messages to the model.")] = None,
     reply_format: serving_options.ReplyFormat = None,
+    max_running: serving_options.MaxRunning = 64,
     *,
-    prompting: options.Prompting,
-    sampling: options.Sampling,
-    form: options.Output,
-    capacity: serving_options.Capacity,
-    engine: options.Engine,
+    generation: options.Generation,
 ) -> None:
     """Answer every row of a file, in order. Run it again to resume, or under mpiexec to share the rows.
 
@@ -48,24 +45,22 @@ def command(
     unnamed = [name for name, text in zip(adapters, adapter or (), strict=True) if "=" not in text]
     if len(unnamed) > 1:
         raise InvalidArgumentError("only one adapter can be the default; give the others as NAME=PATH")
-    protect_inputs(output, form.files)
+    protect_inputs(output, generation.output.files)
     try:
         summary = run_batch(
             model,
             input,
             output,
-            sampling.config(seed=seed or None, **form.settings()),
+            generation.config(seed or None),
             adapters=adapters,
             adapter=unnamed[0] if unnamed else None,
             keep=keep or (),
             overwrite=overwrite,
-            limits=capacity.limits(),
             progress=True,
             format=format,
             prompt_column=prompt_column,
             reply_format=reply_format,
-            **prompting.settings(),
-            **vars(engine),
+            **generation.settings(max_running=max_running),
         )
     except KeyboardInterrupt:
         print("stopped; run the same command again, without --overwrite, to go on", file=sys.stderr)

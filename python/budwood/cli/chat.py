@@ -21,25 +21,21 @@ _ANSWER_ROOM = 256  # tokens that the history leaves free, unless --max-tokens s
 
 def command(
     model: options.Model,
-    adapter: answering.Adapter = None,
+    adapter: options.Adapter = None,
     seed: answering.Seed = None,
     *,
-    prompting: options.Prompting,
-    sampling: options.Sampling,
-    output: options.Output,
-    engine: options.Engine,
-    kv_memory: options.KvMemory = None,
+    generation: options.Generation,
 ) -> None:
     """Talk with a model. Ctrl-C stops the current answer; Ctrl-D leaves.
 
     Example: budwood chat --model HuggingFaceTB/SmolLM2-135M-Instruct
     """
-    llm = answering.load(model, adapter, engine, prompting, kv_memory)
+    llm = answering.load(model, adapter, generation)
     if not llm.tokenizer_for(adapter).has_chat_template:
         raise UnsupportedError(
             f"{model} has no chat template; use an instruction-tuned model, or `budwood generate`"
         )
-    config = sampling.config(seed=seed, **output.settings())
+    config = generation.config(seed)
     llm.stream([0], config).close()  # a bad setting is refused now, not at every turn
     _converse(_Conversation(llm, config, adapter))
 
@@ -55,25 +51,27 @@ class _Conversation:
     def answer(self, question: str) -> None:
         """Print the answer. The exchange is remembered as far as it got, if it began at all."""
         turns = [*self.turns, {"role": "user", "content": question}]
-        context = self._llm.model.context_length
+        context = self._llm.max_sequence_length
         room = min(self._config.max_tokens or _ANSWER_ROOM, context // 2)
         system = [{"role": "system", "content": self.system}] if self.system else []
-        while len(prompt := self._encode(system + turns)) + room > context and len(turns) > 1:
+        while len(turns) > 1 and self._length(system + turns) + room > context:
             del turns[:2]
-        updates = self._llm.stream(prompt, self._config, adapter=self._adapter)
+        updates = self._llm.stream(system + turns, self._config, adapter=self._adapter)
         if forgotten := (len(self.turns) + 1 - len(turns)) // 2:
             _note(f"[the context is full: forgetting {forgotten} of {len(self.turns) // 2} exchanges]")
-        shown: list[str] = []
+        said: list[str] = []
         try:
             with contextlib.closing(updates):
-                _note(f"[{answering.speed_report(answering.print_answer(updates, shown, wrap=True))}]")
+                _note(f"[{answering.speed_report(answering.print_answer(updates, said, wrap=True))}]")
         finally:
-            if shown:
-                self.turns = [*turns, {"role": "assistant", "content": "".join(shown)}]
+            if said:
+                self.turns = [*turns, {"role": "assistant", "content": "".join(said)}]
 
-    def _encode(self, messages: list[dict[str, str]]) -> list[int]:
+    def _length(self, messages: list[dict[str, str]]) -> int:
         tokenizer = self._llm.tokenizer_for(self._adapter)
-        return tokenizer.encode_prompt(tokenizer.render_chat(messages), limit=self._llm.model.context_length)
+        return len(
+            tokenizer.encode_prompt(tokenizer.render_chat(messages), limit=self._llm.max_sequence_length)
+        )
 
 
 def _converse(conversation: _Conversation) -> None:
@@ -92,11 +90,8 @@ def _converse(conversation: _Conversation) -> None:
                 _note("[starting over]")
             elif message.split()[:1] == ["/system"]:
                 conversation.system = message.removeprefix("/system").strip() or conversation.system
-                _note(
-                    f"[system prompt: {conversation.system}]"
-                    if conversation.system
-                    else "[no system prompt is set]"
-                )
+                system = conversation.system
+                _note(f"[system prompt: {system}]" if system else "[no system prompt is set]")
             elif message == "/help":
                 _note(_HELP)
             elif message:

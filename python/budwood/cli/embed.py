@@ -12,10 +12,10 @@ from budwood.terminal import printable
 def command(
     model: options.Model,
     input: Annotated[Path, Option(help="A table with a column of texts, or a text on each line.")],
-    output: Annotated[Path, Option(help="The .npy file, which gets a vector for each row.")],
+    output: Annotated[Path, options.out("The .npy file, which gets a vector for each row.")],
     text_column: Annotated[str | None, Option(help="The column of texts.  [default: text]")] = None,
     format: options.Format = "auto",
-    adapter: Annotated[str | None, Option(help="A PEFT adapter to apply.")] = None,
+    adapter: options.Adapter = None,
     prompt: Annotated[str | None, Option(help='Goes before each text, such as "passage: ".')] = None,
     prompt_name: Annotated[str | None, Option(help="One of the model's own prompts, such as query.")] = None,
     dimensions: Annotated[int | None, Option(min=1, help="Keep only so many values of each vector.")] = None,
@@ -33,7 +33,6 @@ def command(
 ) -> None:
     """Write a vector for each row of a file. Run it again to go on after an interruption.
 
-    \b
     Example: budwood embed --model sentence-transformers/all-MiniLM-L6-v2 --input rows.csv --output rows.npy
     """
     from budwood.encoding import Encoder, embed_table

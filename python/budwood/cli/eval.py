@@ -17,7 +17,7 @@ def command(
     data: Annotated[
         str, Option(help="A file of rows, or a folder or hub data set with a test or valid file.")
     ],
-    adapter: Annotated[str | None, Option(help="A PEFT adapter to apply.")] = None,
+    adapter: options.Adapter = None,
     split: Annotated[
         Literal["train", "valid", "test"] | None,
         Option(help="Which of a folder's files to use.  [default: test, or else valid]"),
@@ -48,7 +48,6 @@ def command(
 ) -> None:
     """Measure a model's loss on rows, and if you ask, judge its answers.
 
-    \b
     Example: budwood eval --model HuggingFaceTB/SmolLM2-135M-Instruct --adapter adapter --data test.jsonl
     """
     from budwood import training

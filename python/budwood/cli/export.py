@@ -10,7 +10,7 @@ from budwood.cli import options
 
 def command(
     model: options.Model,
-    out: Annotated[Path, Option("--out", "-o", help="The GGUF file to write.")],
+    out: Annotated[Path, options.out("The GGUF file to write.")],
     adapter: Annotated[str | None, Option(help="An adapter to bake in.")] = None,
     type: Annotated[
         Literal["f16", "bf16", "q8_0", "q4_0"], Option(case_sensitive=False, help="The matrices' type.")

@@ -18,7 +18,7 @@ def command(
     data: Annotated[
         str, Option(help="A file of rows, or a folder or hub data set with train and valid files.")
     ],
-    out: Annotated[Path | None, Option(help="The folder for the result, metrics and checkpoint.")] = None,
+    out: Annotated[Path | None, options.out("The folder for the result, metrics and checkpoint.")] = None,
     valid: Annotated[str | None, Option(help="A file of validation rows.")] = None,
     valid_fraction: Annotated[
         float | None, Option(help="The share of the rows to hold out for validation.")
@@ -27,11 +27,11 @@ def command(
         bool, Option("--dry-run", help="Check the data, show a row and its loss tokens, and stop.")
     ] = False,
     *,
-    goal: Objective,
     length: Steps,
+    trained: Trained,
     rows: Rows,
     prompting: options.Prompting,
-    trained: Trained,
+    goal: Objective,
     samples: Samples,
     saving: Saving,
     compute: options.Compute,
@@ -44,7 +44,6 @@ def command(
     they hold `prompt`, `chosen` and `rejected`; grpo and distill need only prompts. Under mpiexec, the ranks
     share each batch.
 
-    \b
     Example: budwood finetune --model HuggingFaceTB/SmolLM2-135M-Instruct --data rows.jsonl --out adapter
     """
     from budwood import training

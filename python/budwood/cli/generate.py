@@ -12,15 +12,11 @@ from budwood.errors import InvalidArgumentError
 def command(
     prompt: Annotated[str, typer.Argument(help="What to answer or continue; - reads standard input.")],
     model: options.Model,
-    adapter: answering.Adapter = None,
+    adapter: options.Adapter = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
     seed: answering.Seed = None,
     *,
-    prompting: options.Prompting,
-    sampling: options.Sampling,
-    output: options.Output,
-    engine: options.Engine,
-    kv_memory: options.KvMemory = None,
+    generation: options.Generation,
 ) -> None:
     """Answer a prompt, through the model's chat template if it has one.
 
@@ -28,13 +24,13 @@ def command(
     """
     from budwood.io.text import read_text
 
-    if raw and prompting.system is not None:
-        raise InvalidArgumentError(
-            "--system needs the chat template, which --raw turns off; drop one of them"
-        )
-    config = sampling.config(seed=seed, **output.settings())
+    given = [name for name, value in generation.prompting.settings().items() if value is not None]
+    if raw and given:
+        flag = "--" + given[0].replace("_", "-")
+        raise InvalidArgumentError(f"{flag} needs the chat template, which --raw turns off; drop one of them")
+    config = generation.config(seed)
     text = read_text("/dev/stdin").removesuffix("\n") if prompt == "-" else prompt
-    llm = answering.load(model, adapter, engine, prompting, kv_memory)
+    llm = answering.load(model, adapter, generation)
     tokenizer = llm.tokenizer_for(adapter)
     format = tokenizer.templates.format
     as_chat = not raw and (tokenizer.has_chat_template or format.system or format.template)

@@ -1,44 +1,51 @@
 """Option groups: options that several commands share, which each takes as one parameter."""
 
-import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import is_dataclass
 from typing import Any
 
 from typer.core import TyperCommand
 
+_WORDY_TYPE = re.compile(r"<list\[(\w+)\]>|<(\w+) range>")
+
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     """`command` as Typer needs it: each parameter that is a dataclass becomes an option for each field."""
-    signature = inspect.signature(command)
-    groups: dict[str, Any] = {}
-    headings: dict[str, str] = {}
-    parameters: list[inspect.Parameter] = []
-    for name, parameter in signature.parameters.items():
-        if dataclasses.is_dataclass(parameter.annotation):
-            groups[name] = parameter.annotation
-            fields = inspect.signature(groups[name]).parameters
-            parameters += fields.values()
-            headings |= dict.fromkeys(fields, (groups[name].__doc__ or "").partition(".")[0])
-        else:
-            parameters.append(parameter)
 
     @functools.wraps(command)
     def call(**values: Any) -> None:
-        for name, group in groups.items():
-            values[name] = group(*(values.pop(field.name) for field in dataclasses.fields(group)))
-        command(**values)
+        _call(command, values)
 
-    flat = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in parameters]
-    call.__signature__ = signature.replace(parameters=flat)  # type: ignore[attr-defined]
-    call.headings = headings  # type: ignore[attr-defined]
-    call.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    options = list(_options(command, heading=None))
+    call.__signature__ = inspect.Signature([option for option, _ in options])  # type: ignore[attr-defined]
+    call.headings = {option.name: heading for option, heading in options}  # type: ignore[attr-defined]
+    call.__annotations__ = {option.name: option.annotation for option, _ in options}
     return call
 
 
+def _options(owner: Any, heading: str | None) -> Iterator[tuple[inspect.Parameter, str | None]]:
+    """Each option, with the first sentence of its group's docstring."""
+    for parameter in inspect.signature(owner).parameters.values():
+        if is_dataclass(group := parameter.annotation):
+            yield from _options(group, (group.__doc__ or "").partition(".")[0])
+        else:
+            yield parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY), heading
+
+
+def _call(owner: Any, values: dict[str, Any]) -> Any:
+    """Call a command, or make a group, with the values of its options."""
+    arguments = {
+        name: _call(parameter.annotation, values) if is_dataclass(parameter.annotation) else values[name]
+        for name, parameter in inspect.signature(owner).parameters.items()
+    }
+    return owner(**arguments)
+
+
 class GroupedCommand(TyperCommand):
-    """A command whose help lists its own options first, then each group's under its docstring."""
+    """A command whose help lists its own options first, then each group's under its heading."""
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         """Write the sections."""
@@ -47,7 +54,8 @@ class GroupedCommand(TyperCommand):
         for parameter in self.get_params(ctx):
             if record := parameter.get_help_record(ctx):
                 own = "Arguments" if parameter.param_type_name == "argument" else "Options"
-                sections.setdefault(headings.get(parameter.name, own), []).append(record)
+                section = sections.setdefault(headings.get(parameter.name) or own, [])
+                section.append((_WORDY_TYPE.sub(r"<\1\2>", record[0]), record[1]))
         for heading, records in sections.items():
             if records:
                 with formatter.section(heading):

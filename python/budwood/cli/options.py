@@ -17,20 +17,22 @@ Model = Annotated[
     str,
     Option("--model", "-m", help="A Hugging Face model's name, a model's folder, or an adapter's folder."),
 ]
+Adapter = Annotated[str | None, Option(help="A PEFT adapter's folder, to apply to the model.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Kv = Annotated[Literal["f16", "f32", "int8"], Option(help="The KV cache's precision.")]
-KvMemory = Annotated[
-    int | None,
-    Option(min=1, metavar="MIB", help="Memory for the KV cache, taken as it is used.  [default: 1024]"),
-]
 Format = Annotated[
     Literal["auto", "jsonl", "json", "csv", "tsv", "text"], Option(help="The data file's format.")
 ]
 
 
+def out(help: str) -> Any:
+    """The option that names what a command writes."""
+    return Option("--out", "--output", "-o", help=help)
+
+
 @dataclass(frozen=True)
 class Compute:
-    """How any command runs its model."""
+    """How the model runs."""
 
     weights: Annotated[
         Literal["auto", "f32", "int8", "int4"],
@@ -47,12 +49,34 @@ class Compute:
 
 @dataclass(frozen=True)
 class Engine(Compute):
-    """How a command that generates runs its model."""
+    """How the model runs. These are for the commands that generate."""
 
     kv: Kv = "f16"
     draft: Annotated[
         str | None,
         Option(help="Speculate with `lookup`, or with a smaller model. The answer stays the same."),
+    ] = None
+    prefix_cache: Annotated[bool, Option(help="Reuse the work on prompts that begin alike.")] = True
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Limits."""
+
+    max_length: Annotated[
+        int | None,
+        Option(min=2, help="Most tokens of a prompt and its answer.  [default: the model's context]"),
+    ] = None
+    max_step_tokens: Annotated[
+        int, Option(min=1, help="Most tokens in one step. A long prompt takes fewer.")
+    ] = 512
+    kv_memory: Annotated[
+        int | None,
+        Option(
+            min=1,
+            metavar="MIB",
+            help="Memory for the KV cache, taken as it is used.  [default: 1024, or one context if more]",
+        ),
     ] = None
 
 
@@ -109,12 +133,6 @@ class Sampling:
         None
     )
 
-    def config(self, **settings: Any) -> "GenerateConfig":
-        """These options, with further settings."""
-        from budwood.generation import GenerateConfig
-
-        return GenerateConfig(**vars(self), **settings)
-
 
 @dataclass(frozen=True)
 class Output:
@@ -142,10 +160,8 @@ class Output:
 
         choices = self.choices or None
         if self.choices_file:
-            choices = [
-                *(choices or ()),
-                *filter(None, map(str.strip, read_text(self.choices_file).splitlines())),
-            ]
+            lines = map(str.strip, read_text(self.choices_file).splitlines())
+            choices = [*(choices or ()), *filter(None, lines)]
         return {
             "stop": self.stop or None,
             "json_schema": self.json_schema and read_json_object(self.json_schema),
@@ -153,3 +169,32 @@ class Output:
             "regex": self.regex,
             "grammar": self.grammar and read_text(self.grammar),
         }
+
+
+@dataclass(frozen=True)
+class Generation:
+    """The groups that every command which generates takes."""
+
+    sampling: Sampling
+    output: Output
+    prompting: Prompting
+    engine: Engine
+    limits: Limits
+
+    def config(self, seed: int | None = None) -> "GenerateConfig":
+        """The settings of each request."""
+        from budwood.generation import GenerateConfig
+
+        return GenerateConfig(**vars(self.sampling), **self.output.settings(), seed=seed)
+
+    def settings(self, **further_limits: int) -> dict[str, Any]:
+        """The keywords of `LLM` and `run_batch`."""
+        from budwood.generation import SchedulerLimits
+
+        limits = SchedulerLimits(
+            max_sequence_length=self.limits.max_length,
+            max_step_tokens=self.limits.max_step_tokens,
+            kv_bytes=self.limits.kv_memory and self.limits.kv_memory << 20,
+            **further_limits,
+        )
+        return vars(self.engine) | self.prompting.settings() | {"limits": limits}

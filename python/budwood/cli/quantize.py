@@ -10,7 +10,7 @@ from budwood.cli import options
 
 def command(
     model: options.Model,
-    out: Annotated[Path, Option("--out", "-o", help="The folder to write.")],
+    out: Annotated[Path, options.out("The folder to write.")],
     weights: Annotated[Literal["int4", "int8"], Option(help="The matrices' format.")] = "int4",
     calibration: Annotated[
         str | None, Option(help="Text or training rows to calibrate on.  [default: the model's own samples]")
@@ -37,11 +37,8 @@ def command(
     if as_json:
         print(json.dumps(vars(result), default=str))
         return
-    print(
-        printable(
-            f"wrote {result.path} ({result.size / 1e6:,.1f} MB, {result.bits_per_weight:.2f} bits a weight)"
-        )
-    )
+    size = f"{result.size / 1e6:,.1f} MB, {result.bits_per_weight:.2f} bits a weight"
+    print(printable(f"wrote {result.path} ({size})"))
     if result.calibration_tokens:
         print(
             f"calibrated on {result.calibration_tokens:,} tokens, of which the model sampled "
