@@ -16,7 +16,8 @@ from typing import NamedTuple
 import numpy as np
 import safetensors
 
-from budwood import export, lora
+from budwood import ToolCall, export, lora, parse_reply
+from budwood.chat.replies.formats import FORMATS
 from budwood.errors import BudwoodError, FormatError
 from budwood.io import ModelMetadata, open_tensors, quantized, save
 from budwood.io.checkpoint import open_checkpoint
@@ -40,6 +41,7 @@ from support.containers import (
     view,
     zip_checkpoint,
 )
+from support.replies import CLOCK, WEATHER, streamed
 from support.tiny_models import make_model
 
 
@@ -332,3 +334,26 @@ def data_table(data, folder):
 @target(b"One line.\n\nAnother,\r\nand more.", "é\n".encode("utf-32"), b"prompt\tcompletion\na\tb\n")
 def data_text(data, folder):
     read_every_row(put(folder / "train.txt", data))
+
+
+CALLS = [ToolCall("weather", {"city": 'a "b"\né', "unit": {"k": [True, None, -1.5]}}), ToolCall("clock", {})]
+
+
+@target(
+    *(
+        bytes([number, 3]) + f"{before}{format.write(CALLS)}".encode()
+        for number, format in enumerate(FORMATS.values())
+        for before in ("", "<think>Cold?</think> Let me see.\n")
+    ),
+    b"\0\x11<tool_call>```json\n{name: 'f', 'arguments': '{\"x\": \"\\\\ud83d\\\\ude00\",}'}```</tool_call>",
+    b"\2\1<|python_tag|>[weather(city='\\x41', unit=(1, None))]<|python_end|>",
+    b'\3\x21[THINK]a[/THINK][TOOL_CALLS]f[CALL_ID]abcdefghi[ARGS]{}[TOOL_CALLS] [{"name": "g"}]',
+)
+def reply(data, folder):
+    """The first byte chooses the format. The second gives the pieces' size, the tools and an open thought."""
+    number, choices = data[:2].ljust(2, b"\0")
+    format, text = list(FORMATS)[number % len(FORMATS)], data[2:].decode(errors="replace")
+    tools, prompt = [WEATHER, CLOCK] if choices & 0x10 else None, "<think>" if choices & 0x20 else ""
+    whole = parse_reply(text, format, tools, prompt)
+    assert streamed(text, range(0, len(text), 1 + choices % 0x10), format, tools, prompt) == whole
+    json.dumps(whole.to_message(), allow_nan=False, ensure_ascii=False).encode()
