@@ -7,7 +7,7 @@ from budwood.io.atomic import copy_file
 TEMPLATE_FOLDER = "additional_chat_templates"
 LABELS_FILE = "budwood_labels.txt"
 PROMPT_FILE = "budwood_prompt.json"
-GENERATION_FILE = "generation_config.json"  # beside an adapter, only to name more end tokens
+GENERATION_FILE = "generation_config.json"  # beside an adapter, it only names more end tokens
 COMPANIONS = (
     "tokenizer.json",
     "tokenizer_config.json",

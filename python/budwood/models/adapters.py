@@ -20,6 +20,7 @@ from budwood.lora.names import Target
 from budwood.lora.targets.base import open_base
 from budwood.lora.targets.prefixes import find_prefix
 from budwood.models.base import PreTrainedModel
+from budwood.models.layers.placeholders import frozen
 from budwood.models.loading.weights import listing
 from budwood.models.replacing import OTHER_BASE, M, with_replacements
 from budwood.models.tokenizer import Tokenizer
@@ -89,7 +90,7 @@ def build_adapter(model: PreTrainedModel, adapter: Adapter) -> _core.Adapter:
     with no_grad():
         for path, module in adapter.modules.items():
             (a, b), magnitude = module.factors(), module.magnitude()
-            down, up = _tensor(a), _tensor(b * np.float32(module.scale or 0))
+            down, up = frozen(a), frozen(b * np.float32(module.scale or 0))
             gain = None if magnitude is None else _gain(layers[path], down, up, magnitude)
             sites.append((layers[path].site, down, up, gain))
     return _core.Adapter(sites)
@@ -139,16 +140,12 @@ def _arrays(module: Module) -> list[Array]:
     return [array for array in (*module.factors(), module.magnitude()) if array is not None]
 
 
-def _tensor(values: Array) -> Tensor:
-    return _core.from_buffer(np.ascontiguousarray(values, np.float32), _core.DType.float32)
-
-
 def _gain(layer: nn.Linear | nn.Embedding, down: Tensor, up: Tensor, magnitude: Array) -> Tensor:
     """DoRA's factor for each output. The core does the sums, so they do not depend on the thread count."""
     weight = dense(layer.weight)
     changed = up @ down + (weight.T if isinstance(layer, nn.Embedding) else weight)
     lengths = np.sqrt((changed * changed).sum(1).numpy())
-    return _tensor(np.divide(magnitude, lengths, out=np.zeros_like(lengths), where=lengths > 0))
+    return frozen(np.divide(magnitude, lengths, out=np.zeros_like(lengths), where=lengths > 0))
 
 
 def _reasons_to_refuse(adapter: Adapter) -> Iterator[str]:

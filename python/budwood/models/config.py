@@ -7,6 +7,8 @@ from typing import Any, NoReturn
 from budwood.checks import whole_number
 from budwood.errors import FormatError, InvalidArgumentError, UnsupportedError
 from budwood.io.atomic import write_json
+from budwood.io.companions import GENERATION_FILE
+from budwood.io.paths import excerpt
 from budwood.io.text import read_json_object
 
 # The field in which a text model's config names the multimodal model whose module paths it has.
@@ -39,6 +41,9 @@ class Config(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return f"Config({self._fields!r})"
+
+    def __or__(self, fields: Mapping[str, Any]) -> "Config":
+        return Config({**self, **fields}, self.source)
 
     @staticmethod
     def defaults(**fields: Any) -> "Config":
@@ -82,18 +87,17 @@ class Config(Mapping[str, Any]):
         value = self._value(name, default)
         if not isinstance(value, str) or value not in options:
             raise UnsupportedError(
-                f"{self.source}: {name} {_brief(value)} is not supported; Budwood has {', '.join(options)}"
+                f"{self.source}: {name} {excerpt(value)} is not supported; Budwood has {', '.join(options)}"
             )
         return options[value]
 
     def indices(self, name: str, default: Collection[int]) -> Collection[int]:
         """A list of whole numbers."""
-        if self.has(name) and (
-            not isinstance(self[name], list) or any(type(i) is not int for i in self[name])
-        ):
+        if not self.has(name):
+            return default
+        if not isinstance(self[name], list) or any(type(index) is not int for index in self[name]):
             self.reject(name, "a list of whole numbers")
-        indices: Collection[int] = self._value(name, default)
-        return indices
+        return list(self[name])
 
     def section(self, name: str) -> "Config":
         """A nested object, which is empty if the field is absent."""
@@ -106,17 +110,17 @@ class Config(Mapping[str, Any]):
         """Refuse settings that would change the model's results if they were ignored."""
         for name in names:
             if self.get(name):
-                raise UnsupportedError(f"{self.source}: {name} = {_brief(self[name])} is not supported")
+                raise UnsupportedError(f"{self.source}: {name} = {excerpt(self[name])} is not supported")
 
     def require(self, **values: object) -> None:
         """Refuse any of these settings that is given another value."""
         for name, value in values.items():
             if self.has(name) and self[name] != value:
-                raise UnsupportedError(f"{self.source}: {name} = {_brief(self[name])} is not supported")
+                raise UnsupportedError(f"{self.source}: {name} = {excerpt(self[name])} is not supported")
 
     def reject(self, name: str, expected: str) -> NoReturn:
         """Report that a field is not what it must be."""
-        raise FormatError(f"{self.source}: {name} must be {expected}, not {_brief(self.get(name))}")
+        raise FormatError(f"{self.source}: {name} must be {expected}, not {excerpt(self.get(name))}")
 
     def _value(self, name: str, default: Any) -> Any:
         if self.has(name):
@@ -126,11 +130,6 @@ class Config(Mapping[str, Any]):
         return default
 
 
-def _brief(value: Any) -> str:
-    text = ascii(value)
-    return text if len(text) <= 60 else f"{text[:57]}..."
-
-
 def read_config(path: Path, *, optional: bool = False) -> Config:
     """A file that holds one JSON object. An optional one that is absent reads as empty."""
     return Config({} if optional and not path.exists() else read_json_object(path), str(path))
@@ -138,7 +137,7 @@ def read_config(path: Path, *, optional: bool = False) -> Config:
 
 def generation_defaults(folder: Path) -> dict[str, Any]:
     """The sampling settings that a model's authors chose, under transformers' names, without null ones."""
-    path = Path(folder, "generation_config.json")
+    path = Path(folder, GENERATION_FILE)
     if path.exists():
         return {name: value for name, value in read_config(path).items() if value is not None}
     config = read_config(Path(folder, "config.json"), optional=True)
@@ -147,21 +146,20 @@ def generation_defaults(folder: Path) -> dict[str, Any]:
 
 def save_end_tokens(source: Path, folder: Path, tokens: Collection[int]) -> None:
     """Write `source`'s generation config with these end tokens too, unless it has them already."""
-    name = "generation_config.json"
-    own = read_config(source / name if (source / name).exists() else source / "config.json").get(
-        "eos_token_id"
-    )
+    config, generation = read_config(source / "config.json"), source / GENERATION_FILE
+    own = (read_config(generation) if generation.exists() else config).get("eos_token_id")
     known = own if isinstance(own, list) else [] if own is None else [own]
     if added := sorted(set(tokens) - set(known)):
-        config = read_config(source / "config.json")
         special = {key: config[key] for key in ("bos_token_id", "pad_token_id") if config.has(key)}
-        write_json(folder / name, special | generation_defaults(source) | {"eos_token_id": known + added})
+        write_json(
+            folder / GENERATION_FILE, special | generation_defaults(source) | {"eos_token_id": known + added}
+        )
 
 
 def read_end_tokens(folder: Path) -> list[int]:
     """The end tokens of config.json, then those of generation_config.json."""
     tokens = []
-    for name in ("config.json", "generation_config.json"):
+    for name in ("config.json", GENERATION_FILE):
         config = read_config(folder / name, optional=True)
         if not config.has("eos_token_id"):
             config = config.section("text_config")

@@ -1,6 +1,6 @@
 """The decoder that Llama and its relatives share. Each of them is a `DecoderSpec` read from its config."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -32,24 +32,24 @@ __all__ = [
 ]
 
 
-class DecoderLayer(nn.Module):
+class DecoderLayer(Renamable):
     """Attention, then an MLP, each with a norm before it and a residual around it."""
 
-    attention_class: ClassVar[type[Attention]] = Attention
-    mlp_class: ClassVar[type[Any]] = GatedMLP
-
-    def __init__(self, spec: DecoderSpec, index: int) -> None:
-        super().__init__()
+    def __init__(self, spec: DecoderSpec, index: int, names: Mapping[str, str] | None = None) -> None:
+        super().__init__(names)
         self.index = index
-        self.self_attn = self.attention_class(spec, index)
+        self.self_attn = self.make_mixer(spec)
         self.mlp = self.make_mlp(spec)
         self.input_layernorm = spec.norm()
         self.post_attention_layernorm = spec.norm()
 
+    def make_mixer(self, spec: Any) -> nn.Module:
+        """The block that mixes the tokens: attention, or what a hybrid model has in its place."""
+        return Attention(spec, self.index)
+
     def make_mlp(self, spec: Any) -> nn.Module:
         """The block that acts on each token alone."""
-        mlp: nn.Module = self.mlp_class(spec)
-        return mlp
+        return GatedMLP(spec)
 
     def forward(self, x: Tensor, ctx: ForwardContext) -> Tensor:
         """[tokens, width] in and out; the last layer returns the logit rows only."""

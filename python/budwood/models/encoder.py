@@ -129,9 +129,8 @@ class EncoderLayer(nn.Module):
         q, k, v = ctx.project(x, query, key, value)
         mixed = ctx.attend_both_ways(q, k, v, self.index, head_dim, head_dim**-0.5, bias=position_bias)
         x = attention_norm(ctx.project_onto(ctx.needed(x, self.index), mixed, output))
-        y: Tensor = mlp_norm(
-            ctx.project_onto(x, _core.unary(self.spec.activation, *ctx.project(x, up)), down)
-        )
+        inner = _core.unary(self.spec.activation, *ctx.project(x, up))
+        y: Tensor = mlp_norm(ctx.project_onto(x, inner, down))
         return y
 
 

@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, TypeVar
 
-import numpy as np
-
 from budwood import _core, nn
 from budwood.errors import InvalidArgumentError, ShapeError
 from budwood.lora.adapter import Adapter
@@ -14,10 +12,9 @@ from budwood.lora.algebra.lazy import LazyTensor
 from budwood.lora.algebra.module import Module
 from budwood.lora.targets.vocabulary import Vocabulary, resized
 from budwood.models.base import PreTrainedModel
-from budwood.models.config import Config
+from budwood.models.layers.placeholders import frozen
 from budwood.models.loading.weights import HEAD, Slot, find_slots
 from budwood.nn.parameter import Weight, dense
-from budwood.tensors import Tensor
 
 M = TypeVar("M", bound=PreTrainedModel)
 
@@ -39,7 +36,7 @@ def with_replacements(model: M, adapter: Adapter) -> tuple[M, Adapter]:
         lazy = {path: LazyTensor("F32", tuple(w.shape), partial(_values, w)) for path, w in tables.items()}
         vocabulary = Vocabulary(lazy, tied=len(set(map(id, tables.values()))) == 1)
         if (size := vocabulary.size_for(adapter)) != config.count("vocab_size"):
-            config = Config({**config, "vocab_size": size}, config.source)
+            config |= {"vocab_size": size}
             new = {f"{path}.weight": resized(table, size).read() for path, table in lazy.items()}
         adapter = vocabulary.resolve(adapter)
     adapter.require_usable("run")
@@ -49,17 +46,14 @@ def with_replacements(model: M, adapter: Adapter) -> tuple[M, Adapter]:
         new |= _replacements(module.without("up_bias") if module.name in unbiased else module, slots)
     copy = model.with_config(config)
     for name, slot in find_slots(copy).items():
-        setattr(
-            slot.module,
-            slot.attribute,
-            _like(new[name], slots[name].value, name, slot) if name in new else slots[name].value,
-        )
+        old = slots[name].value
+        setattr(slot.module, slot.attribute, _like(new[name], old, name, slot) if name in new else old)
     for path in unbiased & adapter.modules.keys():  # LoRA's own bias needs none in the layer
         if (bias := adapter.modules[path].bias_delta()) is not None:
             layer = copy.adaptable()[path]
             if bias.shape != tuple(layer.weight.shape[:1]):
                 raise ShapeError(f"the adapter's bias for {path} is {list(bias.shape)}; {OTHER_BASE}")
-            layer.bias = nn.Parameter(_tensor(bias), requires_grad=False)
+            layer.bias = frozen(bias)
     remaining = (
         module.without("base").without("up_bias") for module in adapter.modules.values() if module.is_product
     )
@@ -89,18 +83,13 @@ def _values(weight: Weight) -> Array:
     return values
 
 
-def _tensor(values: Array) -> Tensor:
-    return _core.from_buffer(np.array(values, np.float32, order="C"), _core.DType.float32)
-
-
 def _like(values: Array, old: Weight, name: str, slot: Slot) -> Weight:
     """New values, held as the old ones were unless that would round them to 16 bits."""
     if values.shape != tuple(slot.value.shape):
         raise ShapeError(
             f"the adapter's {name} is {list(values.shape)}, not {list(slot.value.shape)}; {OTHER_BASE}"
         )
-    tensor = _tensor(values)
     if isinstance(old, _core.PackedWeight):
         format: Any = old.format if old.format in ("int8", "int4") else "f32"
-        return _core.PackedWeight(tensor, format).with_compute(old.compute)
-    return nn.Parameter(tensor, requires_grad=False)
+        return _core.PackedWeight(frozen(values), format).with_compute(old.compute)
+    return frozen(values)

@@ -62,10 +62,8 @@ def _yarn(periods: _Floats, settings: Config) -> tuple[_Floats, float]:
     def pair_that_turns(times: float) -> float:
         return pairs * math.log(original / (times * 2 * math.pi)) / math.log(settings.number("rope_theta"))
 
-    low, high = (
-        pair_that_turns(settings.number("beta_fast", 32)),
-        pair_that_turns(settings.number("beta_slow", 1)),
-    )
+    low = pair_that_turns(settings.number("beta_fast", 32))
+    high = pair_that_turns(settings.number("beta_slow", 1))
     if settings.flag("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, 2 * pairs - 1)
@@ -77,9 +75,8 @@ def _yarn(periods: _Floats, settings: Config) -> tuple[_Floats, float]:
     scale = magnitude(1)
     if settings.get("mscale") and settings.get("mscale_all_dim"):
         scale = magnitude(settings.number("mscale")) / magnitude(settings.number("mscale_all_dim"))
-    return 1 / (factor * periods) * (1 - kept) + 1 / periods * kept, settings.number(
-        "attention_factor", scale
-    )
+    frequencies = 1 / (factor * periods) * (1 - kept) + 1 / periods * kept
+    return frequencies, settings.number("attention_factor", scale)
 
 
 def _proportional(periods: _Floats, settings: Config) -> tuple[_Floats, float]:

@@ -34,13 +34,12 @@ def read_settings(folder: Path) -> Config:
     added = read_config(folder / "added_tokens.json", optional=True)
     by_id = {str(added.count(text, least=0)): {"content": text} for text in added}
     named = read_config(folder / "special_tokens_map.json", optional=True)
-    return Config({**settings, **named, "added_tokens_decoder": by_id}, settings.source)
+    return settings | named | {"added_tokens_decoder": by_id}
 
 
 def _family(folder: Path, settings: Config) -> str:
-    name = settings.get("tokenizer_class") or read_config(folder / "config.json", optional=True).get(
-        "model_type"
-    )
+    config = folder / "config.json"
+    name = settings.get("tokenizer_class") or read_config(config, optional=True).get("model_type")
     return re.sub("tokenizer(fast)?$", "", str(name).lower())
 
 
@@ -128,11 +127,9 @@ def _from_gpt2_files(folder: Path, settings: Config) -> Any:
 
 
 def _from_bert_file(path: Path, settings: Config) -> Any:
-    words = read_text(path).replace("\r\n", "\n").removesuffix("\n").split("\n")
-    vocabulary, named = (
-        {word: index for index, word in enumerate(words)},
-        read_named_tokens(path.parent, settings),
-    )
+    words = read_text(path).removesuffix("\n").split("\n")
+    vocabulary = {word: index for index, word in enumerate(words)}
+    named = read_named_tokens(path.parent, settings)
     with library_errors(f"{path} is not BERT's vocabulary"):
         backend = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, unk_token=named["unk_token"]))
         ends = ((named[role], vocabulary[named[role]]) for role in ("sep_token", "cls_token"))

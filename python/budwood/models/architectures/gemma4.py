@@ -67,10 +67,8 @@ class Gemma4Attention(nn.Module):
         assert self.rotary
         if self.stores:
             q, k, *v = ctx.project(x, self.q_proj, self.k_proj, *([self.v_proj] if self.v_proj else []))
-            kv = (
-                ctx.rotate(self.k_norm(k), self.rotary),
-                _core.rms_norm(v[0] if v else k, self.ones, self.eps),
-            )
+            values = _core.rms_norm(v[0] if v else k, self.ones, self.eps)
+            kv = ctx.rotate(self.k_norm(k), self.rotary), values
         else:
             (q,) = ctx.project(x, self.q_proj)
         q = ctx.rotate(self.q_norm(q), self.rotary)
@@ -215,11 +213,8 @@ class Gemma4(DecoderLM):
     def own_name(self, name: str) -> str | None:
         """The published checkpoints also hold unused projections for the layers that share."""
         match = re.search(r"layers\.(\d{1,4})\.self_attn\.[kv]_(?:proj|norm)\b", name)
-        if (
-            match
-            and int(match[1]) < self.num_layers
-            and isinstance(self.kv_spec.states[int(match[1])], nn.SharedKV)
-        ):
+        states = self.kv_spec.states
+        if match and int(match[1]) < len(states) and isinstance(states[int(match[1])], nn.SharedKV):
             return None
         return super().own_name(name)
 
@@ -232,10 +227,8 @@ def _read_heads(config: Config, spec: DecoderSpec, layer: int, window: int) -> n
         own = layers.section(next((key for key in layers if key.zfill(9) == f"{layer:09}"), ""))
         if others := set(own) - {"num_key_value_heads", "head_dim"}:
             raise UnsupportedError(f"{own.source}: a layer's own {min(others)!a:.60} is not supported")
-        kv_heads, head_dim = (
-            own.count("num_key_value_heads", kv_heads),
-            own.count("head_dim", head_dim, most=MAX_WIDTH),
-        )
+        kv_heads = own.count("num_key_value_heads", kv_heads)
+        head_dim = own.count("head_dim", head_dim, most=MAX_WIDTH)
     elif not window:
         head_dim = config.count("global_head_dim", 512, most=MAX_WIDTH)
         if config.flag("attention_k_eq_v"):

@@ -5,7 +5,7 @@ from pathlib import Path
 from budwood import _core, nn
 from budwood.models.causal_lm import CausalLM
 from budwood.models.config import Config
-from budwood.models.layers import ACTIVATIONS, MAX_LAYERS, MAX_WIDTH, ForwardContext, embedding, linear
+from budwood.models.layers import ACTIVATIONS, MAX_LAYERS, MAX_WIDTH, ForwardContext, embedding, linear, split
 from budwood.tensors import Tensor
 
 
@@ -25,8 +25,7 @@ class _Attention(nn.Module):
         self.c_proj = linear(width, width, bias=True)
 
     def forward(self, x: Tensor, ctx: ForwardContext, residual: Tensor) -> Tensor:
-        (qkv,) = ctx.project(x, self.c_attn)
-        q, k, v = (_core.slice(qkv, 1, part * self.width, (part + 1) * self.width, 1) for part in range(3))
+        q, k, v = split(*ctx.project(x, self.c_attn), widths=[self.width] * 3)
         mixed = ctx.attend(q, k, v, self.index, self.head_dim, self.scale)
         return ctx.project_onto(residual, mixed, self.c_proj)
 

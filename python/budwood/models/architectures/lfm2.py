@@ -5,8 +5,9 @@ from typing import Any, ClassVar
 
 from budwood import nn
 from budwood.models.config import Config
-from budwood.models.decoder import Decoder, DecoderLM, DecoderSpec
+from budwood.models.decoder import Decoder, DecoderLayer, DecoderLM, DecoderSpec
 from budwood.models.layers import (
+    FULL,
     MAX_WIDTH,
     Attention,
     ForwardContext,
@@ -18,8 +19,13 @@ from budwood.models.layers import (
 )
 from budwood.tensors import Tensor
 
-CONV, FULL = "conv", "full_attention"
+CONV = "conv"
 MLP_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+_LAYER_NAMES = {
+    "mlp": "feed_forward",
+    "input_layernorm": "operator_norm",
+    "post_attention_layernorm": "ffn_norm",
+}
 _ATTENTION_NAMES = {"o_proj": "out_proj", "q_norm": "q_layernorm", "k_norm": "k_layernorm"}
 
 
@@ -51,24 +57,22 @@ class GatedConv(nn.Module):
     def forward(self, x: Tensor, ctx: ForwardContext, residual: Tensor | None = None) -> Tensor:
         """The block's output for x, added to `residual`."""
         b, c, x = split(*ctx.project(x, self.in_proj), widths=[self.width] * 3)
-        return ctx.project_onto(
-            residual, ctx.after_mixer(c * self.conv(b * x, ctx), self.index), self.out_proj
-        )
+        mixed = ctx.after_mixer(c * self.conv(b * x, ctx), self.index)
+        return ctx.project_onto(residual, mixed, self.out_proj)
 
 
-class Lfm2Layer(nn.Module):
-    """Either operator, then an MLP, each with a norm before it and a residual around it."""
+class Lfm2Layer(DecoderLayer):
+    """Llama's layer under other names, with attention or a convolution."""
 
     def __init__(self, spec: LfmSpec, index: int) -> None:
-        super().__init__()
-        self.index, self.attends = index, spec.layer_types[index] != CONV
-        if self.attends:
-            self.self_attn = self.make_attention(spec)
-        else:
-            self.conv = GatedConv(spec, index)
-        self.feed_forward = self.make_mlp(spec)
-        self.operator_norm = spec.norm()
-        self.ffn_norm = spec.norm()
+        mixer = "conv" if spec.layer_types[index] == CONV else "self_attn"
+        super().__init__(spec, index, _LAYER_NAMES | {"self_attn": mixer})
+
+    def make_mixer(self, spec: Any) -> nn.Module:
+        """By the layer's type."""
+        return (
+            GatedConv(spec, self.index) if spec.layer_types[self.index] == CONV else self.make_attention(spec)
+        )
 
     def make_attention(self, spec: Any) -> nn.Module:
         """Qwen3's, under other names."""
@@ -77,17 +81,6 @@ class Lfm2Layer(nn.Module):
     def make_mlp(self, spec: Any) -> nn.Module:
         """Llama's, under other names."""
         return GatedMLP(spec, names=MLP_NAMES)
-
-    @property
-    def operator(self) -> nn.Module:
-        """The block that mixes the tokens."""
-        return self.self_attn if self.attends else self.conv
-
-    def forward(self, x: Tensor, ctx: ForwardContext) -> Tensor:
-        """[tokens, width] in and out; the last layer returns the logit rows only."""
-        x = self.operator(self.operator_norm(x), ctx, residual=ctx.needed(x, self.index))
-        output: Tensor = self.feed_forward(self.ffn_norm(x), ctx, residual=x)
-        return output
 
 
 class LfmDecoder(Decoder):
@@ -124,7 +117,7 @@ class Lfm2(DecoderLM):
                 width = -(-int(multiplier * width) // multiple) * multiple
         attending = config.indices("full_attn_idxs", range(config.count("num_hidden_layers")))
         types = read_layer_types(config, (CONV, FULL), lambda layer: FULL if layer in attending else CONV)
-        return read_lfm(Config({**config, "intermediate_size": width}, config.source), types)
+        return read_lfm(config | {"intermediate_size": width}, types)
 
     @property
     def ties_embeddings(self) -> bool:
@@ -135,7 +128,7 @@ class Lfm2(DecoderLM):
 def read_lfm(config: Config, layer_types: list[str]) -> LfmSpec:
     """What all of these families have in common."""
     config.require(block_use_swiglu=True, use_pos_enc=True)
-    spec = DecoderSpec.read(Config({**config, "hidden_act": "silu"}, config.source))
+    spec = DecoderSpec.read(config | {"hidden_act": "silu"})
     return LfmSpec(
         **vars(replace(spec, qk_norm=True, norm_eps=config.number("norm_eps", 1e-5))),
         layer_types=layer_types,

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from budwood import _core, nn
-from budwood.models.architectures.lfm2 import CONV, FULL, MLP_NAMES, Lfm2, Lfm2Layer, LfmSpec, read_lfm
+from budwood.models.architectures.lfm2 import CONV, MLP_NAMES, Lfm2, Lfm2Layer, LfmSpec, read_lfm
 from budwood.models.config import Config
-from budwood.models.layers import ExpertSpec, SparseMLP, placeholder, read_layer_types
+from budwood.models.layers import FULL, ExpertSpec, SparseMLP, placeholder, read_layer_types
 from budwood.tensors import Tensor
 
 
@@ -32,10 +32,8 @@ class BalancedMLP(SparseMLP):
     def route(self, logits: Tensor) -> Tensor:
         """Each row's weight for each expert."""
         scores = _core.unary(_core.Unary.sigmoid, logits)
-        return (
-            _core.top_k_gates(scores, self.expert_bias, self.spec.active, self.spec.normalize, 1e-6)
-            * self.scale
-        )
+        gates = _core.top_k_gates(scores, self.expert_bias, self.spec.active, self.spec.normalize, 1e-6)
+        return gates * self.scale
 
 
 class Lfm2MoeLayer(Lfm2Layer):
@@ -51,11 +49,8 @@ class Lfm2Moe(Lfm2):
 
     model_type = "lfm2_moe"
     layer_class = Lfm2MoeLayer
-    defaults = Config.defaults(
-        **{**Lfm2.defaults, "intermediate_size": 7168},
-        moe_intermediate_size=1792,
-        num_experts=32,
-        num_experts_per_tok=4,
+    defaults = Lfm2.defaults | Config.defaults(
+        intermediate_size=7168, moe_intermediate_size=1792, num_experts=32, num_experts_per_tok=4
     )
 
     @staticmethod

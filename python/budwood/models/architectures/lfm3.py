@@ -3,14 +3,12 @@
 from dataclasses import dataclass
 
 from budwood import _core, nn
-from budwood.models.architectures.lfm2 import CONV, FULL, Lfm2Layer, LfmDecoder, LfmSpec, read_lfm
+from budwood.models.architectures.lfm2 import CONV, Lfm2Layer, LfmDecoder, LfmSpec, read_lfm
 from budwood.models.config import Config
 from budwood.models.decoder import DecoderLM
-from budwood.models.layers import Attention, ForwardContext, linear, read_layer_types
+from budwood.models.layers import FULL, SLIDING, Attention, ForwardContext, linear, read_layer_types
 from budwood.models.rope import read_rotary
 from budwood.tensors import Tensor
-
-_SLIDING = "sliding_attention"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,9 +31,8 @@ class HeadGatedAttention(Attention):
         heads, dim = self.spec.heads, self.spec.head_dim
         q, k, v, gate = ctx.project(x, self.q_proj, self.k_proj, self.v_proj, self.g_proj)
         gate = _core.unary(_core.Unary.sigmoid, ctx.needed(gate, self.index))
-        mixed = _core.reshape_rows(self.attend(q, k, v, ctx), (heads, dim)) * _core.reshape_rows(
-            gate, (heads, 1)
-        )
+        mixed = _core.reshape_rows(self.attend(q, k, v, ctx), (heads, dim))
+        mixed = mixed * _core.reshape_rows(gate, (heads, 1))
         return ctx.project_onto(residual, _core.reshape_rows(mixed, (heads * dim,)), self.o_proj)
 
 
@@ -53,7 +50,7 @@ class Lfm3Layer(Lfm2Layer):
 
     def forward(self, x: Tensor, ctx: ForwardContext) -> Tensor:
         """[tokens, width] in and out; the last layer returns the logit rows only."""
-        x = ctx.needed(x, self.index) + self.post_operator_norm(self.operator(self.operator_norm(x), ctx))
+        x = ctx.needed(x, self.index) + self.post_operator_norm(self.self_attn(self.operator_norm(x), ctx))
         output: Tensor = x + self.post_ffn_norm(self.feed_forward(self.ffn_norm(x), ctx))
         return output
 
@@ -70,7 +67,7 @@ class Lfm3(DecoderLM):
         max_position_embeddings=128_000,
         num_key_value_heads=4,
         rope_parameters={
-            _SLIDING: {"rope_type": "default", "rope_theta": 10_000.0},
+            SLIDING: {"rope_type": "default", "rope_theta": 10_000.0},
             FULL: {"rope_type": "proportional", "rope_theta": 1_000_000.0, "partial_rotary_factor": 0.5},
         },
         rope_theta=1_000_000.0,
@@ -83,10 +80,10 @@ class Lfm3(DecoderLM):
     def describe(config: Config) -> Lfm3Spec:
         """Sliding layers have a rotation of their own."""
         types = read_layer_types(
-            config, (CONV, FULL, _SLIDING), lambda i: (_SLIDING if i else CONV, CONV, FULL, CONV)[i % 4]
+            config, (CONV, FULL, SLIDING), lambda i: (SLIDING if i else CONV, CONV, FULL, CONV)[i % 4]
         )
         spec = read_lfm(config, types).with_attention_bias(config)
-        windows = [config.count("sliding_window") if name == _SLIDING else 0 for name in types]
+        windows = [config.count("sliding_window") if name == SLIDING else 0 for name in types]
         return Lfm3Spec(
             **vars(spec.with_windows(windows, read_rotary(config, spec.head_dim, local=True))),
             attention_gate=config.flag("use_attention_gate", True),

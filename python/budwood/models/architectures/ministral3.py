@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from budwood import _core
+from budwood import _core, nn
 from budwood.models.architectures.mistral import Mistral
 from budwood.models.config import Config
 from budwood.models.decoder import DecoderLayer, DecoderLM, DecoderSpec
@@ -26,15 +26,16 @@ class Ministral3Attention(Attention):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, ctx: ForwardContext) -> Tensor:
         """With each query scaled by its position."""
-        return super().attend(
-            q * _core.position_scales(ctx.batch, self.spec.beta, self.spec.period), k, v, ctx
-        )
+        scales = _core.position_scales(ctx.batch, self.spec.beta, self.spec.period)
+        return super().attend(q * scales, k, v, ctx)
 
 
 class Ministral3Layer(DecoderLayer):
     """Mistral's layer, with that attention."""
 
-    attention_class = Ministral3Attention
+    def make_mixer(self, spec: Ministral3Spec) -> nn.Module:
+        """In every layer."""
+        return Ministral3Attention(spec, self.index)
 
 
 class Ministral3(DecoderLM):

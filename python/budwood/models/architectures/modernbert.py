@@ -8,7 +8,9 @@ from budwood.models.config import Config
 from budwood.models.heads import Dense, Norm, PooledHead
 from budwood.models.layers import (
     ACTIVATIONS,
+    FULL,
     MAX_WIDTH,
+    SLIDING,
     ForwardContext,
     embedding,
     linear,
@@ -17,8 +19,6 @@ from budwood.models.layers import (
 from budwood.models.pooling import Pooling
 from budwood.models.rope import Rotary, read_rotary
 from budwood.tensors import Tensor
-
-_GLOBAL, _LOCAL = "full_attention", "sliding_attention"
 
 
 def _norm(config: Config) -> nn.LayerNorm:
@@ -84,8 +84,8 @@ class _Body(nn.Module):
     def __init__(self, config: Config, types: list[str]) -> None:
         super().__init__()
         head_dim = config.count("hidden_size") // config.count("num_attention_heads")
-        rotaries = {kind: _read_rotary(config, kind, head_dim) for kind in (_GLOBAL, _LOCAL)}
-        windows = {_GLOBAL: 0, _LOCAL: config.count("local_attention", 128) // 2 + 1}
+        rotaries = {kind: _read_rotary(config, kind, head_dim) for kind in (FULL, SLIDING)}
+        windows = {FULL: 0, SLIDING: config.count("local_attention", 128) // 2 + 1}
         self.embeddings = _Embeddings(config)
         self.layers = nn.ModuleList(
             [_Layer(config, index, rotaries[kind], windows[kind]) for index, kind in enumerate(types)]
@@ -99,7 +99,7 @@ class _Body(nn.Module):
 
 def _read_rotary(config: Config, kind: str, head_dim: int) -> Rotary:
     theta = config.number("global_rope_theta", 160_000.0)
-    if kind == _LOCAL and config["local_rope_theta"] is not None:
+    if kind == SLIDING and config["local_rope_theta"] is not None:
         theta = config.number("local_rope_theta")
     parameters = {
         "rope_theta": theta,
@@ -132,7 +132,7 @@ class ModernBert(PreTrainedModel):
         if width % config.count("num_attention_heads"):
             config.reject("num_attention_heads", f"a divisor of hidden_size ({width})")
         period = config.count("global_attn_every_n_layers", 3)
-        types = read_layer_types(config, (_GLOBAL, _LOCAL), lambda i: _LOCAL if i % period else _GLOBAL)
+        types = read_layer_types(config, (FULL, SLIDING), lambda i: SLIDING if i % period else FULL)
         super().__init__(config, folder, len(types), config.count("max_position_embeddings"))
         self.model = _Body(config, types)
 

@@ -41,8 +41,13 @@ class Phi3MLP(nn.Module):
 class Phi3Layer(DecoderLayer):
     """Llama's layer, with fused projections."""
 
-    attention_class = Phi3Attention
-    mlp_class = Phi3MLP
+    def make_mixer(self, spec: DecoderSpec) -> nn.Module:
+        """With `qkv_proj`."""
+        return Phi3Attention(spec, self.index)
+
+    def make_mlp(self, spec: DecoderSpec) -> nn.Module:
+        """With `gate_up_proj`."""
+        return Phi3MLP(spec)
 
 
 class Phi3(DecoderLM):
@@ -64,6 +69,6 @@ class Phi3(DecoderLM):
         config.refuse("attention_bias", "mlp_bias", "lm_head_bias")
         scaling = config.section("rope_scaling")
         if scaling.get("rope_type", scaling.get("type")) in ("su", "yarn"):
-            config = Config({**config, "rope_scaling": {**scaling, "rope_type": "longrope"}}, config.source)
+            config |= {"rope_scaling": {**scaling, "rope_type": "longrope"}}
         spec = DecoderSpec.read(config, partial_rope=True)
         return replace(spec, windows=read_windows(config, lambda layer: True))

@@ -1,16 +1,16 @@
 """Qwen3.5's text models: three Gated DeltaNet layers to each of gated attention."""
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from budwood import _core, nn
 from budwood.models.config import Config
-from budwood.models.decoder import DecoderLM, DecoderSpec
+from budwood.models.decoder import DecoderLayer, DecoderLM, DecoderSpec
 from budwood.models.layers import (
+    FULL,
     MAX_WIDTH,
     Attention,
     ForwardContext,
-    GatedMLP,
     HeadNorm,
     ShortConv,
     linear,
@@ -19,7 +19,7 @@ from budwood.models.layers import (
 )
 from budwood.tensors import Tensor
 
-_LINEAR, _FULL = "linear_attention", "full_attention"
+_LINEAR = "linear_attention"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +40,7 @@ class Qwen35Spec(DecoderSpec):
 
     def state(self, layer: int) -> nn.LayerState:
         """A Gated DeltaNet layer keeps its convolution's latest inputs, and a matrix for each head."""
-        if self.layer_types[layer] == _FULL:
+        if self.layer_types[layer] == FULL:
             return super().state(layer)
         return nn.RecurrentState(
             (self.taps - 1) * self.channels, self.value_heads * self.key_dim, self.value_dim
@@ -75,9 +75,8 @@ class GatedDeltaNet(nn.Module):
             *inputs, spec.key_heads, spec.key_dim, ctx.batch, ctx.cache, self.index
         )
         mixed = self.norm(ctx.after_mixer(mixed, self.index))
-        return ctx.project_onto(
-            residual, _core.gated(_core.Unary.silu, ctx.needed(z, self.index), mixed), self.out_proj
-        )
+        gated = _core.gated(_core.Unary.silu, ctx.needed(z, self.index), mixed)
+        return ctx.project_onto(residual, gated, self.out_proj)
 
 
 class GatedAttention(Attention):
@@ -97,30 +96,17 @@ class GatedAttention(Attention):
         return ctx.project_onto(residual, mixed, self.o_proj)
 
 
-class Qwen35Layer(nn.Module):
-    """Either mixer, then an MLP, each with a norm before it and a residual around it."""
+class Qwen35Layer(DecoderLayer):
+    """Llama's layer, with either mixer."""
 
     def __init__(self, spec: Qwen35Spec, index: int) -> None:
-        super().__init__()
-        self.index, self.attends = index, spec.layer_types[index] == _FULL
-        if self.attends:
-            self.self_attn = GatedAttention(spec, index)
-        else:
-            self.linear_attn = GatedDeltaNet(spec, index)
-        self.mlp = self.make_mlp(spec)
-        self.input_layernorm = spec.norm()
-        self.post_attention_layernorm = spec.norm()
+        super().__init__(
+            spec, index, None if spec.layer_types[index] == FULL else {"self_attn": "linear_attn"}
+        )
 
-    def make_mlp(self, spec: Any) -> nn.Module:
-        """The block that acts on each token alone."""
-        return GatedMLP(spec)
-
-    def forward(self, x: Tensor, ctx: ForwardContext) -> Tensor:
-        """[tokens, width] in and out; the last layer returns the logit rows only."""
-        mixer = self.self_attn if self.attends else self.linear_attn
-        x = mixer(self.input_layernorm(x), ctx, residual=ctx.needed(x, self.index))
-        output: Tensor = self.mlp(self.post_attention_layernorm(x), ctx, residual=x)
-        return output
+    def make_mixer(self, spec: Qwen35Spec) -> nn.Module:
+        """By the layer's type."""
+        return (GatedAttention if spec.layer_types[self.index] == FULL else GatedDeltaNet)(spec, self.index)
 
 
 class Qwen35(DecoderLM):
@@ -155,7 +141,7 @@ class Qwen35(DecoderLM):
         return Qwen35Spec(
             **vars(replace(spec, qk_norm=True, norm_offset=1.0)),
             layer_types=read_layer_types(
-                config, (_LINEAR, _FULL), lambda i: _LINEAR if (i + 1) % period else _FULL
+                config, (_LINEAR, FULL), lambda i: _LINEAR if (i + 1) % period else FULL
             ),
             key_heads=key_heads,
             key_dim=config.count("linear_key_head_dim", 128, most=MAX_WIDTH),

@@ -44,11 +44,8 @@ class Qwen35Moe(Qwen35):
 
     model_type = "qwen3_5_moe_text"
     layer_class = Qwen35MoeLayer
-    defaults = Config.defaults(
-        **{**Qwen35.defaults, "num_key_value_heads": 2},
-        moe_intermediate_size=512,
-        num_experts=256,
-        num_experts_per_tok=8,
+    defaults = Qwen35.defaults | Config.defaults(
+        moe_intermediate_size=512, num_experts=256, num_experts_per_tok=8, num_key_value_heads=2
     )
 
     @staticmethod
@@ -57,5 +54,5 @@ class Qwen35Moe(Qwen35):
         config.require(norm_topk_prob=True, decoder_sparse_step=1)
         config.refuse("mlp_only_layers")
         shared = config.count("shared_expert_intermediate_size", 512)
-        spec = Qwen35.describe(Config({**config, "intermediate_size": shared}, config.source))
+        spec = Qwen35.describe(config | {"intermediate_size": shared})
         return Qwen35MoeSpec(**vars(spec), experts=ExpertSpec.read(config, normalize=True))

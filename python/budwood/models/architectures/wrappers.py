@@ -25,9 +25,8 @@ def text_config(config: Config) -> Config:
     fields = {"model_type": model_type, **text}
     if fields["model_type"] == wrapper:
         fields["model_type"] = model_type
-    fields["tie_word_embeddings"] = config.flag("tie_word_embeddings", ties) or text.flag(
-        "tie_word_embeddings"
-    )
+    tied = config.flag("tie_word_embeddings", ties) or text.flag("tie_word_embeddings")
+    fields["tie_word_embeddings"] = tied
     if config.has("eos_token_id"):
         fields["eos_token_id"] = config["eos_token_id"]
     return Config(fields if wrapper in _OPENED_BARE else {**fields, WRAPPER: wrapper}, text.source)

@@ -13,21 +13,20 @@ from budwood.models.layers.placeholders import (
     linear,
     placeholder,
 )
-from budwood.models.layers.spec import ACTIVATIONS, DecoderSpec, read_layer_types, read_windows
-
-Pass = ForwardContext  # its name in 0.1.0
+from budwood.models.layers.spec import ACTIVATIONS, FULL, SLIDING, DecoderSpec, read_layer_types, read_windows
 
 __all__ = [
     "ACTIVATIONS",
+    "FULL",
     "MAX_LAYERS",
     "MAX_WIDTH",
+    "SLIDING",
     "Attention",
     "DecoderSpec",
     "ExpertSpec",
     "ForwardContext",
     "GatedMLP",
     "HeadNorm",
-    "Pass",
     "Renamable",
     "Router",
     "ShortConv",

@@ -82,9 +82,8 @@ class SparseMLP(nn.Module):
 
     def route(self, logits: Tensor) -> Tensor:
         """Each row's weight for each expert: the greatest of a softmax, and zero for the others."""
-        return _core.top_k_gates(
-            _core.softmax(logits, 1, False), None, self.spec.active, self.spec.normalize, 0
-        )
+        scores = _core.softmax(logits, 1, False)
+        return _core.top_k_gates(scores, None, self.spec.active, self.spec.normalize, 0)
 
     def forward(self, x: Tensor, ctx: ForwardContext, residual: Tensor | None = None) -> Tensor:
         """The weighted sum of the experts' outputs for x, added to `residual`."""

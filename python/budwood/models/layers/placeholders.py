@@ -3,7 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from budwood import _core, nn
+from budwood.tensors import from_numpy
 
 # Modules are built before their shapes are checked, and a damaged config must not fill the memory.
 MAX_LAYERS = 1024
@@ -13,6 +17,11 @@ MAX_WIDTH = 2**16
 def placeholder(*shape: int) -> nn.Parameter:
     """One zero, viewed in a weight's shape. The loader checks the shape and puts the weight in its place."""
     return nn.Parameter(_core.expand(_core.full((), 0.0, _core.DType.float32), shape), requires_grad=False)
+
+
+def frozen(values: NDArray[Any]) -> nn.Parameter:
+    """An f32 copy that is not trained."""
+    return nn.Parameter(from_numpy(np.array(values, np.float32, order="C")), requires_grad=False)
 
 
 def linear(inputs: int, outputs: int, *, bias: bool = False) -> nn.Linear:

@@ -9,6 +9,7 @@ from budwood.models.config import Config
 from budwood.models.layers.placeholders import MAX_LAYERS, MAX_WIDTH
 from budwood.models.rope import Rotary, read_rotary
 
+FULL, SLIDING = "full_attention", "sliding_attention"  # among a config's `layer_types`
 ACTIVATIONS = {
     "silu": _core.Unary.silu,
     "swish": _core.Unary.silu,
@@ -108,10 +109,6 @@ def read_layer_types(config: Config, known: Sequence[str], rule: Callable[[int],
 
 def read_windows(config: Config, slides: Callable[[int], bool]) -> list[int]:
     """Each layer's window, or 0. Without `layer_types`, `slides` says which layers have one."""
-    full, sliding = "full_attention", "sliding_attention"
-    types = read_layer_types(
-        config,
-        (full, sliding),
-        lambda layer: sliding if config.has("sliding_window") and slides(layer) else full,
-    )
-    return [config.count("sliding_window") if name == sliding else 0 for name in types]
+    windowed = config.has("sliding_window")
+    types = read_layer_types(config, (FULL, SLIDING), lambda i: SLIDING if windowed and slides(i) else FULL)
+    return [config.count("sliding_window") if name == SLIDING else 0 for name in types]

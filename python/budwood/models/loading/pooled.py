@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from budwood import _core, nn
 from budwood.errors import FormatError, InvalidArgumentError, UnsupportedError
 from budwood.io.atomic import write_json
 from budwood.io.checkpoint import Checkpoint, open_checkpoint
@@ -26,6 +25,7 @@ from budwood.lora.algebra.module import Module
 from budwood.lora.names import Target
 from budwood.models.base import PreTrainedModel
 from budwood.models.heads import PooledHead
+from budwood.models.layers.placeholders import frozen
 from budwood.models.loading.sentence_files import (
     DENSE_PREFIX,
     copy_text_settings,
@@ -35,7 +35,6 @@ from budwood.models.loading.sentence_files import (
 from budwood.models.loading.weights import Slot, find_slots, listing
 from budwood.models.pooling import Pooling
 from budwood.nn.parameter import dense
-from budwood.tensors import from_numpy
 
 _CLASSIFIER = "ForSequenceClassification"
 _MAX_LABELS = 1 << 20
@@ -107,8 +106,7 @@ def load_head(model: PreTrainedModel, adapter: Adapter | None = None) -> None:
 
 def set_values(slot: Slot, values: NDArray[Any]) -> None:
     """Put a frozen f32 copy in a weight's place."""
-    weight = nn.Parameter(from_numpy(np.array(values, np.float32, order="C")), requires_grad=False)
-    setattr(slot.module, slot.attribute, weight)
+    setattr(slot.module, slot.attribute, frozen(values))
 
 
 def with_body_of(model: PreTrainedModel, head: PooledHead) -> PreTrainedModel:
@@ -204,7 +202,7 @@ def save_sentence_head(model: PreTrainedModel, folder: Path, source: Path) -> No
 
 
 def _values(slot: Slot) -> NDArray[np.float32]:
-    values: NDArray[np.float32] = _core.detach(dense(slot.value)).numpy()
+    values: NDArray[np.float32] = dense(slot.value).numpy()
     return values
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from budwood import _core
 from budwood.errors import StateError
 from budwood.io.atomic import atomic_folder, write_json
-from budwood.io.companions import copy_companions
+from budwood.io.companions import GENERATION_FILE, copy_companions
 from budwood.io.safetensors.writer import stream_tensors
 from budwood.lora.names import text_model_name
 from budwood.models.base import PreTrainedModel
@@ -43,7 +43,7 @@ def save_model(model: PreTrainedModel, folder: Path) -> None:
             for name, slot in slots.items():
                 values = dense(slot.value)
                 writer.write(name, values.T if slot.transposed else values)
-        copy_companions(model.folder, staging, "generation_config.json")
+        copy_companions(model.folder, staging, GENERATION_FILE)
 
 
 def _narrowest_type(slots: Iterable[Slot]) -> tuple[_core.DType, str]:

@@ -77,8 +77,7 @@ def read_sentence_head(folder: Path, width: int) -> PooledHead | None:
     if kinds[:2] != ["Transformer", "Pooling"] or set(kinds[2 : len(kinds) - normalize]) - {"Dense"}:
         raise UnsupportedError(
             f"{folder / MODULES_FILE} lists {', '.join(kinds)!a:.200}; Budwood runs a Transformer, "
-            "a Pooling, "
-            "any Dense layers and a Normalize, in that order"
+            "a Pooling, any Dense layers and a Normalize, in that order"
         )
     if modules[0][1]:
         raise UnsupportedError(
@@ -97,9 +96,7 @@ def read_sentence_head(folder: Path, width: int) -> PooledHead | None:
 def write_sentence_files(folder: Path, source: Path, head: PooledHead, width: int) -> None:
     """Describe an embedding model as `source` does, if it does. The dense layers' weights are left out."""
     if modules := _modules(source)[1:]:
-        for name in (MODULES_FILE, *(f"{path}/config.json" for _, path in modules)):
-            if (source / name).is_file():
-                copy_file(source / name, folder / name)
+        _copy(source, folder, MODULES_FILE, *(f"{path}/config.json" for _, path in modules))
         return
     listed = [
         {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
@@ -112,7 +109,11 @@ def write_sentence_files(folder: Path, source: Path, head: PooledHead, width: in
 
 def copy_text_settings(folder: Path, source: Path) -> None:
     """Copy the length limit and the prompts."""
-    for name in (_TRANSFORMER_FILE, _MODEL_FILE):
+    _copy(source, folder, _TRANSFORMER_FILE, _MODEL_FILE)
+
+
+def _copy(source: Path, folder: Path, *names: str) -> None:
+    for name in names:
         if (source / name).is_file():
             copy_file(source / name, folder / name)
 
@@ -149,8 +150,6 @@ def _read_dense(config: Config, path: str, inputs: int) -> Dense:
     if config.count("in_features") != inputs:
         config.reject("in_features", f"{inputs}, the width of what comes before it")
     name = str(config.get("activation_function", "Tanh")).rpartition(".")[2]
-    activation = Config({"activation_function": name}, config.source).choice(
-        "activation_function", _ACTIVATIONS
-    )
+    activation = (config | {"activation_function": name}).choice("activation_function", _ACTIVATIONS)
     outputs, bias = config.count("out_features"), config.flag("bias", True)
     return Dense(f"{DENSE_PREFIX}{path}.linear", inputs, outputs, bias, activation)
