@@ -4,10 +4,21 @@ import json
 from pathlib import Path
 
 import pytest
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
 
 import budwood as bw
-from budwood.chat.prompt_format import PromptFormat
+from budwood.io.gguf.pretokenizers import RULES
+from budwood.io.gguf.reader import GGUFFile
 from budwood.models import load_tokenizer
 from support.conversions import (
     AWKWARD,
@@ -15,11 +26,14 @@ from support.conversions import (
     llama_cpp,
     llama_cpp_logits,
     llama_cpp_quantize,
+    llama_cpp_text,
     logits,
     relative_error,
+    rewrite,
 )
 from support.families import FAMILIES, make_family_adapter
-from support.tiny_models import SPECIAL_TOKENS, START, START_ID, make_adapter
+from support.tiny_models import SPECIAL_TOKENS, START, START_ID
+from support.training_runs import QUIET
 
 pytestmark = pytest.mark.compare
 
@@ -132,7 +146,11 @@ def train(kind):
     steps = [normalizers.Prepend("▁")] * (kind == "llama") + [normalizers.Replace(" ", "▁")]
     tokenizer.normalizer = normalizers.Sequence(steps)
     reserved = [*SPECIAL_TOKENS, *(f"<0x{byte:02X}>" for byte in range(256))]
-    tokenizer.train_from_iterator(texts[:-25], trainers.BpeTrainer(vocab_size=900, special_tokens=reserved))
+    if kind == "gemma by lines":  # no token of the published ones joins a line feed to anything else
+        tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex("\n+"), "isolated")
+    texts = [text for text in texts if AWKWARD[2] != text]  # which is left to the tokens for bytes
+    tokenizer.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=900, special_tokens=reserved))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([])
     description = json.loads(tokenizer.to_str())
     description["model"]["byte_fallback"] = True
     del description["added_tokens"][len(SPECIAL_TOKENS) :]
@@ -141,30 +159,86 @@ def train(kind):
     return tokenizer
 
 
-@pytest.mark.parametrize("kind", ["gpt-2", "smollm", "dbrx", "qwen2", "qwen35", "llama", "gemma"])
-def test_awkward_text_has_the_same_ids_everywhere(tmp_path, kind):
+def trained_model(folder, kind, architecture="llama"):
     pytest.importorskip("transformers")
-    base = blocky_model(tmp_path / "base", vocab_size=928)
-    (original := train(kind)).save(str(base / "tokenizer.json"))
-    path = bw.export(base, tmp_path / "m.gguf").path
+    base = blocky_model(folder, architecture, vocab_size=928, vocab_size_per_layer_input=928)
+    train(kind).save(str(base / "tokenizer.json"))
+    return base
+
+
+def assert_same_tokens(path, original):
     theirs, again = llama_cpp(path, vocab_only=True), load_tokenizer(path)
     for text in AWKWARD:
-        ids = load_tokenizer(base).encode(text, False)
+        ids = original.encode(text, False)
         assert theirs.tokenize(text.encode(), False, True) == again.encode(text, False) == ids
-    text = AWKWARD[2]
-    assert theirs.tokenize(text.encode()) == again.encode(text) == original.encode(text).ids
-    assert again.decode(again.encode(text)) == text
+    for text in AWKWARD[:3]:
+        assert theirs.tokenize(text.encode()) == again.encode(text) == original.encode(text)
+        assert again.decode(again.encode(text)) == text
+        assert llama_cpp_text(theirs, again.encode(text, False)).removeprefix(" ") == text
+
+
+@pytest.mark.parametrize("kind", ["gpt-2", "smollm", "dbrx", "qwen2", "qwen35", "llama", "gemma"])
+def test_awkward_text_has_the_same_ids_everywhere(tmp_path, kind):
+    base = trained_model(tmp_path / "base", kind)
+    assert_same_tokens(bw.export(base, tmp_path / "m.gguf").path, load_tokenizer(base))
+
+
+@pytest.fixture(scope="module")
+def byte_level(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bytes")
+    return bw.export(trained_model(folder / "base", "gpt-2"), folder / "m.gguf").path
+
+
+@pytest.mark.parametrize("rule", [name for names in RULES.values() for name in names])
+def test_each_rule_that_is_read_splits_as_llama_cpps_does(tmp_path, byte_level, rule):
+    fields = {"tokenizer.ggml.pre": rule, "tokenizer.ggml.add_bos_token": None}  # each has its own default
+    path = rewrite(byte_level, tmp_path / "m.gguf", fields)
+    assert_same_tokens(path, load_tokenizer(path))
+
+
+@pytest.mark.parametrize(("architecture", "kind"), [("gemma3_text", "llama"), ("gemma4_text", "gemma4")])
+def test_gemmas_tokenizers(tmp_path, architecture, kind):
+    base = trained_model(tmp_path / "base", "gemma by lines", architecture)
+    tokenizer = Tokenizer.from_file(str(base / "tokenizer.json"))
+    tokenizer.add_tokens([AddedToken("▁▁▁▁", normalized=False)])  # as in Gemma 3, where merges make it too
+    tokenizer.add_special_tokens(["<|tool_call>"])
+    tokenizer.save(str(base / "tokenizer.json"))
+    path = bw.export(base, tmp_path / "m.gguf").path
+    assert GGUFFile(path).fields["tokenizer.ggml.model"] == kind
+    assert_same_tokens(path, load_tokenizer(base))
+    theirs, ids = llama_cpp(path, vocab_only=True), load_tokenizer(base).encode("<|tool_call>    ", False)
+    assert ids == [tokenizer.token_to_id(token) for token in ("<|tool_call>", "▁▁▁▁")]
+    assert llama_cpp_text(theirs, ids) == ("<|tool_call>    " if kind == "gemma4" else "    ")
+
+
+def test_gemma_4_with_tokens_that_span_lines_is_written_as_sentencepiece(tmp_path):
+    base = trained_model(tmp_path / "base", "gemma", "gemma4_text")
+    assert_same_tokens(bw.export(base, tmp_path / "m.gguf").path, load_tokenizer(base))
+
+
+@pytest.mark.parametrize(("strips", "name"), [(True, "garden"), (False, "my-Phi-3")])
+def test_the_files_name_does_not_decide_whether_phi_3s_tokens_swallow_spaces(tmp_path, strips, name):
+    base = trained_model(tmp_path / "base", "llama")
+    tokenizer = Tokenizer.from_file(str(base / "tokenizer.json"))
+    stripping = [
+        AddedToken(token, rstrip=strips, normalized=False) for token in ("</s>", *SPECIAL_TOKENS[1:])
+    ]
+    tokenizer.add_special_tokens(["<unk>", "<s>", *stripping])
+    tokenizer.save(str(base / "tokenizer.json"))
+    assert_same_tokens(bw.export(base, tmp_path / f"{name}.gguf").path, load_tokenizer(base))
 
 
 @pytest.mark.hub
 def test_a_tuned_model_gives_the_same_answers_there(tmp_path):
-    base = bw.io.hub.find_model("HuggingFaceTB/SmolLM2-135M-Instruct")
-    adapter = make_adapter(tmp_path / "adapter", base, rank=1, alpha=0.3, targets=["v_proj"])
-    PromptFormat(system="You are a gardener.", prompt_template="Briefly: {text}").save(adapter)
-    path = bw.export(adapter, tmp_path / "m.gguf", type="f16").path
-    ours, theirs = bw.LLM(adapter), llama_cpp(path, logits_all=False)
-    for text in AWKWARD:
-        assert theirs.tokenize(text.encode(), True, True) == ours.tokenizer.encode(text)
-    messages = [{"role": "user", "content": "What is the capital of France?"}]
-    reply = theirs.create_chat_completion(messages, temperature=0, max_tokens=16, repeat_penalty=1)
-    assert reply["choices"][0]["message"]["content"] == ours.chat(messages, temperature=0, max_tokens=16).text
+    rows = [{"prompt": "What is budwood?", "completion": "Sticks for grafting."}]
+    settings = {"system": "Be a gardener.", "prompt_template": "Briefly: {prompt}", **QUIET}
+    bw.finetune("HuggingFaceTB/SmolLM2-135M-Instruct", rows, tmp_path / "tuned", steps=8, lr=2e-3, **settings)
+    path = bw.export(tmp_path / "tuned", tmp_path / "m.gguf", type="f16").path
+    ours, theirs = bw.LLM(tmp_path / "tuned"), llama_cpp(path, logits_all=False)
+    assert_same_tokens(path, ours.tokenizer)
+    for question in ("What is the capital of France?", rows[0]["prompt"]):
+        messages = [{"role": "user", "content": question}]
+        reply = theirs.create_chat_completion(messages, temperature=0, max_tokens=16, repeat_penalty=1)
+        answer = ours.chat(messages, temperature=0, max_tokens=16).text
+        assert reply["choices"][0]["message"]["content"] == answer
+    assert answer == rows[0]["completion"]

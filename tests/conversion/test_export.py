@@ -77,6 +77,14 @@ def test_the_prompts_are_in_the_template_and_can_still_be_overridden(tmp_path, t
     assert "Say" not in bw.LLM(path, system="").tokenizer.render_chat(CHAT)
 
 
+def test_an_empty_system_prompt_is_in_the_template_too(tmp_path, tuned):
+    PromptFormat(system="").save(tuned)
+    template = gguf.GGUFReader(bw.export(tuned, tmp_path / "m.gguf").path).fields["tokenizer.chat_template"]
+    text, _ = render(template.contents(), {"messages": CHAT, "add_generation_prompt": True})
+    assert text == bw.LLM(tuned).tokenizer.render_chat(CHAT)
+    assert text.startswith("<|im_start|>system\n<|im_end|>")
+
+
 def run_go_template(source, system, messages):
     """As far as the Modelfile uses the language."""
     shape = (

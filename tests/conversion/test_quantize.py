@@ -26,7 +26,7 @@ from support.families import FAMILIES, make_family
 from support.tiny_models import make_adapter, make_model
 from support.training_runs import losses, make_rows, write_rows
 
-GOLDEN = Path(__file__).with_name("golden")
+GOLDEN = Path(__file__).parents[1] / "release" / "0.2.0" / "quantized"
 
 
 @pytest.fixture(scope="module")

@@ -6,8 +6,10 @@ import pytest
 
 import budwood as bw
 from budwood.errors import FormatError, InvalidArgumentError, NotFoundError, UnsupportedError
+from budwood.models import load_model, load_tokenizer
 from support.conversions import blocky_model, logits, relative_error, rewrite
-from support.tiny_models import make_adapter
+from support.serving import serving
+from support.tiny_models import END_ID, SPECIAL_TOKENS, make_adapter
 from support.training_runs import losses, make_rows
 
 
@@ -37,6 +39,31 @@ def test_a_file_that_is_replaced_is_read_anew(tmp_path, file):
     assert bw.LLM(file).model.model_type == "llama"
     bw.export(blocky_model(tmp_path / "other", "qwen3"), file)
     assert bw.LLM(file).model.model_type == "qwen3"
+
+
+def test_a_reply_ends_where_llama_cpp_would_end_it(tmp_path, file):
+    assert load_tokenizer(file).end_token_ids == {END_ID}
+    foreign = rewrite(file, tmp_path / "foreign.gguf", {"tokenizer.ggml.eos_token_ids": None})
+    assert load_tokenizer(foreign).end_token_ids == {END_ID, SPECIAL_TOKENS.index("<|endoftext|>")}
+
+
+@pytest.mark.parametrize("kind", ["q8_0", "q4_0"])
+def test_plain_types_keep_their_exact_values(tmp_path, base, kind):
+    path = bw.export(base, tmp_path / "m.gguf", type=kind).path
+    stored = next(t for t in gguf.GGUFReader(path).tensors if t.name == "blk.1.ffn_down.weight")
+    weight = load_model(path).get_submodule("model.layers.1.mlp.down_proj").weight
+    assert np.array_equal(weight.unpack().numpy(), gguf.dequantize(stored.data, stored.tensor_type))
+
+
+def test_one_server_answers_with_and_without_an_adapter(tmp_path, base, file):
+    llm = bw.LLM(file, adapters={"tuned": make_adapter(tmp_path / "adapter", base)})
+    settings = {"max_tokens": 8, "temperature": 0}
+    expected = [llm.generate("Q", adapter=name, **settings)[0].text for name in (None, "tuned")]
+    with serving(llm) as server:
+        names = [model.id for model in server.client.models.list()]
+        answers = [server.client.completions.create(model=name, prompt="Q", **settings) for name in names]
+    assert [answer.choices[0].text for answer in answers] == expected
+    assert expected[0] != expected[1]
 
 
 def test_it_opens_without_a_cache_to_write_to(tmp_path, base, file, monkeypatch):

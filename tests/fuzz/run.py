@@ -81,7 +81,9 @@ def fuzz(name, options, scratch):
         "seed": options.seed,
         "timeout": HANG_SECONDS,
         "rss_limit_mb": MEMORY_MEGABYTES,
-        "max_len": MAX_INPUT_BYTES,
+        "max_len": max(
+            MAX_INPUT_BYTES, *(len(seed) * 5 // 4 for seed in seeds)
+        ),  # libFuzzer cuts seeds to it
         "artifact_prefix": f"{options.faults}/{name}-",
     }
     arguments = [sys.argv[0], str(corpus), *(f"-{flag}={value}" for flag, value in flags.items())]

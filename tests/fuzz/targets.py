@@ -4,6 +4,7 @@ A target takes the bytes and a scratch folder. Where another implementation exis
 """
 
 import json
+import math
 import shutil
 import struct
 from collections.abc import Callable
@@ -16,16 +17,17 @@ from typing import NamedTuple
 import numpy as np
 import safetensors
 
-from budwood import ToolCall, export, lora, parse_reply
+from budwood import Batch, ToolCall, export, lora, parse_reply
 from budwood.chat.replies.formats import FORMATS
 from budwood.errors import BudwoodError, FormatError
 from budwood.io import ModelMetadata, open_tensors, quantized, save
 from budwood.io.checkpoint import open_checkpoint
 from budwood.io.gguf.folder import folder_for
+from budwood.io.gguf.reader import GGUFFile
 from budwood.io.reader import read_layout
 from budwood.io.safetensors.metadata import HEADER_KEY, parse_header_value
 from budwood.io.text import MAX_JSON_DEPTH, parse_json, read_text
-from budwood.models import load_model_and_tokenizer
+from budwood.models import load_model, load_model_and_tokenizer
 from budwood.models.adapters import load_for_model
 from budwood.training.config import DataConfig
 from budwood.training.data.sources import open_source
@@ -33,6 +35,7 @@ from support.containers import (
     Opcodes,
     call,
     entry,
+    gguf_bytes,
     legacy_checkpoint,
     named,
     pickled,
@@ -41,6 +44,7 @@ from support.containers import (
     view,
     zip_checkpoint,
 )
+from support.conversions import blocky_model
 from support.replies import CLOCK, WEATHER, streamed
 from support.tiny_models import make_model
 
@@ -278,11 +282,48 @@ def gguf_model(data, folder):
     tokenizer.decode(tokenizer.encode("the 🌱"))
 
 
+def gguf_outline(architecture):
+    """A model's metadata but for its tokenizer, and its tensors' shapes."""
+    with TemporaryDirectory() as folder:
+        file = GGUFFile(
+            export(blocky_model(Path(folder, "model"), architecture), Path(folder, "m.gguf")).path
+        )
+        fields = {key: value for key, value in file.fields.items() if not key.startswith("tokenizer.")}
+        return [fields, {name: entry.shape for name, entry in file.entries.items()}]
+
+
+@target(*map(gguf_outline, ("gemma4_text", "qwen3_5_moe_text", "lfm2_moe", "lfm3", "phi3", "gpt2", "olmo3")))
+def gguf_metadata(data, folder):
+    """The input is JSON, as from `gguf_outline`. It is made into a sound container."""
+    try:
+        fields, shapes = json.loads(data)
+        count = sum(map(math.prod, shapes.values()))
+        content = gguf_bytes(fields, shapes, np.ones(min(count, 1 << 20), "f").tobytes())
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError, struct.error):
+        raise FormatError("not an outline of a model") from None
+    shutil.rmtree(folder / "cache", ignore_errors=True)
+    run_model(folder_for(put(folder / "model.gguf", content), folder / "cache"))
+
+
+def run_model(folder):
+    model = load_model(folder)
+    assert model(Batch([[0, 0]])).shape == (2, model.vocab_size)
+
+
+SAVED = Path(__file__).parents[1] / "release" / "0.2.0" / "quantized"
+
+
+@target((SAVED / quantized.WEIGHTS_FILE).read_bytes())
+def quantized_model(data, folder):
+    put(folder / "saved" / "config.json", (SAVED / "config.json").read_bytes())
+    run_model(put(folder / "saved" / quantized.WEIGHTS_FILE, data).parent)
+
+
 @target(
     {"version": 1, "panel_width": 8, "matrices": {"w": ["int4", 3, 40, False]}},
     {"version": 1, "panel_width": 16, "matrices": {"w": ["int4", 9, 32, True], "b": ["int8", 2, 20, False]}},
 )
-def quantized_model(data, folder):
+def quantized_metadata(data, folder):
     """The input is the file's description of its matrices."""
     sizes = {"w": 352 if b"16" in data else 320, "b": 608}
     tensors = {name: np.full(size, 7, np.uint8) for name, size in sizes.items()}

@@ -10,7 +10,7 @@ import budwood as bw
 from budwood import nn
 from budwood.errors import BudwoodError, FormatError, UnsupportedError
 
-GOLDEN = Path(__file__).with_name("nested_v1.safetensors")
+GOLDEN = Path(__file__).parents[1] / "release" / "0.2.0" / "nested.safetensors"
 
 
 @pytest.fixture

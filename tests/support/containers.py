@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import pickle
 import struct
 import zipfile
@@ -14,6 +15,34 @@ def safetensors_bytes(header, data=b""):
 
 def entry(dtype, shape, begin, end):
     return {"dtype": dtype, "shape": shape, "data_offsets": [begin, end]}
+
+
+def gguf_bytes(fields, shapes, data=b"", counts=None):
+    """A GGUF file of f32 tensors. `counts` are those of tensors and fields that it claims."""
+    header = b"GGUF" + struct.pack("<IQQ", 3, *counts or (len(shapes), len(fields)))
+    for key, value in fields.items():
+        header += _gguf_value(key)[4:] + _gguf_value(value)
+    offset = 0
+    for name, shape in shapes.items():
+        header += _gguf_value(name)[4:] + struct.pack(
+            f"<I{len(shape)}QIQ", len(shape), *shape[::-1], 0, offset
+        )
+        offset += 4 * math.prod(shape)
+    return header + bytes(-len(header) % 32) + data
+
+
+def _gguf_value(value):
+    """Its type's code and its content. Bytes stand for themselves."""
+    if isinstance(value, str):
+        return struct.pack("<IQ", 8, len(value.encode())) + value.encode()
+    if isinstance(value, list):
+        items = list(map(_gguf_value, value))
+        (kind,) = {item[:4] for item in items or [bytes(4)]}
+        return struct.pack("<I4sQ", 9, kind, len(items)) + b"".join(item[4:] for item in items)
+    if isinstance(value, bytes):
+        return value
+    kind, code = {bool: (7, "?"), int: (11, "q"), float: (12, "d")}[type(value)]
+    return struct.pack(f"<I{code}", kind, value)
 
 
 class Opcodes(bytes):

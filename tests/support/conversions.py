@@ -74,6 +74,16 @@ def llama_cpp_logits(path, ids=IDS):
     return model.scores[: len(ids)].copy()
 
 
+def llama_cpp_text(model, ids):
+    """What it prints for these tokens. The binding's `detokenize` loses those of more than 32 bytes."""
+    library, buffer, text = pytest.importorskip("llama_cpp"), ctypes.create_string_buffer(1024), b""
+    vocabulary = library.llama_model_get_vocab(model.model)
+    for token in ids:
+        length = library.llama_token_to_piece(vocabulary, token, buffer, len(buffer), 0, False)
+        text += buffer[:length]
+    return text.decode()
+
+
 @cache
 def _quiet():
     return pytest.importorskip("llama_cpp").llama_log_callback(lambda level, text, user: None)

@@ -21,7 +21,7 @@ from budwood.io.gguf.architectures.base import Architecture, Array, Stored
 from budwood.io.gguf.folder import PROMPT_KEY, SAMPLING
 from budwood.io.gguf.metadata import Fields
 from budwood.io.gguf.model import EMBEDDING, HEAD
-from budwood.io.gguf.vocabulary import write_vocabulary
+from budwood.io.gguf.vocabulary import general_name, write_vocabulary
 from budwood.io.gguf.writer import PlannedTensor, write_file
 from budwood.io.paths import StrPath, as_path
 from budwood.lora.names import text_model_name
@@ -29,17 +29,14 @@ from budwood.models.causal_lm import CausalLM
 from budwood.models.config import generation_defaults
 from budwood.models.tokenizer import Tokenizer
 from budwood.progress import ProgressCallback
+from budwood.terminal import printable
 
 ExportType = Literal["f16", "bf16", "q8_0", "q4_0"]
 
 _FILE_TYPES = {"f16": 1, "bf16": 32, "q8_0": 7, "q4_0": 2}  # the values of `general.file_type`
 _BLOCK = 32  # weights that share a scale
-_KEPT_IN_F32 = (
-    "position_embd.weight",
-    "ffn_gate_inp.weight",
-    "conv.weight",
-    "conv1d.weight",
-)  # as llama.cpp needs
+# llama.cpp needs these in f32.
+_KEPT_IN_F32 = ("position_embd.weight", "ffn_gate_inp.weight", "conv.weight", "conv1d.weight")
 _HEADING = "# Written by budwood export.\n"
 
 
@@ -85,7 +82,6 @@ def export(
     sampling = _sampling(source.model)
     fields = {
         "general.type": "model",
-        "general.name": path.stem,
         "general.file_type": _FILE_TYPES[type.lower()],
         "general.quantization_version": 2,
         **{
@@ -94,7 +90,8 @@ def export(
             if name in sampling
         },
         **model_fields(source.model, config, architecture, stored),
-        **_tokenizer_fields(source.tokenizer, source.model.vocab_size),
+        **_tokenizer_fields(source.tokenizer, source.model.vocab_size, architecture, printable(path.stem)),
+        **_template_fields(source.tokenizer),
     }
     write_file(path, architecture.name, fields, tensors, progress)
     recipe = _modelfile_path(path)
@@ -123,9 +120,8 @@ def _tensors(
         return array if order is None else array[order]
 
     def values(names: list[str], shape: tuple[int, ...]) -> Array:
-        return (np.stack(list(map(converted, names))) if len(names) > 1 else converted(names[0])).reshape(
-            shape
-        )
+        arrays = list(map(converted, names))
+        return (np.stack(arrays) if len(arrays) > 1 else arrays[0]).reshape(shape)
 
     members: dict[str, list[str]] = {}  # experts share a tensor
     for name in source.slots:
@@ -153,12 +149,15 @@ def _tensor_type(name: str, shape: tuple[int, ...], dtype: str) -> str:
 def _sampling(model: CausalLM) -> Fields:
     saved = generation_defaults(model.folder)
     saved["temperature"] = saved.get("temperature", 1) if saved.get("do_sample") else None
-    numbers = {name: value for name, value in saved.items() if type(value) in (int, float) and value >= 0}
+    numbers = {
+        name: value for name, value in saved.items() if type(value) in (int, float) and 0 <= value < 2**31
+    }
     return {name: kind(numbers[name]) for name, kind in SAMPLING.values() if name in numbers}
 
 
-def _tokenizer_fields(tokenizer: Tokenizer, size: int) -> Fields:
-    keys = write_vocabulary(json.loads(tokenizer.to_json()), size)
+def _tokenizer_fields(tokenizer: Tokenizer, size: int, architecture: Architecture, name: str) -> Fields:
+    description = json.loads(tokenizer.to_json())
+    keys = write_vocabulary(description, size, architecture.name)
     ends = [tokenizer.eos_token_id, *sorted(tokenizer.stop_token_ids - {tokenizer.eos_token_id})]
     ends = [token for token in ends if token is not None and token < size]
     padding = tokenizer.token_id(tokenizer.templates.named_tokens.get("pad_token", ""))
@@ -171,9 +170,11 @@ def _tokenizer_fields(tokenizer: Tokenizer, size: int) -> Fields:
     added = tokenizer.encode("")
     keys["add_bos_token"] = starts = added[:1] == [tokenizer.bos_token_id]
     keys["add_eos_token"] = added[starts:] == [tokenizer.eos_token_id]
-    if len(ends) > 1:
+    if ends:
         keys["eos_token_ids"] = ends  # Ollama reads this, and llama.cpp the three above
-    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _template_fields(tokenizer)
+    return {"general.name": general_name(name, description)} | {
+        f"tokenizer.ggml.{k}": v for k, v in keys.items()
+    }
 
 
 def _template_fields(tokenizer: Tokenizer) -> Fields:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from budwood.chat.prompt_format import PromptFormat, PromptTemplate
+from budwood.chat.prompt_format import PromptFormat
 from budwood.errors import BudwoodError
 from budwood.io.gguf.folder import END_OF_PROMPTS
 from budwood.models.tokenizer import Tokenizer
@@ -14,6 +14,11 @@ from budwood.models.tokenizer import Tokenizer
 PLAIN_TEMPLATE = (
     "{% for message in messages %}{% if loop.index0 and message['role'] != 'assistant' %}{{ '\\n\\n' }}"
     "{% endif %}{{ message['content'] }}{% endfor %}"
+)
+_GO_TEMPLATE = (
+    "{{ if .System }}%s{{ .System }}%s{{ else }}%s{{ end }}"
+    '{{ range .Messages }}{{ if eq .Role "user" }}%s{{ else if eq .Role "assistant" }}%s{{ .Content }}%s'
+    "{{ end }}{{ end }}%s"
 )
 _MARK = "\ue000"  # stands for a message's text; no template changes it
 _QUOTES = 3 * '"'
@@ -40,7 +45,7 @@ def with_prompts(template: str, format: PromptFormat) -> str:
             "endfor",
             "set messages = wrapped.messages",
         ]
-    if format.system:
+    if format.system is not None:  # an empty one silences the template's own
         lines += [
             "if messages | selectattr('role', 'equalto', 'system') | list | length == 0",
             f"set messages = [{{'role': 'system', 'content': {_literal(format.system)}}}] + messages",
@@ -53,7 +58,7 @@ def with_prompts(template: str, format: PromptFormat) -> str:
 
 def _wrapper(format: PromptFormat) -> list[str]:
     """The texts between which each user message is put."""
-    template: PromptTemplate | None = format.template
+    template = format.template
     if template is None or len(template.columns) != 1:
         return []
     return template.fill({template.columns[0]: _MARK}).split(_MARK)
@@ -73,7 +78,7 @@ def _literal(value: Any) -> str:
 
 def modelfile(file_name: str, tokenizer: Tokenizer, sampling: Mapping[str, Any]) -> str:
     """For `ollama create`. Ollama's defaults sample and penalise repeats, so each setting is stated."""
-    lines = [f"FROM {_quoted(f'./{file_name}') if ' ' in file_name else f'./{file_name}'}"]
+    lines = [f'FROM "./{file_name}"' if " " in file_name else f"FROM ./{file_name}"]
     if template := _go_template(tokenizer):
         lines.append(f"TEMPLATE {_QUOTES}{template}{_QUOTES}")
     system = tokenizer.templates.format.system
@@ -82,14 +87,10 @@ def modelfile(file_name: str, tokenizer: Tokenizer, sampling: Mapping[str, Any])
     stops = (
         tokenizer.token_bytes(token).decode(errors="replace") for token in sorted(tokenizer.stop_token_ids)
     )
-    lines += [f"PARAMETER stop {_quoted(stop)}" for stop in stops if stop]
+    lines += [f'PARAMETER stop "{stop}"' for stop in stops if stop]
     settings = {"temperature": 0, "repetition_penalty": 1, **sampling}
     lines += [f"PARAMETER {_OLLAMA_NAMES.get(name, name)} {value}" for name, value in settings.items()]
     return "\n".join(lines) + "\n"
-
-
-def _quoted(text: str) -> str:
-    return f'"{text}"'
 
 
 def _go_template(tokenizer: Tokenizer) -> str | None:
@@ -113,21 +114,7 @@ def _go_template(tokenizer: Tokenizer) -> str | None:
     except (BudwoodError, ValueError):
         return None
     question = "{{ .Content }}".join(map(_go_text, _wrapper(tokenizer.templates.format) or ["", ""]))
-    parts = (
-        *(
-            "{{ if .System }}",
-            before_system,
-            "{{ .System }}",
-            after_system,
-            "{{ else }}",
-            opening,
-            "{{ end }}",
-        ),
-        *('{{ range .Messages }}{{ if eq .Role "user" }}', question),
-        *('{{ else if eq .Role "assistant" }}', before_reply, "{{ .Content }}", after_reply),
-        *("{{ end }}{{ end }}", ending),
-    )
-    return "".join(parts)
+    return _GO_TEMPLATE % (before_system, after_system, opening, question, before_reply, after_reply, ending)
 
 
 def _go_text(text: str) -> str:

@@ -13,10 +13,11 @@ from pathlib import Path
 
 from budwood.errors import FormatError, OverwriteError, WriteError
 from budwood.io.atomic import atomic_folder, write_text
+from budwood.io.companions import GENERATION_FILE, PROMPT_FILE
 from budwood.io.gguf.metadata import Fields, Metadata
 from budwood.io.gguf.model import GGUFModel
 from budwood.io.gguf.reader import MARKER, part_names
-from budwood.io.gguf.vocabulary import read_vocabulary
+from budwood.io.gguf.vocabulary import end_tokens, read_vocabulary
 from budwood.io.paths import exists, naming
 from budwood.io.text import parse_json
 
@@ -33,7 +34,7 @@ SAMPLING: dict[str, tuple[str, type]] = {
     "penalty_repeat": ("repetition_penalty", float),
 }
 
-_VERSION = 1  # raised when a file would be translated differently
+_VERSION = 2  # raised when a file would be translated differently
 
 
 def folder_for(path: Path, cache: Path) -> Path:
@@ -73,22 +74,20 @@ def _write(folder: Path, files: dict[str, str], parts: list[Path]) -> None:
 def _files(model: GGUFModel) -> dict[str, str]:
     metadata = Metadata(model.parts[0].fields)
     vocabulary = metadata.section("tokenizer.ggml")
-    ends = [vocabulary.get(f"{role}_token_id", int, -1) for role in ("eos", "eot", "eom")]
-    ends += vocabulary.items("eos_token_ids", int, [])
     tokens = {
-        "eos_token_id": [token for token in dict.fromkeys(ends) if 0 <= token < model.config["vocab_size"]]
+        "eos_token_id": [end for end in end_tokens(vocabulary) if 0 <= end < model.config["vocab_size"]]
     }
     files: dict[str, Fields] = {
         "config.json": model.config | tokens,
-        "generation_config.json": _sampling(metadata.section("general.sampling")) | tokens,
+        GENERATION_FILE: _sampling(metadata.section("general.sampling")) | tokens,
     }
     if vocabulary.get("model", str, "none") not in ("none", "no_vocab"):
-        files["tokenizer.json"], named = read_vocabulary(vocabulary)
+        files["tokenizer.json"], named = read_vocabulary(vocabulary, metadata.get("general.name", str, ""))
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": _templates(metadata)}
         files["tokenizer_config.json"] = settings | named
     if PROMPT_KEY in metadata:
-        files["budwood_prompt.json"] = parse_json(metadata.get(PROMPT_KEY, str), PROMPT_KEY)
-        if not isinstance(files["budwood_prompt.json"], dict):
+        files[PROMPT_FILE] = parse_json(metadata.get(PROMPT_KEY, str), PROMPT_KEY)
+        if not isinstance(files[PROMPT_FILE], dict):
             raise FormatError(f"{PROMPT_KEY} must hold a JSON object")
     return {name: json.dumps(content, ensure_ascii=False) for name, content in files.items()}
 

@@ -41,10 +41,10 @@ class Metadata:
             raise FormatError(f"{self._prefix}{key} must be {_NOUNS[kind]}, not {excerpt(value)}")
         return kind(value)
 
-    def count(self, key: str, default: int | None = None, most: int = 2**31 - 1) -> int:
-        """A positive whole number."""
-        if not 0 < (value := self.get(key, int, default)) <= most:
-            raise FormatError(f"{self._prefix}{key} must be from 1 to {most:,}, not {value}")
+    def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = 2**31 - 1) -> int:
+        """A whole number within bounds."""
+        if not least <= (value := self.get(key, int, default)) <= most:
+            raise FormatError(f"{self._prefix}{key} must be from {least} to {most:,}, not {value}")
         return value
 
     def items(self, key: str, kind: type[_T], default: list[_T] | None = None) -> list[_T]:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from budwood.errors import FormatError, NotFoundError, UnsupportedError
 from budwood.io.converted import ConvertedFile
 from budwood.io.gguf.architectures import ARCHITECTURES
-from budwood.io.gguf.architectures.base import EXPERT, Architecture, Stored
+from budwood.io.gguf.architectures.base import DRAFT_LAYERS, EXPERT, Architecture, Stored
 from budwood.io.gguf.metadata import Fields, Metadata
 from budwood.io.gguf.reader import GGUFFile, dequantize, part_names
 from budwood.io.paths import excerpt, naming
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 _FLOATS = ("F32", "F16", "BF16")
-_MAX_EXPERTS = 4096  # in a layer
+_MAX_EXPERT_MATRICES = 3 << 16  # each becomes an entry, and may cost the file only a few bytes
 # How the kernels hold each type. All of these keep its codes.
 _FORMATS = {
     "Q8_0": "scaled8",
@@ -63,10 +63,10 @@ class GGUFModel(ConvertedFile):
             metadata = Metadata(self.parts[0].fields)
             self._check_parts(metadata)
             self.architecture = _architecture(metadata)
-            self._drafting_layers = metadata.section(self.architecture.name).get(
-                "nextn_predict_layers", int, 0
-            )
+            self._draft_layers = metadata.section(self.architecture.name).get(DRAFT_LAYERS, int, 0)
             shapes = {name: part.entries[name].shape for name, part in self._owners.items()}
+            if sum(shape[0] for shape in shapes.values() if len(shape) == 3) > _MAX_EXPERT_MATRICES:
+                raise FormatError(f"its experts have more than {_MAX_EXPERT_MATRICES:,} matrices")
             rope = {
                 name: part.float32(name) for name, part in self._owners.items() if name.startswith("rope_")
             }
@@ -92,10 +92,8 @@ class GGUFModel(ConvertedFile):
         dtype = self._dtype(name)
         if dtype in _FLOATS:
             return None
-        converts, block = (
-            self.architecture.converts(name, self.config),
-            256 if dtype[-2:] in ("_K", "XS") else 32,
-        )
+        converts = self.architecture.converts(name, self.config)
+        block = 256 if dtype.endswith(("_K", "_XS")) else 32
         splits_blocks = converts and self.architecture.moved_columns(name, self.config) % block != 0
         # The gguf package decodes the lattice and ternary types.
         if dtype not in _FORMATS or splits_blocks or self.stored(name).ndim != 2:
@@ -132,7 +130,7 @@ class GGUFModel(ConvertedFile):
         """The model's tensors that one of the file's holds, each with its index there."""
         dtype, shape, nbytes = self._owners[source].entries[source]
         block = re.match(r"blk\.(\d{1,4})\.", source)
-        if block and int(block[1]) - self.config.get("num_hidden_layers", 0) in range(self._drafting_layers):
+        if block and int(block[1]) - self.config.get("num_hidden_layers", 0) in range(self._draft_layers):
             return
         if not (name := self.architecture.model_name(source)):
             raise UnsupportedError(
@@ -142,7 +140,7 @@ class GGUFModel(ConvertedFile):
             raise FormatError(f"its tensor {excerpt(source)} is empty, or holds whole numbers")
         if EXPERT not in name:
             yield name, (source, ...)
-        elif len(shape) == 3 and shape[0] == self.config["num_experts"] <= _MAX_EXPERTS:
+        elif len(shape) == 3 and shape[0] == self.config["num_experts"]:
             yield from ((name.replace(EXPERT, str(expert)), (source, expert)) for expert in range(shape[0]))
         else:
             raise FormatError(f"its tensor {excerpt(source)} does not hold a matrix for each expert")

@@ -1,22 +1,28 @@
-"""A tokenizer as GGUF's `tokenizer.ggml.` keys, and as tokenizer.json.
+"""A tokenizer as GGUF's `tokenizer.ggml.` keys, and as tokenizer.json."""
 
-GGUF does not describe how text is split before merging. It names one of the rules that llama.cpp has built
-in.
-"""
-
-import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any
 
 from budwood.errors import FormatError, UnsupportedError
 from budwood.io.gguf.metadata import Fields, Metadata
+from budwood.io.gguf.pretokenizers import adds_space, inexpressible, name_of_rule, rule_named, steps_of
 from budwood.io.paths import excerpt
 
 _SPACE = "▁"
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 _MAX_TOKEN_CHARACTERS = 1024  # finding a token's merges is quadratic in its length
+# llama.cpp prints no control token, and its parser of Gemma 4's replies must see these.
+_GEMMA4_MARKS = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>')
+# In a model with this in its name, llama.cpp lets all special tokens but a few swallow the spaces after them.
+_PHI3 = re.compile("(phi)-?(3)", re.IGNORECASE)
+_PHI3_UNSTRIPPED = {"<unk>", "<s>", "<|endoftext|>"}
+# llama.cpp ends a reply at these, whatever the metadata says.
+_ENDS = (
+    *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|eot_id|>", "<|eom_id|>"),
+    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),
+)
 
 
 class TokenType(IntEnum):
@@ -30,139 +36,74 @@ class TokenType(IntEnum):
     BYTE = 6
 
 
-class _Rule(NamedTuple):
-    """How byte-level BPE splits a text."""
-
-    patterns: tuple[str, ...]
-    ignore_merges: bool = False  # a piece that is a token already is left whole
-
-
-_DIGIT = r"\p{N}"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_ENDING = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_SIGNS = r" ?[^\s\p{L}\p{N}]+"
-_GPT4 = rf"{_ENDING}|{_LEAD}\p{{L}}+|{_DIGIT}{{1,3}}|{_SIGNS}[\r\n]*|{_BLANKS}"
-_QWEN2 = _GPT4.replace("{1,3}", "")
-_QWEN35 = rf"{_ENDING}|{_LEAD}[\p{{L}}\p{{M}}]+|{_DIGIT}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_BLANKS}"
-_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|{_DIGIT}|{_SIGNS}[\r\n/]*|{_BLANKS}"
-_GPT4O = (
-    rf"{_LEAD}{_UPPER}*{_LOWER}+{_ENDING}?|{_LEAD}{_UPPER}+{_LOWER}*{_ENDING}?"
-    rf"|{_DIGIT}{{1,3}}|{_SIGNS}[\r\n/]*|{_BLANKS}"
-)
-# Each rule's values of `pre`. The first is the one that is written.
-_RULES = {
-    _Rule((_GPT2,)): ("gpt-2", "phi-2", "mpt", "olmo"),
-    _Rule((_DIGIT, _GPT2)): ("smollm", "starcoder", "refact"),
-    _Rule((_GPT4,), ignore_merges=True): ("llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2", "pixtral"),
-    _Rule((_GPT4,)): ("dbrx", "smaug-bpe"),
-    _Rule((_QWEN2,)): ("qwen2", "deepseek-r1-qwen", "stablelm2"),
-    _Rule((_QWEN35,)): ("qwen35",),
-    _Rule((_TEKKEN,), ignore_merges=True): ("tekken",),
-    _Rule((_GPT4O,)): ("gpt-4o",),
-}
-
-
-def write_vocabulary(tokenizer: Mapping[str, Any], size: int) -> Fields:
+def write_vocabulary(tokenizer: Mapping[str, Any], size: int, architecture: str) -> Fields:
     """The keys for the content of a tokenizer.json, padded to a model's `size` tokens."""
-    model = tokenizer["model"]
+    model, steps = tokenizer["model"], steps_of(tokenizer)
     if model["type"] != "BPE":
-        raise _inexpressible(f"a {model['type']} model")
-    tokens = [f"[PAD{index}]" for index in range(size)]
-    types = [TokenType.UNUSED] * size
+        raise inexpressible(f"a {model['type']} model")
+    # A token's rank is that of the earliest merge that makes it.
+    ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(model["merges"])))}
+    merges = [" ".join(pair) for pair in model["merges"]]
+    tokens, types = _tokens(tokenizer, size, ranks)
+    fields: Fields
+    if any(step["type"] == "ByteLevel" for step in steps):
+        fields = {"model": "gpt2", "pre": name_of_rule(steps, model["ignore_merges"]), "merges": merges}
+    elif not model["byte_fallback"]:
+        raise inexpressible("a BPE model that has no tokens for bytes")
+    elif architecture == "gemma4" and not adds_space(steps) and not any(map(_spans_lines, ranks)):
+        fields = {"model": "gemma4", "merges": merges, "add_space_prefix": False}
+        types = [
+            TokenType.USER_DEFINED if t in _GEMMA4_MARKS else kind
+            for t, kind in zip(tokens, types, strict=True)
+        ]
+    else:  # llama.cpp joins the pair whose token has the highest score
+        scores = [-float(ranks.get(token, len(merges))) for token in tokens]
+        fields = {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": adds_space(steps)}
+    if (unknown := model["vocab"].get(model["unk_token"], size)) < size:
+        types[unknown], fields["unknown_token_id"] = TokenType.UNKNOWN, unknown
+    return fields | {"tokens": tokens, "token_type": list(map(int, types))}
+
+
+def _tokens(
+    tokenizer: Mapping[str, Any], size: int, merged: Container[str]
+) -> tuple[list[str], list[TokenType]]:
+    model = tokenizer["model"]
+    tokens, types = [f"[PAD{index}]" for index in range(size)], [TokenType.UNUSED] * size
     for token, index in model["vocab"].items():
         if index < size:
             is_byte = model["byte_fallback"] and _BYTE_TOKEN.fullmatch(token)
             tokens[index], types[index] = token, TokenType.BYTE if is_byte else TokenType.NORMAL
     for added in tokenizer["added_tokens"]:
-        if (index := added["id"]) < size:
-            tokens[index] = added["content"]
+        index, token = added["id"], added["content"]
+        # Gemma lists its runs of spaces here too. llama.cpp would print a user's token with the marks.
+        if index < size and (added["special"] or _SPACE not in token or token not in merged):
+            tokens[index] = token
             types[index] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
-    fields: Fields = {"tokens": tokens, "token_type": types}
-    steps = [
-        *_steps(tokenizer["normalizer"], "normalizers"),
-        *_steps(tokenizer["pre_tokenizer"], "pretokenizers"),
-    ]
-    if any(step["type"] == "ByteLevel" for step in steps):
-        pre = _name_of_rule(steps, model["ignore_merges"])
-        fields |= {"model": "gpt2", "pre": pre, "merges": [" ".join(pair) for pair in model["merges"]]}
-    elif model["byte_fallback"]:
-        # llama.cpp joins the pair whose token has the highest score, which is the earliest merge's.
-        ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(model["merges"])))}
-        scores = [-float(ranks.get(token, len(model["merges"]))) for token in tokens]
-        fields |= {
-            "model": "llama",
-            "pre": "default",
-            "scores": scores,
-            "add_space_prefix": _adds_space(steps),
-        }
-    else:
-        raise _inexpressible("a BPE model that has no tokens for bytes")
-    if (unknown := model["vocab"].get(model["unk_token"], size)) < size:
-        types[unknown], fields["unknown_token_id"] = TokenType.UNKNOWN, unknown
-    return fields | {"token_type": list(map(int, types))}
+    return tokens, types
 
 
-def _inexpressible(what: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"GGUF cannot express this tokenizer, which has {what}; byte-level BPE and SentencePiece are written"
-    )
+def _spans_lines(token: str) -> bool:
+    """Whether llama.cpp's gemma4, which sets runs of line feeds apart, could never make this token."""
+    return "\n" in token and bool(token.strip("\n"))
 
 
-def _steps(step: Mapping[str, Any] | None, key: str) -> Iterator[Mapping[str, Any]]:
-    if step and step["type"] == "Sequence":
-        for part in step[key]:
-            yield from _steps(part, key)
-    elif step:
-        yield step
+def general_name(name: str, tokenizer: Mapping[str, Any]) -> str:
+    """A model's name, spelt so that llama.cpp takes it for Phi-3 only if it has that tokenizer."""
+    strips = {added["content"]: added["rstrip"] for added in tokenizer["added_tokens"]}
+    kept = {token for token, rstrip in strips.items() if not rstrip}
+    if "</s>" in strips and kept == _PHI3_UNSTRIPPED:
+        return name if _PHI3.search(name) else f"{name} (phi3)"
+    return _PHI3.sub(r"\1 \2", name)
 
 
-def _name_of_rule(steps: Sequence[Mapping[str, Any]], ignore_merges: bool) -> str:
-    patterns = []
-    for step in steps:
-        match step:
-            case {"type": "NFC"}:  # llama.cpp takes text as it comes, which is nearly always NFC
-                pass
-            case {"type": "Digits", "individual_digits": True}:
-                patterns.append(_DIGIT)
-            case {"type": "ByteLevel", "add_prefix_space": False}:
-                patterns += [_GPT2] if step["use_regex"] else []
-            case {"type": "Split", "behavior": "Isolated", "invert": False, "pattern": {"Regex": pattern}} | {
-                "type": "Split",
-                "behavior": "Removed",
-                "invert": True,
-                "pattern": {"Regex": pattern},
-            }:
-                patterns.append(pattern.replace("\r", r"\r").replace("\n", r"\n"))
-            case _:
-                raise _inexpressible(f"the step {json.dumps(step)[:100]}")
-    # A trained vocabulary's merges reach each of its tokens, so the other setting is the next best.
-    for rule in (_Rule(tuple(patterns), ignore_merges), _Rule(tuple(patterns), not ignore_merges)):
-        if rule in _RULES:
-            return _RULES[rule][0]
-    raise _inexpressible(
-        f"a rule for splitting text that llama.cpp is not known to have, {excerpt(patterns)}"
-    )
+def end_tokens(metadata: Metadata) -> list[int]:
+    """The tokens that end a reply: those of Ollama's list, or without one those at which llama.cpp stops."""
+    named = [metadata.get(f"{role}_token_id", int, -1) for role in ("eos", "eot", "eom")]
+    spelt = [index for index, token in enumerate(metadata.items("tokens", str, [])) if token in _ENDS]
+    return list(dict.fromkeys(named + metadata.items("eos_token_ids", int, spelt)))
 
 
-def _adds_space(steps: Sequence[Mapping[str, Any]]) -> bool:
-    adds = False
-    for step in steps:
-        match step:
-            case {"type": "Prepend", "prepend": "▁"}:
-                adds = True
-            case {"type": "Metaspace", "replacement": "▁"}:
-                adds |= step["prepend_scheme"] != "never"
-            case {"type": "Replace" | "Split", "pattern": {"String": " "}}:
-                pass
-            case _:
-                raise _inexpressible(f"the step {json.dumps(step)[:100]}")
-    return adds
-
-
-def read_vocabulary(metadata: Metadata) -> tuple[Fields, dict[str, str]]:
+def read_vocabulary(metadata: Metadata, model_name: str) -> tuple[Fields, dict[str, str]]:
     """The content of a tokenizer.json, and the special tokens by role."""
     kind, tokens = metadata.get("model", str), metadata.items("tokens", str)
     types = metadata.items("token_type", int, [1] * len(tokens))
@@ -185,9 +126,15 @@ def read_vocabulary(metadata: Metadata) -> tuple[Fields, dict[str, str]]:
             f"its tokenizer is of the kind {excerpt(kind)}; gpt2, llama and gemma4 are read"
         )
     tokenizer["model"] |= {"type": "BPE", "vocab": vocabulary}
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    is_phi3 = bool(_PHI3.search(model_name))
     tokenizer["added_tokens"] = [
-        {"id": index, "content": token, "special": types[index] != TokenType.USER_DEFINED, **flags}
+        {
+            "id": index,
+            "content": token,
+            "special": types[index] != TokenType.USER_DEFINED,
+            "rstrip": is_phi3 and token not in _PHI3_UNSTRIPPED,
+            **dict.fromkeys(("single_word", "lstrip", "normalized"), False),
+        }
         for token, index in vocabulary.items()
         if types[index] in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
     ]
@@ -200,11 +147,7 @@ def read_vocabulary(metadata: Metadata) -> tuple[Fields, dict[str, str]]:
 
 
 def _byte_level(metadata: Metadata) -> Fields:
-    name = metadata.get("pre", str, "gpt-2")
-    rule = next((rule for rule, names in _RULES.items() if name in names), None)
-    if rule is None:
-        known = ", ".join(name for names in _RULES.values() for name in names)
-        raise UnsupportedError(f"its tokenizer splits text by the rule {excerpt(name)}; Budwood has {known}")
+    rule = rule_named(metadata.get("pre", str, "gpt-2"))
     level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     splits = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}

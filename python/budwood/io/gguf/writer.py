@@ -54,6 +54,7 @@ def write_file(
 
 def _encoded(name: str, values: NDArray[np.float32], dtype: str) -> Iterable[NDArray[Any]]:
     gguf = import_extra("gguf", "gguf")
+    kind = gguf.GGMLQuantizationType[dtype]
     rows = values.reshape(-1, values.shape[-1])
     step = max(1, _PIECE_ELEMENTS // rows.shape[1])
     limit = np.inf if dtype in ("F32", "BF16") else 65520  # where f16 rounds to infinity
@@ -61,8 +62,4 @@ def _encoded(name: str, values: NDArray[np.float32], dtype: str) -> Iterable[NDA
         piece = np.ascontiguousarray(rows[start : start + step])
         if not np.abs(piece).max() < limit:
             raise InvalidArgumentError(f"{name} holds NaN, infinity, or a value too large for {dtype}")
-        yield (
-            encode(piece, dtype)
-            if dtype in ELEMENTS
-            else gguf.quantize(piece, gguf.GGMLQuantizationType[dtype])
-        )
+        yield encode(piece, dtype) if dtype in ELEMENTS else gguf.quantize(piece, kind)

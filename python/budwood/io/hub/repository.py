@@ -8,6 +8,7 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from budwood.errors import InvalidArgumentError
 from budwood.io.atomic import write_json
@@ -55,7 +56,7 @@ class Repository:
             from huggingface_hub import HfApi
 
             revision = self.commit or self.revision
-            info = HfApi().repo_info(self.name, revision=revision, repo_type=self._type, timeout=30)
+            info: Any = HfApi().repo_info(self.name, revision=revision, repo_type=self._type, timeout=30)
         return str(info.sha), sorted(sibling.rfilename for sibling in info.siblings or ())
 
     def fetch(self, file: str) -> Path:

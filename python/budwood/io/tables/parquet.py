@@ -32,6 +32,9 @@ def read_parquet(path: Path) -> Iterator[dict[str, Any]]:
 def _class_labels(metadata: dict[bytes, bytes]) -> dict[str, dict[int, str]]:
     try:
         features = json.loads(metadata[b"huggingface"])["info"]["features"].items()
-        return {name: dict(enumerate(kind["names"])) for name, kind in features if "names" in kind}
+        kinds = {name: kind for name, kind in features if isinstance(kind, dict)}
+        return {
+            name: dict(enumerate(k["names"])) for name, k in kinds.items() if k.get("_type") == "ClassLabel"
+        }
     except (LookupError, TypeError, ValueError, AttributeError):
         return {}

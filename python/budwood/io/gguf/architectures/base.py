@@ -17,6 +17,7 @@ Order: TypeAlias = NDArray[np.intp]
 
 MAX_LAYERS = 1024
 FULL, SLIDING = "full_attention", "sliding_attention"
+DRAFT_LAYERS = "nextn_predict_layers"  # the last blocks, which only draft tokens and are not read
 EXPERT = "*"
 EXPERT_COUNTS = {
     "expert_count": "num_experts",
@@ -131,12 +132,12 @@ class Architecture:
         """The config.json of the model that llama.cpp runs from these keys and tensors."""
         if metadata.get("expert_count", int, 0) and "blk.{}.ffn_gate_inp" not in self.paths:
             raise UnsupportedError(f"a {self.name} model with experts is not read")
+        layers = metadata.count("block_count", most=MAX_LAYERS)
         width, heads = metadata.count("embedding_length"), metadata.count("attention.head_count")
         head_dim = metadata.count("attention.key_length", width // heads)
         config = {
             "model_type": self.model_types[0],
-            "num_hidden_layers": metadata.count("block_count", most=MAX_LAYERS)
-            - metadata.get("nextn_predict_layers", int, 0),  # which only draft tokens
+            "num_hidden_layers": layers - metadata.count(DRAFT_LAYERS, 0, least=0, most=layers - 1),
             "max_position_embeddings": metadata.count("context_length"),
             "hidden_size": width,
             "intermediate_size": self._largest(metadata, "feed_forward_length", 1),
@@ -189,11 +190,9 @@ class Architecture:
 
     @staticmethod
     def _largest(metadata: Metadata, key: str, default: int) -> int:
-        return (
-            max(metadata.items(key, int), default=0)
-            if metadata.is_list(key)
-            else metadata.count(key, default)
-        )
+        if metadata.is_list(key):
+            return max(metadata.items(key, int), default=0)
+        return metadata.count(key, default)
 
 
 def _rename(name: str, names: Mapping[str, str]) -> str | None:

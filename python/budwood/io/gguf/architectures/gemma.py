@@ -115,8 +115,8 @@ class Gemma4(Gemma3):
 
     def config(self, metadata: Metadata, stored: Stored) -> Fields:
         config = super().config(metadata, stored)
-        kinds, shared = config["layer_types"], metadata.get("attention.shared_kv_layers", int, 0)
-        if not kinds or (shared and kinds[:-shared][-2:] != [SLIDING, FULL]):
+        kinds, shared = config["layer_types"], metadata.count("attention.shared_kv_layers", 0, least=0)
+        if shared and kinds[:-shared][-2:] != [SLIDING, FULL]:
             raise UnsupportedError(
                 "in llama.cpp's gemma4, the layers that share keys follow a sliding and a full one"
             )

@@ -86,12 +86,8 @@ class Qwen35(Qwen3):
         return fields | {
             "ssm.inner_size": fields["ssm.time_step_rank"] * fields["ssm.state_size"],
             "full_attention_interval": [*kinds, FULL].index(FULL) + 1,
-            "rope.dimension_sections": [
-                (pairs + 2) // 3,
-                (pairs + 1) // 3,
-                pairs // 3,
-                0,
-            ],  # three axes by turns
+            # Three axes take the pairs by turns.
+            "rope.dimension_sections": [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0],
         }
 
     def config(self, metadata: Metadata, stored: Stored) -> Fields:
