@@ -3,8 +3,10 @@
 import argparse
 import hashlib
 import statistics
+import threading
 import time
 import zlib
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -43,6 +45,17 @@ def costly_fetch(options: dict[str, Any]) -> Callable[[], str]:
     return consume
 
 
+def bare_threads() -> None:
+    """The floor for a loader on two cores: two threads only read the rows, each taking the next one."""
+    rows = CostlyRows()
+    indices = iter(range(len(rows)))
+    threads = [threading.Thread(target=lambda: [rows[index] for index in indices]) for _ in range(2)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+
+
 def small_training(options: dict[str, Any]) -> Callable[[], str]:
     bw.manual_seed(0)
     model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 4))
@@ -57,17 +70,23 @@ def small_training(options: dict[str, Any]) -> Callable[[], str]:
     return train
 
 
-def report(name: str, workload: Workload, runs: int) -> None:
-    times: dict[int, list[float]] = {workers: [] for workers in WORKERS}
-    busy: dict[int, list[float]] = {workers: [] for workers in WORKERS}
+def report(name: str, workload: Workload, runs: int, floor: Callable[[], None] | None = None) -> None:
+    times: dict[int | str, list[float]] = defaultdict(list)
+    busy: dict[int | str, list[float]] = defaultdict(list)
+
+    def timed(setting: int | str, run: Callable[[], Any]) -> Any:
+        started, used = time.perf_counter(), time.process_time()
+        result = run()
+        times[setting].append(1e3 * (time.perf_counter() - started))
+        busy[setting].append(1e3 * (time.process_time() - used) / times[setting][-1])
+        return result
+
     checksums = set()
     for _ in range(1 + runs):  # the settings take turns, so that drift in the machine's speed hits all alike
         for workers in WORKERS:
-            run = workload({"num_workers": workers, "prefetch_depth": 2 * workers})
-            started, used = time.perf_counter(), time.process_time()
-            checksums.add(run())
-            times[workers].append(1e3 * (time.perf_counter() - started))
-            busy[workers].append(1e3 * (time.process_time() - used) / times[workers][-1])
+            checksums.add(timed(workers, workload({"num_workers": workers, "prefetch_depth": 2 * workers})))
+        if floor:
+            timed("floor", floor)
     if len(checksums) != 1:
         raise AssertionError(f"{name}: the checksums differ between workers or runs: {sorted(checksums)}")
     print(f"\n{name} (checksum {checksums.pop()[:12]}, equal in all runs)")
@@ -76,14 +95,14 @@ def report(name: str, workload: Workload, runs: int) -> None:
         low, median, high = statistics.quantiles(measured[1:], method="inclusive")
         ratio = median / statistics.median(times[0][1:])
         cores = statistics.median(busy[workers][1:])
-        print(f"{workers:7} {median:10.2f} {low:8.2f} {high:8.2f} {ratio:11.2f} {cores:11.2f}")
+        print(f"{workers:>7} {median:10.2f} {low:8.2f} {high:8.2f} {ratio:11.2f} {cores:11.2f}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="two runs in place of 25")
     runs = 2 if parser.parse_args().quick else 25
-    report("64 costly rows in batches of 4", costly_fetch, runs)
+    report("64 costly rows in batches of 4", costly_fetch, runs, floor=bare_threads)
     report("3 epochs of a 16-32-4 MLP on 512 rows", small_training, runs)
 
 
