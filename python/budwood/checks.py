@@ -4,11 +4,13 @@ import math
 import numbers
 import operator
 import reprlib
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from budwood.errors import DTypeError, InvalidArgumentError, OutOfRangeError
 
 _Settings = TypeVar("_Settings")
+_Choice = TypeVar("_Choice")
 
 
 def refusal(name: str, expected: str, value: object) -> InvalidArgumentError:
@@ -29,6 +31,15 @@ def real_number(name: str, value: Any, least: float = -math.inf, most: float = m
     if not real or not max(least, -3e38) <= value <= min(most, 3e38):
         raise refusal(name, f"a finite number{_bounds(least, most)}", value)
     return float(value)
+
+
+def one_of(name: str, value: _Choice, choices: Iterable[object]) -> _Choice:
+    """One of a few names."""
+    listed = list(choices)
+    if not isinstance(value, str | None) or value not in listed:
+        *others, last = map(repr, listed)
+        raise refusal(name, f"{', '.join(others)} or {last}" if others else last, value)
+    return value
 
 
 def flag(name: str, value: Any) -> bool:

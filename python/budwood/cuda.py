@@ -1,7 +1,5 @@
 """Enough of `torch.cuda` for a program to find that there is no GPU, and to go on with the CPU."""
 
-from typing import TYPE_CHECKING
-
 from budwood import exports
 
 __all__ = ["device_count", "is_available", "manual_seed", "manual_seed_all"]
@@ -24,5 +22,4 @@ def manual_seed(seed: int) -> None:
 manual_seed_all = manual_seed
 
 
-if not TYPE_CHECKING:
-    __getattr__ = exports.refusing(__name__)
+exports.publish(globals())

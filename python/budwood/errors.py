@@ -20,6 +20,7 @@ __all__ = [
     "OutOfRangeError",
     "OverwriteError",
     "QueueFullError",
+    "RewardError",
     "ShapeError",
     "StateError",
     "UnsupportedError",

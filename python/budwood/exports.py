@@ -3,9 +3,8 @@
 A large package names each export once, as `import name as name`, which type checkers follow.
 """
 
-from collections.abc import Callable, Mapping
 from types import ModuleType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 # What to do about the names that PyTorch programs most often stop on.
 _HINTS = {
@@ -24,15 +23,6 @@ _HINTS = {
 }
 
 
-def exported_names(namespace: Mapping[str, object]) -> list[str]:
-    """A package's `__all__`, from its `globals()`: the public names that are not modules."""
-    return sorted(
-        name
-        for name, value in namespace.items()
-        if not name.startswith("_") and not isinstance(value, ModuleType) and name != "TYPE_CHECKING"
-    )
-
-
 def lacking(package: str, name: str) -> AttributeError:
     """The error for a name that a part of the tensor library does not have."""
     message = f"module {package!r} has no attribute {name!r}"
@@ -42,10 +32,18 @@ def lacking(package: str, name: str) -> AttributeError:
     return AttributeError(f"{message}. Budwood has only the everyday part of PyTorch: {hint}")
 
 
-def refusing(package: str) -> Callable[[str], NoReturn]:
-    """A package's `__getattr__`, which raises `lacking`."""
+def publish(namespace: dict[str, Any], modules: tuple[str, ...] = ()) -> None:
+    """Finish a module, given its `globals()`. Type checkers do not see this, so they still catch typos.
+
+    A name that is not there raises `lacking`. Unless the module has an `__all__`, it exports `modules` and
+    its public names that are not modules.
+    """
 
     def refuse(name: str) -> NoReturn:
-        raise lacking(package, name)
+        raise lacking(namespace["__name__"], name)
 
-    return refuse
+    names = [
+        name for name, x in namespace.items() if not name.startswith("_") and not isinstance(x, ModuleType)
+    ]
+    namespace.setdefault("__all__", [*sorted(names), *modules])
+    namespace["__getattr__"] = refuse

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from budwood import _core
-from budwood.errors import InvalidArgumentError
+from budwood.checks import real_number, whole_number
 
 __all__ = [
     "Health",
@@ -126,13 +126,10 @@ def configure(
     wanted = asdict(limits or previous) | {each.name: value for each, value in changes if value is not None}
     native = _core.pool_settings()
     for name, value in wanted.items():
-        seconds = name.endswith("seconds")
-        if not isinstance(value, (int, float) if seconds else int) or not 0 <= value <= (
-            math.inf if seconds else 2**63 - 1
-        ):
-            raise InvalidArgumentError(
-                f"{name} must be {'a number' if seconds else 'an integer'} of at least 0, got {value!r}"
-            )
+        if not name.endswith("seconds"):
+            whole_number(name, value, 0, 2**63 - 1)
+        elif value != math.inf:
+            real_number(name, value, least=0)
         setattr(native, name, value)
     _core.pool_configure(native)
     return previous

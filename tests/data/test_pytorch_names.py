@@ -1,5 +1,6 @@
 """The datasets and samplers that programs import from `utils.data`."""
 
+import numpy as np
 import pytest
 
 import budwood as bw
@@ -50,3 +51,18 @@ def test_samplers():
     for drop_last, expected in [(False, [[0, 1], [2]]), (True, [[0, 1]])]:
         loader = DataLoader(range(3), batch_sampler=data.BatchSampler(range(3), 2, drop_last))
         assert ([batch.tolist() for batch in loader], len(loader)) == (expected, len(expected))
+
+
+def test_without_a_batch_size_items_come_as_they_are():
+    loader = DataLoader([{"x": np.arange(2), "name": "a"}, None], batch_size=None, worker_init_fn=print)
+    first, second = loader
+    assert (len(loader), first["x"].equal(bw.arange(2)), first["name"], second) == (2, True, "a", None)
+    assert [index for index, _ in DataLoader(Noisy(), None)] == [0, 1, 2, 3, 4]
+    sampler = data.BatchSampler(range(3), 2, drop_last=False)
+    batches = DataLoader(TensorDataset(bw.arange(3)), None, sampler=sampler)
+    assert [x.tolist() for (x,) in batches] == [[0, 1], [2]]
+
+
+def test_a_subset_takes_slices_and_lists():
+    subset = data.Subset(TensorDataset(bw.arange(5) * 10), [4, 0, 2])
+    assert (subset[:][0].tolist(), subset[[2, 0]][0].tolist()) == ([40, 0, 20], [20, 40])

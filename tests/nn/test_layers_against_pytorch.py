@@ -20,6 +20,7 @@ PLAIN = [
     "Mish",
     "Softplus",
     "Sigmoid",
+    "LogSigmoid",
     "Tanh",
     "Flatten",
     "Identity",
@@ -29,6 +30,19 @@ LAYERS = [
     *((f"{name}()", case("layer(x)", "abc")) for name in PLAIN),
     ("Softmax(1)", case("layer(x)", "abc")),
     ("LogSoftmax(dim=0)", case("layer(x)", "abc")),
+    ("GLU(0)", case("layer(x)", "4b")),
+    ("HuberLoss(delta=0.5)", case("layer(x, y)", "ab", "ab")),
+    ("KLDivLoss(reduction='batchmean')", case("layer(x, y)", "ab", "%ab")),
+    ("Embedding.from_pretrained(m.ones(9, 2), False, -9)", case("layer(x)", "@a:bc")),
+    *(
+        (
+            f"{norm}, device='cpu', dtype=m.float32)",
+            case("layer(x); layer.reset_parameters(); layer.eval()(x)", "a4"),
+        )
+        for norm in ("LayerNorm(4", "RMSNorm(4", "GroupNorm(1, 4", "BatchNorm1d(4")
+    ),
+    ("AvgPool2d(3, 2, 1, True, False, 5)", case("layer(x)", "ab76")),
+    ("MaxPool2d(2, None, 1, 2, True, True)", case("layer(x)", "ab76")),
     ("Linear(5, 3)", case("layer(x)", "ab5")),
     ("Embedding(9, 4, padding_idx=-9)", case("layer(x)", "@a:bc")),
     ("LayerNorm(5)", case("layer(x)", "ab5")),
@@ -113,7 +127,7 @@ LAYERS = [
         case("layer(x, m.ones(4, 4).triu(1).bool(), m.eye(2, 4).flip(1).bool())", "248"),
     ),
     (
-        "Transformer(8, 2, 1, 2, 6, 0.0)",
+        "Transformer(8, 2, 1, 2, 6, 0.0, device='cpu')",
         case("layer(x, y, tgt_mask=layer.generate_square_subsequent_mask(3))", "ab8", "3b8"),
     ),
 ]

@@ -158,5 +158,5 @@ def test_attention_cannot_reach_past_the_window_that_the_cache_keeps():
 
 def test_rows_name_their_sequences():
     batch = nn.Batch([[1, 2], [], [3, 4, 5]], logit_rows=[1, 3, 4])
-    assert batch.sequence_ids(nn.Rows.tokens).tolist() == [0, 0, 2, 2, 2]
-    assert batch.sequence_ids(nn.Rows.logits).tolist() == [0, 2, 2]
+    assert batch.sequence_ids(_core.Rows.tokens).tolist() == [0, 0, 2, 2, 2]
+    assert batch.sequence_ids(_core.Rows.logits).tolist() == [0, 2, 2]

@@ -97,6 +97,7 @@ def test_a_closure_a_custom_update_and_zeroing_in_place():
         ("SGD([w], lr=-1)", "lr"),
         ("SGD([w], nesterov=True)", "momentum"),
         ("Adam([w], betas=(0.9, 1))", "betas"),
+        ("AdamW([w], amsgrad=True)", "amsgrad"),
         ("Adam([{'params': w, 'amsgrad': True}])", "amsgrad"),
         ("Adam([w]).load_state_dict(Adam([w, w.detach()]).state_dict())", "saved groups"),
     ],

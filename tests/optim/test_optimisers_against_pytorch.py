@@ -19,7 +19,7 @@ OPTIMISERS = [
     "Adam(groups, 0.01, betas=(0.8, 0.9), eps=1e-3, weight_decay=0.1)",
     "RMSprop(groups, 0.003)",
     "RMSprop(groups, 0.003, alpha=0.9, eps=0.05, weight_decay=0.1, momentum=0.5, centered=True)",
-    "AdamW(groups)",
+    "AdamW(groups, amsgrad=False, foreach=True)",
     "AdamW(groups, 0.01, weight_decay=0.3)",
 ]
 CLIPS = [
@@ -85,6 +85,7 @@ def test_training_continues_from_pytorch_s_state(constructor):
         "[OneCycleLR(o, 1.0, 60, cycle_momentum=False, div_factor=4, final_div_factor=2)]",
         "[ExponentialLR(o, 0.9), MultiStepLR(o, [5, 9])]",
         "[ReduceLROnPlateau(o, patience=2, cooldown=1, factor=0.5, min_lr=0.02)]",
+        "[ReduceLROnPlateau(o, 'max', 0.5, 1, 0.5, 'abs', 0, [0.01, 0.0], 1e-3)]",
     ],
 )
 def test_schedule(code):

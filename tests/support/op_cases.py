@@ -111,6 +111,12 @@ POINTWISE = [
         "?ab",
     ),
     case("m.isclose(x, x.round(), atol=0.25)", "ab"),
+    case("m.isclose(x + 2**30, x.abs() + 2**30, 0, 0)", "#ab"),
+    case("(x.lerp(y, 0.75), (x.detach() * 1e8).lerp(y, 1.0))", "ab", "b"),
+    *(
+        case(f"y = x * 1; F.{name}(y, inplace=True); y", "ab")
+        for name in ("relu", "leaky_relu", "elu", "silu", "mish")
+    ),
     case("(x.long(), x.int(), x.bool(), x.abs().byte(), x.double(), x.double().float())", "ab"),
     case("(x.type(m.float), x.half(), x.bfloat16(), x.to(m.int8), x.to(m.int16), x.bool())", "#ab"),
     case("x = x.detach(); (x.half(), x.bfloat16(), x.half().float(), x.half() * 2, x.bfloat16() + x)", "ab"),

@@ -96,3 +96,32 @@ def test_a_program_finds_that_there_is_no_gpu():
 def test_a_name_that_is_lacking_says_so(path, hint):
     with pytest.raises(AttributeError, match=f"'{path.split('.')[-1]}'.*only the everyday part.*{hint}"):
         operator.attrgetter(path)(bw)
+
+
+def test_a_lone_bool_is_var_s_unbiased_and_not_a_dimension():
+    x = bw.tensor([[0.0, 2.0], [4.0, 6.0]])
+    assert (x.var(False).item(), x.std(True).item()) == (5, pytest.approx(np.std(x.numpy(), ddof=1)))
+
+
+def test_other_spellings_of_arguments():
+    x = bw.tensor([[1, 2], [3, 4], [1, 2]])
+    assert bw.flip(x, dims=[1]).equal(x.flip(1))
+    assert bw.tile(x, dims=(2, 1)).equal(bw.concatenate([x, x]))
+    assert [grid.tolist() for grid in bw.meshgrid([x[0], x[1]])] == [[[1, 1], [2, 2]], [[3, 4], [3, 4]]]
+    assert [y.tolist() for y in x.unique(True, True, True, dim=0)] == [[[1, 2], [3, 4]], [0, 1, 0], [2, 1]]
+    assert x.float().norm(None, axis=1)[1] == 5
+    with pytest.raises(ValueError, match="matrix_norm"):
+        x.float().norm("nuc")
+
+
+def test_dropout_in_place():
+    x = bw.ones(100)
+    assert bw.nn.functional.dropout(x, 0.5, True, True) is x
+    assert x.unique().tolist() == [0, 2]
+
+
+def test_lists_of_modules_join_and_lose_slices():
+    first, *others = layers = [bw.nn.ReLU() for _ in range(4)]
+    joined = bw.nn.Sequential(first) + bw.nn.Sequential(*others)
+    del joined[1:3]
+    assert list(joined.named_children()) == [("0", first), ("1", layers[3])]

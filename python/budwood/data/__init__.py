@@ -1,48 +1,24 @@
 """Datasets, samplers, and a loader that prefetches on C++ threads."""
 
-from typing import TYPE_CHECKING
-
 from budwood import exports
-from budwood.data.collate import default_collate
+from budwood.data.collate import default_collate as default_collate, default_convert as default_convert
 from budwood.data.datasets import (
-    ArrayDataset,
-    ConcatDataset,
-    Dataset,
-    IterableDataset,
-    Subset,
-    TensorDataset,
-    random_split,
+    ArrayDataset as ArrayDataset,
+    ConcatDataset as ConcatDataset,
+    Dataset as Dataset,
+    IterableDataset as IterableDataset,
+    Subset as Subset,
+    TensorDataset as TensorDataset,
+    random_split as random_split,
 )
-from budwood.data.loader import DataLoader, get_worker_info, rng
+from budwood.data.loader import DataLoader as DataLoader, get_worker_info as get_worker_info, rng as rng
 from budwood.data.samplers import (
-    BatchSampler,
-    RandomSampler,
-    Sampler,
-    SequentialSampler,
-    SubsetRandomSampler,
-    WeightedRandomSampler,
+    BatchSampler as BatchSampler,
+    RandomSampler as RandomSampler,
+    Sampler as Sampler,
+    SequentialSampler as SequentialSampler,
+    SubsetRandomSampler as SubsetRandomSampler,
+    WeightedRandomSampler as WeightedRandomSampler,
 )
 
-__all__ = [
-    "ArrayDataset",
-    "BatchSampler",
-    "ConcatDataset",
-    "DataLoader",
-    "Dataset",
-    "IterableDataset",
-    "RandomSampler",
-    "Sampler",
-    "SequentialSampler",
-    "Subset",
-    "SubsetRandomSampler",
-    "TensorDataset",
-    "WeightedRandomSampler",
-    "default_collate",
-    "get_worker_info",
-    "random_split",
-    "rng",
-]
-
-
-if not TYPE_CHECKING:
-    __getattr__ = exports.refusing(__name__)
+exports.publish(globals())

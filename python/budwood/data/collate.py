@@ -9,6 +9,17 @@ from budwood.errors import DTypeError, ShapeError
 from budwood.tensors import as_tensor, stack, tensor
 
 
+def default_convert(data: Any) -> Any:
+    """One item, with its arrays as tensors. A loader without a batch size applies this to each."""
+    if isinstance(data, (np.ndarray, np.generic)) and data.dtype.kind not in "OSU":
+        return as_tensor(data)
+    if isinstance(data, Mapping):
+        return {key: default_convert(value) for key, value in data.items()}
+    if isinstance(data, (list, tuple)):
+        return getattr(data, "_make", list)(map(default_convert, data))
+    return data
+
+
 def default_collate(batch: Sequence[Any]) -> Any:
     """Stack tensors, arrays and numbers; go through dicts, tuples and lists; leave strings in a list."""
     first = batch[0]

@@ -107,7 +107,10 @@ class Subset(Dataset[Any]):
     def __len__(self) -> int:
         return len(self.indices)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int | slice | list[int]) -> Any:
+        if isinstance(index, slice | list):
+            places = range(len(self))[index] if isinstance(index, slice) else index
+            return self.dataset[[int(self.indices[place]) for place in places]]
         return self.dataset[int(self.indices[index])]
 
 

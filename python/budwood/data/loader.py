@@ -1,8 +1,6 @@
 """Reading a dataset in batches, ahead of time if asked, with the same result for any number of workers."""
 
-import atexit
 import itertools
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -10,9 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from budwood import _core
-from budwood.data.collate import default_collate
+from budwood.checks import whole_number
+from budwood.data.collate import default_collate, default_convert
 from budwood.data.datasets import IterableDataset, Subset, TensorDataset
-from budwood.data.samplers import RandomSampler, Sampler, SequentialSampler, batched
+from budwood.data.samplers import RandomSampler, Sampler, SequentialSampler, batched, count_batches
+from budwood.data.workers import prefetched
 from budwood.errors import DTypeError, InvalidArgumentError, StateError
 from budwood.tensors import Generator, from_numpy
 from budwood.tensors.random import keyed, next_key
@@ -22,27 +22,6 @@ _ORDER, _ITEM, _BATCH = range(3)
 
 # Below this size, gathering a batch of tensors costs less than waking a worker to do it.
 _INLINE_BYTES = 64 << 10
-
-_running: set[_core.Prefetcher] = set()
-
-
-@atexit.register
-def _stop_workers() -> None:
-    """Workers must not ask for the GIL once the interpreter has begun to shut down."""
-    for prefetcher in list(_running):
-        prefetcher.close()
-
-
-# A forked child has none of the threads, so it must neither wait for them nor stop them.
-_inherited: set[_core.Prefetcher] = set()
-
-
-def _disown_workers() -> None:
-    _inherited.update(_running)
-    _running.clear()
-
-
-os.register_at_fork(after_in_child=_disown_workers)
 
 
 def rng() -> np.random.Generator:
@@ -57,30 +36,25 @@ def get_worker_info() -> None:
     """None, as in PyTorch's main process: workers share one dataset, so it must not split itself."""
 
 
-def _at_least(name: str, value: int, least: int) -> int:
-    if not isinstance(value, (int, np.integer)) or value < least:
-        raise InvalidArgumentError(f"{name} must be an integer of at least {least}, got {value!r}")
-    return int(value)
-
-
 class DataLoader:
     """The batches of a dataset (see `Dataset`). Each iteration is the next epoch.
 
     `num_workers` C++ threads fetch at most `prefetch_depth` batches ahead, by default `prefetch_factor` (two)
     each. The order and every random draw during a fetch depend only on `seed`, the epoch and the index;
-    without a seed, one is drawn from `generator` or the default generator. `pin_memory` and
-    `persistent_workers` change nothing.
+    without a seed, one is drawn from `generator` or the default generator. With a `batch_size` of
+    None, items come one by one, without workers. Workers are threads of this process, so `pin_memory`,
+    `worker_init_fn` and `persistent_workers` change nothing.
     """
 
     def __init__(
         self,
         dataset: Any,
-        batch_size: int = 1,
+        batch_size: int | None = 1,
         shuffle: bool | None = False,
         sampler: Iterable[int] | None = None,
         batch_sampler: Iterable[Sequence[int]] | None = None,
         num_workers: int = 0,
-        collate_fn: Callable[[list[Any]], Any] | None = None,
+        collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
         *,
@@ -88,6 +62,7 @@ class DataLoader:
         generator: Generator | None = None,
         prefetch_depth: int | None = None,
         prefetch_factor: int | None = None,
+        worker_init_fn: object = None,
         persistent_workers: bool = False,
     ) -> None:
         readable = any(hasattr(dataset, name) for name in ("__getitem__", "__getitems__", "get_batch"))
@@ -105,35 +80,33 @@ class DataLoader:
         if sampler is None:
             sampler = RandomSampler(dataset) if shuffle else SequentialSampler(dataset)
         self.dataset = dataset
-        self.batch_size = _at_least("batch_size", batch_size, 1)
+        self.batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
         self.sampler = sampler
         self.batch_sampler = batch_sampler
         self.collate_fn = collate_fn
         self.drop_last = drop_last
-        self.num_workers = _at_least("num_workers", num_workers, 0)
-        each = 2 if prefetch_factor is None else _at_least("prefetch_factor", prefetch_factor, 1)
+        self.num_workers = whole_number("num_workers", num_workers, 0)
+        each = 2 if prefetch_factor is None else whole_number("prefetch_factor", prefetch_factor, 1)
         depth = each * num_workers if prefetch_depth is None else prefetch_depth
-        self.prefetch_depth = _at_least("prefetch_depth", depth, 1 if num_workers else 0)
-        self.seed = next_key(generator) if seed is None else _at_least("seed", seed, 0)
+        self.prefetch_depth = whole_number("prefetch_depth", depth, 1 if num_workers else 0)
+        self.seed = next_key(generator) if seed is None else whole_number("seed", seed, 0)
         self.set_epoch(0)
 
     def set_epoch(self, epoch: int, start: int = 0) -> None:
         """Make the next iteration this epoch, from batch number `start`. Earlier batches are not fetched."""
-        self.epoch, self._start = _at_least("epoch", epoch, 0), _at_least("start", start, 0)
+        self.epoch, self._start = whole_number("epoch", epoch, 0), whole_number("start", start, 0)
 
     def __len__(self) -> int:
         source: Any = self.sampler if self.batch_sampler is None else self.batch_sampler
-        if self.batch_sampler is not None:
-            return len(source)
-        return len(source) // self.batch_size if self.drop_last else -(-len(source) // self.batch_size)
+        return count_batches(len(source), self.batch_size or 1, self.drop_last)
 
     def __iter__(self) -> Iterator[Any]:
         epoch, start = self.epoch, self._start
-        if isinstance(self.dataset, IterableDataset):
+        if self.batch_size is None or isinstance(self.dataset, IterableDataset):
             self.set_epoch(epoch + 1)
             return itertools.islice(self._streamed(epoch), start, None)
         with keyed(self.seed, epoch, _ORDER):
-            order, offsets = self._plan()
+            order, offsets = self._plan(self.batch_size)
         self.set_epoch(epoch + 1)
         offsets = offsets[min(start, len(offsets) - 1) :]
         count = len(offsets) - 1
@@ -148,27 +121,35 @@ class DataLoader:
             tensors = [each.detach() for each in dataset.tensors]
             order = np.where(order < 0, order + len(dataset), order)
             fetch = _core.TensorBatches(tensors, from_numpy(order), from_numpy(offsets))
-            if sum(each.nbytes for each in tensors) * int(
-                offsets[-1] - offsets[0]
-            ) < _INLINE_BYTES * count * len(dataset):
+            row_bytes = sum(each.nbytes for each in tensors) / max(len(dataset), 1)
+            if row_bytes * (offsets[-1] - offsets[0]) < _INLINE_BYTES * count:
                 workers = 0
         else:
             fetch = _Fetch(dataset, self.collate_fn, order, offsets, start, (self.seed, epoch))
-        return (
-            _prefetched(fetch, count, workers, self.prefetch_depth) if workers else map(fetch, range(count))
-        )
+        return prefetched(fetch, count, workers, self.prefetch_depth) if workers else map(fetch, range(count))
 
     def _streamed(self, epoch: int) -> Iterator[Any]:
-        keys = keyed(self.seed, epoch, _ITEM)
-        batches = batched(self.dataset, self.batch_size, self.drop_last)
+        """Batches of a stream's items, or without a batch size any dataset's items, on this thread."""
+
+        def batches() -> Iterator[Any]:
+            items = self.dataset
+            if not isinstance(items, IterableDataset):
+                items = map(items.__getitem__, self.sampler)
+            if self.batch_size is None:
+                yield from map(self.collate_fn or default_convert, items)
+            else:
+                yield from map(
+                    self.collate_fn or default_collate, batched(items, self.batch_size, self.drop_last)
+                )
+
+        keys, remaining, end = keyed(self.seed, epoch, _ITEM), batches(), object()
         while True:
             with keys:
-                if (items := next(batches, None)) is None:
+                if (batch := next(remaining, end)) is end:
                     return
-                batch = (self.collate_fn or default_collate)(items)
             yield batch
 
-    def _plan(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    def _plan(self, size: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """An epoch's indices, and the offsets at which its batches begin and the last ends."""
         if self.batch_sampler is not None:
             batches = [list(batch) for batch in self.batch_sampler]
@@ -178,8 +159,8 @@ class DataLoader:
             order = self.sampler.indices().numpy()
         else:
             order = np.fromiter(self.sampler, np.int64)
-        end = len(order) - len(order) % self.batch_size if self.drop_last else len(order)
-        return order, np.arange(0, end + self.batch_size, self.batch_size).clip(max=end)
+        starts = np.arange(count_batches(len(order), size, self.drop_last) + 1) * size
+        return order, starts.clip(max=len(order))
 
 
 def _is_plain_tensors(dataset: object) -> bool:
@@ -244,20 +225,3 @@ def _reads_whole_batches(dataset: object, collate: object) -> bool:
         if "get_batch" in vars(cls) or "__getitem__" in vars(cls):
             return "get_batch" in vars(cls)
     return hasattr(dataset, "get_batch")
-
-
-def _prefetched(fetch: Callable[[int], Any], count: int, workers: int, depth: int) -> Iterator[Any]:
-    prefetcher = _core.Prefetcher(fetch, count, workers, depth)
-    _running.add(prefetcher)
-    try:
-        for _ in range(count):
-            if prefetcher in _inherited:
-                raise StateError("a loader's workers do not survive a fork; iterate it afresh in the child")
-            try:
-                yield next(prefetcher)
-            except StopIteration:  # closed at exit
-                return
-    finally:
-        if prefetcher not in _inherited:
-            prefetcher.close()
-            _running.discard(prefetcher)

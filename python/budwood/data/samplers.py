@@ -119,10 +119,15 @@ class BatchSampler:
         self.drop_last = drop_last
 
     def __len__(self) -> int:
-        return (len(self.sampler) + (0 if self.drop_last else self.batch_size - 1)) // self.batch_size
+        return count_batches(len(self.sampler), self.batch_size, self.drop_last)
 
     def __iter__(self) -> Iterator[list[int]]:
         return batched(self.sampler, self.batch_size, self.drop_last)
+
+
+def count_batches(items: int, size: int, drop_last: bool) -> int:
+    """How many lists `batched` gives."""
+    return (items if drop_last else items + size - 1) // size
 
 
 def batched(items: Iterable[_Item], size: int, drop_last: bool) -> Iterator[list[_Item]]:

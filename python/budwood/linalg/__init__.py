@@ -3,8 +3,6 @@
 Factorisations are NumPy's, in float64, and have gradients. Norms and products are composed from tensors.
 """
 
-from typing import TYPE_CHECKING
-
 from budwood import exports
 from budwood.linalg.factorizations import (
     cholesky as cholesky,
@@ -34,6 +32,4 @@ from budwood.linalg.solvers import (
 )
 from budwood.tensors import matmul as matmul
 
-if not TYPE_CHECKING:
-    __all__ = exports.exported_names(globals())
-    __getattr__ = exports.refusing(__name__)
+exports.publish(globals())

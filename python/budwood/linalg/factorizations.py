@@ -4,9 +4,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from budwood.checks import refusal
+from budwood.checks import one_of
 from budwood.errors import UnsupportedError
-from budwood.linalg.lapack import Array, Differentiated, flip, run
+from budwood.linalg.lapack import Array, Differentiated, mT, run
 from budwood.tensors import Tensor
 
 
@@ -49,19 +49,18 @@ def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
         lower = np.linalg.cholesky(a)
 
         def backward(grad: Array) -> list[Array]:
-            inner, inverse = np.tril(flip(lower) @ grad), np.linalg.inv(lower)
-            return [flip(inverse) @ (inner + flip(np.tril(inner, -1))) @ inverse / 2]
+            inner, inverse = np.tril(mT(lower) @ grad), np.linalg.inv(lower)
+            return [mT(inverse) @ (inner + mT(np.tril(inner, -1))) @ inverse / 2]
 
         return [lower], backward
 
-    factor: Tensor = run("cholesky", routine, A.mT if upper else A, square=True)[0]
+    factor = run("cholesky", routine, A.mT if upper else A, square=True)[0]
     return factor.mT if upper else factor
 
 
 def qr(A: Tensor, mode: Literal["reduced", "complete", "r"] = "reduced") -> QR:
     """A = Q R. With mode "r", Q is empty."""
-    if mode not in ("reduced", "complete", "r"):
-        raise refusal("mode", "'reduced', 'complete' or 'r'", mode)
+    one_of("mode", mode, ("reduced", "complete", "r"))
 
     def routine(a: Array) -> Differentiated:
         q, r = np.linalg.qr(a, "complete" if mode == "complete" else "reduced")
@@ -69,8 +68,8 @@ def qr(A: Tensor, mode: Literal["reduced", "complete", "r"] = "reduced") -> QR:
         def backward(dq: Array, dr: Array) -> list[Array]:
             if r.shape[-1] != r.shape[-2]:
                 raise UnsupportedError("linalg.qr has a gradient only where R is square")
-            inner = np.tril(r @ flip(dr) - flip(dq) @ q)
-            return [flip(np.linalg.solve(r, flip(dq + q @ (inner + flip(np.tril(inner, -1))))))]
+            inner = np.tril(r @ mT(dr) - mT(dq) @ q)
+            return [mT(np.linalg.solve(r, mT(dq + q @ (inner + mT(np.tril(inner, -1))))))]
 
         return [q, r], backward
 
@@ -80,16 +79,15 @@ def qr(A: Tensor, mode: Literal["reduced", "complete", "r"] = "reduced") -> QR:
 
 def eigh(A: Tensor, UPLO: Literal["L", "U"] = "L") -> Eigen:
     """The eigenvalues and eigenvectors of a symmetric matrix, of which only one triangle is read."""
-    if UPLO not in ("L", "U"):
-        raise refusal("UPLO", "'L' or 'U'", UPLO)
+    one_of("UPLO", UPLO, ("L", "U"))
 
     def routine(a: Array) -> Differentiated:
         values, vectors = np.linalg.eigh(a, UPLO)
 
         def backward(dvalues: Array, dvectors: Array) -> list[Array]:
-            turn = flip(vectors) @ dvectors
-            inner = _ratio((turn - flip(turn)) / 2, values[..., None, :] - values[..., None])
-            return [vectors @ (inner + _diagonal(dvalues)) @ flip(vectors)]
+            turn = mT(vectors) @ dvectors
+            inner = _ratio((turn - mT(turn)) / 2, values[..., None, :] - values[..., None])
+            return [vectors @ (inner + _diagonal(dvalues)) @ mT(vectors)]
 
         return [values, vectors], backward
 
@@ -111,10 +109,10 @@ def svd(A: Tensor, full_matrices: bool = True) -> SVD:
         def backward(du: Array, ds: Array, dvh: Array) -> list[Array]:
             u, du, vh, dvh = left[..., :rank], du[..., :rank], right[..., :rank, :], dvh[..., :rank, :]
             row, column = s[..., None, :], s[..., None]
-            u_turn, v_turn = flip(u) @ du, vh @ flip(dvh)
-            turns = (u_turn - flip(u_turn)) * row + column * (v_turn - flip(v_turn))
+            u_turn, v_turn = mT(u) @ du, vh @ mT(dvh)
+            turns = (u_turn - mT(u_turn)) * row + column * (v_turn - mT(v_turn))
             within = u @ (_ratio(turns, row**2 - column**2) + _diagonal(ds)) @ vh
-            return [within + _ratio(du - u @ u_turn, row) @ vh + u @ _ratio(dvh - flip(v_turn) @ vh, column)]
+            return [within + _ratio(du - u @ u_turn, row) @ vh + u @ _ratio(dvh - mT(v_turn) @ vh, column)]
 
         return [left, s, right], backward
 

@@ -21,7 +21,7 @@ class LinAlgError(InvalidArgumentError, RuntimeError):
     """A matrix is singular, is not positive definite, or has no decomposition that converges."""
 
 
-def flip(x: Array) -> Array:
+def mT(x: Array) -> Array:
     """Each matrix transposed."""
     return x.swapaxes(-1, -2)
 
@@ -35,21 +35,19 @@ def check_matrices(name: str, x: Tensor, *, square: bool = False) -> None:
         raise ShapeError(f"linalg.{name} needs {'square ' * square}matrices, got shape {x.shape}")
 
 
-def run(name: str, routine: Callable[..., Differentiated], *inputs: Tensor, square: bool = False) -> Any:
-    """A tuple of the routine's outputs, in the type of the first input."""
+def run(
+    name: str, routine: Callable[..., Differentiated], *inputs: Tensor, square: bool = False
+) -> tuple[Tensor, ...]:
+    """The routine's outputs, in the type of the first input."""
     for number, x in enumerate(inputs):
         check_matrices(name, x, square=square and number == 0)
-    return _Routine.apply(name, routine, *inputs)
-
-
-def _arrays(tensors: Sequence[Tensor]) -> list[Array]:
-    return [readable_array(x).astype(np.float64) for x in tensors]
+    return tuple(_Routine.apply(name, routine, *inputs))
 
 
 def _called(name: str, function: Callable[..., Any], tensors: Sequence[Tensor]) -> Any:
     try:
         with np.errstate(all="ignore"):
-            return function(*_arrays(tensors))
+            return function(*(readable_array(x).astype(np.float64) for x in tensors))
     except np.linalg.LinAlgError as error:
         raise LinAlgError(f"linalg.{name}: {str(error).lower()}") from None
 

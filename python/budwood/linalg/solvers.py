@@ -6,7 +6,7 @@ import numpy as np
 
 from budwood.errors import ShapeError
 from budwood.linalg.factorizations import svdvals
-from budwood.linalg.lapack import Array, Differentiated, check_matrices, flip, run
+from budwood.linalg.lapack import Array, Differentiated, check_matrices, mT, run
 from budwood.tensors import Tensor, eye, finfo, from_numpy
 from budwood.tensors.arguments import broadcast_shape
 from budwood.tensors.interop import readable_array
@@ -33,10 +33,9 @@ def inv(A: Tensor) -> Tensor:
 
     def routine(a: Array) -> Differentiated:
         inverse = np.linalg.inv(a)
-        return [inverse], lambda grad: [-flip(inverse) @ grad @ flip(inverse)]
+        return [inverse], lambda grad: [-mT(inverse) @ grad @ mT(inverse)]
 
-    result: Tensor = run("inv", routine, A, square=True)[0]
-    return result
+    return run("inv", routine, A, square=True)[0]
 
 
 def _right_sides(name: str, A: Tensor, B: Tensor) -> tuple[Tensor, bool]:
@@ -59,13 +58,13 @@ def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
         x = np.linalg.solve(a, b[(None,) * (a.ndim - b.ndim)])  # or NumPy 1 would take b for vectors
 
         def backward(grad: Array) -> list[Array]:
-            db = np.linalg.solve(flip(a), grad)
-            return [-db @ flip(x), db]
+            db = np.linalg.solve(mT(a), grad)
+            return [-db @ mT(x), db]
 
         return [x], backward
 
     columns, vectors = _right_sides("solve", A, B)
-    solution: Tensor = run("solve", routine, A, columns, square=True)[0]
+    solution = run("solve", routine, A, columns, square=True)[0]
     return solution.squeeze(-1) if vectors else solution
 
 
@@ -90,15 +89,14 @@ def det(A: Tensor) -> Tensor:
 
         return [np.linalg.det(a)], backward
 
-    result: Tensor = run("det", routine, A, square=True)[0]
-    return result
+    return run("det", routine, A, square=True)[0]
 
 
 def slogdet(A: Tensor) -> LogDeterminant:
     """The determinant's sign, and the logarithm of its magnitude."""
 
     def routine(a: Array) -> Differentiated:
-        return np.linalg.slogdet(a), lambda _, grad: [grad[..., None, None] * flip(np.linalg.inv(a))]
+        return np.linalg.slogdet(a), lambda _, grad: [grad[..., None, None] * mT(np.linalg.inv(a))]
 
     return LogDeterminant(*run("slogdet", routine, A, square=True))
 
@@ -116,21 +114,23 @@ def matrix_rank(A: Tensor, *, atol: float | None = None, rtol: float | None = No
     return from_numpy(np.asarray(_significant(A, readable_array(svdvals(A)), atol, rtol).sum(-1)))
 
 
-def pinv(A: Tensor, *, atol: float | None = None, rtol: float | None = None) -> Tensor:
-    """The Moore-Penrose inverse, from the singular values that `matrix_rank` counts."""
+def pinv(
+    A: Tensor, rcond: float | None = None, *, atol: float | None = None, rtol: float | None = None
+) -> Tensor:
+    """The Moore-Penrose inverse, from the singular values that `matrix_rank` counts. `rcond` is `rtol`."""
+    rtol = rcond if rtol is None else rtol
 
     def routine(a: Array) -> Differentiated:
         u, s, vh = np.linalg.svd(a, full_matrices=False)
-        p = flip(vh) @ (np.where(_significant(A, s, atol, rtol), 1 / s, 0)[..., None] * flip(u))
+        p = mT(vh) @ (np.where(_significant(A, s, atol, rtol), 1 / s, 0)[..., None] * mT(u))
 
         def backward(grad: Array) -> list[Array]:
-            columns, rows = flip(grad) @ (p @ flip(p)), flip(p) @ p @ flip(grad)
-            return [columns - a @ (p @ columns) + rows - (rows @ p) @ a - flip(p) @ grad @ flip(p)]
+            columns, rows = mT(grad) @ (p @ mT(p)), mT(p) @ p @ mT(grad)
+            return [columns - a @ (p @ columns) + rows - (rows @ p) @ a - mT(p) @ grad @ mT(p)]
 
         return [p], backward
 
-    result: Tensor = run("pinv", routine, A)[0]
-    return result
+    return run("pinv", routine, A)[0]
 
 
 def lstsq(A: Tensor, B: Tensor, rcond: float | None = None) -> LeastSquares:
@@ -138,7 +138,7 @@ def lstsq(A: Tensor, B: Tensor, rcond: float | None = None) -> LeastSquares:
     columns, vectors = _right_sides("lstsq", A, B)
 
     def product(p: Array, b: Array) -> Differentiated:  # in NumPy, so that float64 works too
-        return [p @ b], lambda grad: [grad @ flip(b), flip(p) @ grad]
+        return [p @ b], lambda grad: [grad @ mT(b), mT(p) @ grad]
 
     solution = run("lstsq", product, pinv(A, rtol=rcond), columns)[0]
     empty = A.new_empty(0)

@@ -1,18 +1,19 @@
 """Modules, layers and losses, with PyTorch's names and defaults."""
 
-from typing import TYPE_CHECKING
-
 from budwood import exports
+from budwood._core import Batch as Batch
 from budwood.nn import functional as functional, init as init, utils as utils
 from budwood.nn.activations import (
     ELU as ELU,
     GELU as GELU,
+    GLU as GLU,
     Dropout as Dropout,
     Dropout1d as Dropout1d,
     Dropout2d as Dropout2d,
     Flatten as Flatten,
     Identity as Identity,
     LeakyReLU as LeakyReLU,
+    LogSigmoid as LogSigmoid,
     LogSoftmax as LogSoftmax,
     Mish as Mish,
     ReLU as ReLU,
@@ -38,6 +39,8 @@ from budwood.nn.losses import (
     BCELoss as BCELoss,
     BCEWithLogitsLoss as BCEWithLogitsLoss,
     CrossEntropyLoss as CrossEntropyLoss,
+    HuberLoss as HuberLoss,
+    KLDivLoss as KLDivLoss,
     L1Loss as L1Loss,
     MSELoss as MSELoss,
     NLLLoss as NLLLoss,
@@ -64,8 +67,6 @@ from budwood.nn.pooling import (
     MaxPool2d as MaxPool2d,
 )
 from budwood.nn.ragged import (
-    Batch as Batch,
-    Rows as Rows,
     causal_attention as causal_attention,
     embed_positions as embed_positions,
     embed_tokens as embed_tokens,
@@ -100,6 +101,4 @@ from budwood.nn.transformer import (
     TransformerEncoderLayer as TransformerEncoderLayer,
 )
 
-if not TYPE_CHECKING:
-    __all__ = [*exports.exported_names(globals()), "functional", "init", "utils"]
-    __getattr__ = exports.refusing(__name__)
+exports.publish(globals(), modules=("functional", "init", "utils"))

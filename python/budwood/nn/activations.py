@@ -1,24 +1,17 @@
-"""Layers with no weights. `inplace` is accepted and has no effect: the pool reuses buffers anyway."""
+"""Activations, dropout and reshaping, as layers."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
+from budwood import tensors
 from budwood.nn import functional
 from budwood.nn.functional.layers import check_probability
 from budwood.nn.module import Module
+from budwood.nn.stateless import Stateless, calling
 from budwood.tensors import Tensor
 
 
-class Weightless(Module):
-    """A layer whose attributes are all settings."""
-
-    def extra_repr(self) -> str:
-        """The settings."""
-        settings = vars(self).items()
-        return ", ".join(f"{name}={value!r}" for name, value in settings if not hasattr(Module, name))
-
-
-class Identity(Weightless):
+class Identity(Module):
     """Passes its input on. It takes any arguments, so that it can stand in for another layer."""
 
     def __init__(self, *args: object, **kwargs: object) -> None:
@@ -29,168 +22,130 @@ class Identity(Weightless):
         return input
 
 
-class Flatten(Weightless):
+@calling(tensors.flatten)
+class Flatten(Stateless):
     """Merges dimensions; by default all but the batch."""
 
-    def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
-        self.start_dim = start_dim
-        self.end_dim = end_dim
-
-    def forward(self, input: Tensor) -> Tensor:
-        """Reshape the input."""
-        return input.flatten(self.start_dim, self.end_dim)
+    start_dim: int = 1
+    end_dim: int = -1
 
 
-class Unflatten(Weightless):
+@calling(lambda input, dim, unflattened_size: input.unflatten(dim, unflattened_size))
+class Unflatten(Stateless):
     """Splits one dimension into several."""
 
-    def __init__(self, dim: int, unflattened_size: Sequence[int]) -> None:
-        self.dim = dim
-        self.unflattened_size = unflattened_size
-
-    def forward(self, input: Tensor) -> Tensor:
-        """Reshape the input."""
-        return input.unflatten(self.dim, self.unflattened_size)
+    dim: int
+    unflattened_size: Sequence[int]
 
 
-class Dropout(Weightless):
+@calling(functional.dropout)
+class Dropout(Stateless):
     """In training, zeroes each element with probability `p` and scales up the rest."""
 
-    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
-        self.p = check_probability(p)
+    p: float = 0.5
+    inplace: bool = False
 
-    def forward(self, input: Tensor) -> Tensor:
-        """Apply it to each element."""
-        return functional.dropout(input, self.p, self.training)
+    def __post_init__(self) -> None:
+        check_probability(self.p)
+
+    def forward(self, input: Tensor) -> Any:
+        """Drop values, in training mode."""
+        return type(self)._function(input, self.p, self.training)
 
 
+@calling(functional.dropout1d)
 class Dropout1d(Dropout):
     """Dropout of whole channels of sequences."""
 
-    def forward(self, input: Tensor) -> Tensor:
-        """Apply it to each channel."""
-        return functional.dropout1d(input, self.p, self.training)
 
-
+@calling(functional.dropout2d)
 class Dropout2d(Dropout):
     """Dropout of whole channels of images."""
 
-    def forward(self, input: Tensor) -> Tensor:
-        """Apply it to each channel."""
-        return functional.dropout2d(input, self.p, self.training)
 
-
-class ReLU(Weightless):
+@calling(functional.relu)
+class ReLU(Stateless):
     """max(x, 0)."""
 
-    def __init__(self, inplace: bool = False) -> None:
-        pass
-
-    def forward(self, input: Tensor) -> Tensor:
-        """Apply it to each element."""
-        return functional.relu(input)
+    inplace: bool = False
 
 
-class LeakyReLU(Weightless):
+@calling(functional.leaky_relu)
+class LeakyReLU(Stateless):
     """x where it is positive, else x times the slope."""
 
-    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
-        self.negative_slope = negative_slope
-
-    def forward(self, input: Tensor) -> Tensor:
-        """Apply it to each element."""
-        return functional.leaky_relu(input, self.negative_slope)
+    negative_slope: float = 0.01
+    inplace: bool = False
 
 
-class ELU(Weightless):
+@calling(functional.elu)
+class ELU(Stateless):
     """x where it is positive, else alpha * (exp(x) - 1)."""
 
-    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
-        self.alpha = alpha
-
-    def forward(self, input: Tensor) -> Tensor:
-        """Apply it to each element."""
-        return functional.elu(input, self.alpha)
+    alpha: float = 1.0
+    inplace: bool = False
 
 
-class GELU(Weightless):
+@calling(functional.gelu)
+class GELU(Stateless):
     """x times the normal distribution function of x, or its tanh approximation."""
 
-    def __init__(self, approximate: Literal["none", "tanh"] = "none") -> None:
-        self.approximate = approximate
-
-    def forward(self, input: Tensor) -> Tensor:
-        """Apply it to each element."""
-        return functional.gelu(input, self.approximate)
+    approximate: Literal["none", "tanh"] = "none"
 
 
-class SiLU(Weightless):
+@calling(functional.silu)
+class SiLU(Stateless):
     """x * sigmoid(x)."""
 
-    def __init__(self, inplace: bool = False) -> None:
-        pass
-
-    def forward(self, input: Tensor) -> Tensor:
-        """Apply it to each element."""
-        return functional.silu(input)
+    inplace: bool = False
 
 
-class Mish(Weightless):
+@calling(functional.mish)
+class Mish(Stateless):
     """x * tanh(softplus(x))."""
 
-    def __init__(self, inplace: bool = False) -> None:
-        pass
-
-    def forward(self, input: Tensor) -> Tensor:
-        """Apply it to each element."""
-        return functional.mish(input)
+    inplace: bool = False
 
 
-class Softplus(Weightless):
+@calling(functional.glu)
+class GLU(Stateless):
+    """The first half of a dimension times the sigmoid of the second."""
+
+    dim: int = -1
+
+
+@calling(functional.softplus)
+class Softplus(Stateless):
     """log(1 + exp(beta * x)) / beta."""
 
-    def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
-        self.beta = beta
-        self.threshold = threshold
-
-    def forward(self, input: Tensor) -> Tensor:
-        """Apply it to each element."""
-        return functional.softplus(input, self.beta, self.threshold)
+    beta: float = 1.0
+    threshold: float = 20.0
 
 
-class Sigmoid(Weightless):
+@calling(functional.sigmoid)
+class Sigmoid(Stateless):
     """1 / (1 + exp(-x))."""
 
-    def forward(self, input: Tensor) -> Tensor:
-        """Apply it to each element."""
-        return input.sigmoid()
+
+@calling(functional.logsigmoid)
+class LogSigmoid(Stateless):
+    """The logarithm of the sigmoid."""
 
 
-class Tanh(Weightless):
+@calling(functional.tanh)
+class Tanh(Stateless):
     """The hyperbolic tangent."""
 
-    def forward(self, input: Tensor) -> Tensor:
-        """Apply it to each element."""
-        return input.tanh()
+
+@calling(functional.softmax)
+class Softmax(Stateless):
+    """exp(x), scaled to sum to 1 along `dim`."""
+
+    dim: int = -1
 
 
-class Softmax(Weightless):
-    """exp(x), scaled to sum to 1."""
-
-    def __init__(self, dim: int = -1) -> None:
-        self.dim = dim
-
-    def forward(self, input: Tensor) -> Tensor:
-        """Apply it along `dim`."""
-        return input.softmax(self.dim)
-
-
-class LogSoftmax(Weightless):
+@calling(functional.log_softmax)
+class LogSoftmax(Stateless):
     """The logarithm of the softmax."""
 
-    def __init__(self, dim: int = -1) -> None:
-        self.dim = dim
-
-    def forward(self, input: Tensor) -> Tensor:
-        """Apply it along `dim`."""
-        return input.log_softmax(self.dim)
+    dim: int = -1

@@ -1,5 +1,6 @@
 """Multi-head attention: PyTorch's padded forward, and a ragged causal step over a KV cache."""
 
+from budwood._core import Batch, DType
 from budwood.errors import InvalidArgumentError, ShapeError
 from budwood.nn import functional, init
 from budwood.nn.functional.attention import additive_mask, attention_weights, causal_mask
@@ -7,7 +8,8 @@ from budwood.nn.functional.layers import check_probability
 from budwood.nn.linear import Linear
 from budwood.nn.module import Module
 from budwood.nn.parameter import Parameter
-from budwood.nn.ragged import Batch, KVCache, KVSpec, causal_attention, project
+from budwood.nn.ragged import causal_attention, project
+from budwood.nn.state import KVCache, KVSpec
 from budwood.tensors import Tensor, empty, is_grad_enabled, zeros
 
 
@@ -24,6 +26,8 @@ class MultiheadAttention(Module):
         kdim: int | None = None,
         vdim: int | None = None,
         batch_first: bool = False,
+        device: object = None,
+        dtype: DType | None = None,
     ) -> None:
         if num_heads < 1 or embed_dim < 1 or embed_dim % num_heads:
             raise InvalidArgumentError(f"embed_dim {embed_dim} does not divide into {num_heads} heads")
@@ -36,7 +40,7 @@ class MultiheadAttention(Module):
         self.batch_first = batch_first
 
         def weight(rows: int, columns: int) -> Parameter:
-            return Parameter(init.xavier_uniform_(empty(rows, columns)))
+            return Parameter(init.xavier_uniform_(empty(rows, columns, device=device, dtype=dtype)))
 
         self.in_proj_weight = (
             weight(3 * embed_dim, embed_dim) if self.kdim == self.vdim == embed_dim else None
@@ -45,8 +49,8 @@ class MultiheadAttention(Module):
             self.q_proj_weight = weight(embed_dim, embed_dim)
             self.k_proj_weight = weight(embed_dim, self.kdim)
             self.v_proj_weight = weight(embed_dim, self.vdim)
-        self.in_proj_bias = Parameter(zeros(3 * embed_dim)) if bias else None
-        self.out_proj = Linear(embed_dim, embed_dim, bias)
+        self.in_proj_bias = Parameter(zeros(3 * embed_dim, dtype=dtype)) if bias else None
+        self.out_proj = Linear(embed_dim, embed_dim, bias, dtype=dtype)
         if self.out_proj.bias is not None:
             init.zeros_(self.out_proj.bias)
 

@@ -96,8 +96,8 @@ class _List(_Container[_Member]):
 
     def pop(self, index: int = -1) -> _Member:
         """Remove and return a member, and renumber."""
-        member = self._take(self._name(index))
-        self._refill(list(self))
+        member = self[index]
+        del self[index]
         return member
 
     @overload
@@ -110,11 +110,16 @@ class _List(_Container[_Member]):
     def __setitem__(self, index: int, member: _Member) -> None:
         self._put(self._name(index), member)
 
-    def __delitem__(self, index: int) -> None:
-        self.pop(index)
+    def __delitem__(self, index: int | slice) -> None:
+        for name in self._names[index] if isinstance(index, slice) else [self._name(index)]:
+            self._take(name)
+        self._refill(list(self))
 
     def __iter__(self) -> Iterator[_Member]:
         return map(vars(self).__getitem__, self._names)
+
+    def __add__(self, members: Iterable[_Member]) -> Self:
+        return self._like([*self, *members])
 
     def __iadd__(self, members: Iterable[_Member]) -> Self:
         return self.extend(members)

@@ -3,17 +3,15 @@
 import math
 from typing import ClassVar
 
-from budwood.checks import whole_number
+from budwood.checks import one_of, whole_number
 from budwood.errors import InvalidArgumentError
 from budwood.nn import functional, init
-from budwood.nn.activations import Weightless
-from budwood.nn.functional.convolution import Padding, convolve, margins
+from budwood.nn.functional.convolution import Padding, conv, margins
 from budwood.nn.module import Module
 from budwood.nn.parameter import Parameter
+from budwood.nn.stateless import Stateless, calling
 from budwood.tensors import DType, Tensor, empty
 from budwood.tensors.arguments import Sizes, per_axis
-
-_PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
 
 class _Conv(Module):
@@ -40,14 +38,14 @@ class _Conv(Module):
             raise InvalidArgumentError(
                 f"{in_channels} and {out_channels} channels do not both divide into {groups} groups"
             )
-        if padding_mode not in _PADDING_MODES:
-            raise InvalidArgumentError(f"padding_mode must be one of {_PADDING_MODES}, not {padding_mode!r}")
         self.kernel_size = per_axis("kernel_size", kernel_size, self._axes)
         self.stride = per_axis("stride", stride, self._axes)
         self.dilation = per_axis("dilation", dilation, self._axes)
         sides = margins(padding, self.kernel_size, self.stride, self.dilation)
         self.padding: Padding = padding if isinstance(padding, str) else tuple(size for size, _ in sides)
-        self.padding_mode = padding_mode
+        self.padding_mode = one_of(
+            "padding_mode", padding_mode, ("zeros", "reflect", "replicate", "circular")
+        )
         shape = (out_channels, in_channels // groups, *self.kernel_size)
         self.weight = Parameter(empty(shape, dtype=dtype, device=device))
         self.bias = Parameter(empty(out_channels, dtype=dtype)) if bias else None
@@ -62,7 +60,7 @@ class _Conv(Module):
     def forward(self, input: Tensor) -> Tensor:
         """Map [batch, in_channels, ...] to [batch, out_channels, ...]. The batch is optional."""
         settings = self.stride, self.padding, self.dilation, self.groups, self.padding_mode
-        return convolve(self._axes, input, self.weight, self.bias, *settings)
+        return conv(self._axes, input, self.weight, self.bias, *settings)
 
     def extra_repr(self) -> str:
         """The sizes."""
@@ -83,40 +81,22 @@ class Conv2d(_Conv):
     _axes = 2
 
 
-class Unfold(Weightless):
-    """Lays out the patches under a sliding kernel as columns."""
+@calling(functional.unfold)
+class Unfold(Stateless):
+    """Lays out the patches under a sliding kernel as [batch, channels * taps, places]."""
 
-    def __init__(
-        self, kernel_size: Sizes, dilation: Sizes = 1, padding: Sizes = 0, stride: Sizes = 1
-    ) -> None:
-        self.kernel_size = kernel_size
-        self.dilation = dilation
-        self.padding = padding
-        self.stride = stride
-
-    def forward(self, input: Tensor) -> Tensor:
-        """Map [batch, channels, height, width] to [batch, channels * taps, places]."""
-        return functional.unfold(input, self.kernel_size, self.dilation, self.padding, self.stride)
+    kernel_size: Sizes
+    dilation: Sizes = 1
+    padding: Sizes = 0
+    stride: Sizes = 1
 
 
-class Fold(Weightless):
+@calling(functional.fold)
+class Fold(Stateless):
     """Puts `Unfold`'s patches back, adding where they overlap."""
 
-    def __init__(
-        self,
-        output_size: Sizes,
-        kernel_size: Sizes,
-        dilation: Sizes = 1,
-        padding: Sizes = 0,
-        stride: Sizes = 1,
-    ) -> None:
-        self.output_size = output_size
-        self.kernel_size = kernel_size
-        self.dilation = dilation
-        self.padding = padding
-        self.stride = stride
-
-    def forward(self, input: Tensor) -> Tensor:
-        """Map [batch, channels * taps, places] to [batch, channels, *output_size]."""
-        settings = self.kernel_size, self.dilation, self.padding, self.stride
-        return functional.fold(input, self.output_size, *settings)
+    output_size: Sizes
+    kernel_size: Sizes
+    dilation: Sizes = 1
+    padding: Sizes = 0
+    stride: Sizes = 1

@@ -2,11 +2,12 @@
 
 import math
 from statistics import NormalDist
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 
 from budwood import exports
+from budwood.checks import one_of
 from budwood.errors import InvalidArgumentError, ShapeError
 from budwood.tensors import Generator, Tensor, eye, rand, randn
 
@@ -41,11 +42,7 @@ def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
     """The factor that keeps a signal's variance through an activation. `param` is a leaky ReLU's slope."""
     if nonlinearity == "leaky_relu":
         return math.sqrt(2 / (1 + (0.01 if param is None else param) ** 2))
-    if nonlinearity not in _GAINS:
-        raise InvalidArgumentError(
-            f"no gain is known for {nonlinearity!r}; use leaky_relu or one of {list(_GAINS)}"
-        )
-    return _GAINS[nonlinearity]
+    return _GAINS[one_of("nonlinearity", nonlinearity, (*_GAINS, "leaky_relu"))]
 
 
 def _filled(tensor: Tensor, values: object) -> Tensor:
@@ -129,8 +126,7 @@ def xavier_normal_(tensor: Tensor, gain: float = 1.0, generator: Generator | Non
 
 
 def _kaiming_std(tensor: Tensor, a: float, mode: str, nonlinearity: str) -> float:
-    if mode not in ("fan_in", "fan_out"):
-        raise InvalidArgumentError(f"mode must be 'fan_in' or 'fan_out', not {mode!r}")
+    one_of("mode", mode, ("fan_in", "fan_out"))
     return calculate_gain(nonlinearity, a) / math.sqrt(_fans(tensor)[mode == "fan_out"])
 
 
@@ -166,5 +162,4 @@ def orthogonal_(tensor: Tensor, gain: float = 1.0, generator: Generator | None =
     return _filled(tensor, (q if rows >= columns else q.T).reshape(tensor.shape))
 
 
-if not TYPE_CHECKING:
-    __getattr__ = exports.refusing(__name__)
+exports.publish(globals())

@@ -164,10 +164,7 @@ class Embedding(MatrixLayer):
         dtype: DType | None = None,
     ) -> None:
         super().__init__(Parameter(empty(num_embeddings, embedding_dim, dtype=dtype, device=device)))
-        if padding_idx is not None:
-            if not -num_embeddings <= padding_idx < num_embeddings:
-                raise OutOfRangeError(f"padding_idx {padding_idx} is not among {num_embeddings} embeddings")
-            self.padding_idx = padding_idx % num_embeddings
+        self._set_padding(padding_idx)
         self.reset_parameters()
 
     @classmethod
@@ -178,9 +175,17 @@ class Embedding(MatrixLayer):
         return layer
 
     @classmethod
-    def from_pretrained(cls, embeddings: Tensor, freeze: bool = True) -> Self:
+    def from_pretrained(cls, embeddings: Tensor, freeze: bool = True, padding_idx: int | None = None) -> Self:
         """A layer over a tensor's memory."""
-        return cls.from_weight(Parameter(embeddings, requires_grad=not freeze))
+        layer = cls.from_weight(Parameter(embeddings, requires_grad=not freeze))
+        layer._set_padding(padding_idx)
+        return layer
+
+    def _set_padding(self, index: int | None) -> None:
+        if index is not None:
+            if not -self.num_embeddings <= index < self.num_embeddings:
+                raise OutOfRangeError(f"padding_idx {index} is not among {self.num_embeddings} embeddings")
+            self.padding_idx = index % self.num_embeddings
 
     @property
     def num_embeddings(self) -> int:

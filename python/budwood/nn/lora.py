@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from budwood import _core
 from budwood._core import PackedWeight
+from budwood.checks import real_number, whole_number
 from budwood.errors import InvalidArgumentError
 from budwood.nn import init
 from budwood.nn.functional.layers import check_probability, dropout, freeze_padding
@@ -34,14 +35,10 @@ class LoRA(Module):
         use_dora: bool = False,
         embedding: bool = False,
     ) -> None:
-        if not isinstance(rank, int) or rank < 1:
-            raise InvalidArgumentError(f"a LoRA's rank must be a positive integer, got {rank!r}")
-        if not math.isfinite(alpha):
-            raise InvalidArgumentError(f"a LoRA's alpha must be finite, got {alpha}")
-        self.rank = rank
+        self.rank = whole_number("a LoRA's rank", rank, least=1)
         self.alpha = alpha
         self.use_rslora = use_rslora
-        self.scale = alpha / (math.sqrt(rank) if use_rslora else rank)
+        self.scale = real_number("a LoRA's alpha", alpha) / (math.sqrt(rank) if use_rslora else rank)
         self.dropout = check_probability(dropout)
         self.embedding = embedding
         outputs, inputs = weight.shape[::-1] if embedding else weight.shape

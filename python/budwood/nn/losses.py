@@ -1,116 +1,92 @@
 """The loss functions as modules."""
 
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
 from budwood.nn import functional
 from budwood.nn.functional.losses import Reduction
-from budwood.nn.module import Module
+from budwood.nn.stateless import Stateless, calling
 from budwood.tensors import Tensor
 
 
-class _Loss(Module):
-    def __init__(self, *, reduction: Reduction = "mean") -> None:
-        self.reduction = reduction
+@dataclass(eq=False, repr=False)
+class _Loss(Stateless):
+    reduction: Reduction = field(default="mean", kw_only=True)
+
+    def __post_init__(self) -> None:
+        for name, value in self._settings().items():
+            if name in ("weight", "pos_weight"):
+                self.register_buffer(name, value)
+
+    def forward(self, input: Tensor, target: Tensor) -> Any:  # type: ignore[override]
+        """The loss of `input` against `target`."""
+        return type(self)._function(input, target, **self._settings())
 
 
-class _WeightedLoss(_Loss):
-    weight: Tensor | None
-
-    def __init__(self, weight: Tensor | None = None, *, reduction: Reduction = "mean") -> None:
-        super().__init__(reduction=reduction)
-        self.register_buffer("weight", weight)
-
-
+@calling(functional.mse_loss)
 class MSELoss(_Loss):
     """The squared difference."""
 
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        """See `functional.mse_loss`."""
-        return functional.mse_loss(input, target, reduction=self.reduction)
 
-
+@calling(functional.l1_loss)
 class L1Loss(_Loss):
     """The absolute difference."""
 
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        """See `functional.l1_loss`."""
-        return functional.l1_loss(input, target, reduction=self.reduction)
 
-
+@calling(functional.smooth_l1_loss)
 class SmoothL1Loss(_Loss):
     """The absolute difference, rounded into a parabola below `beta`."""
 
-    def __init__(self, *, reduction: Reduction = "mean", beta: float = 1.0) -> None:
-        super().__init__(reduction=reduction)
-        self.beta = beta
-
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        """See `functional.smooth_l1_loss`."""
-        return functional.smooth_l1_loss(input, target, reduction=self.reduction, beta=self.beta)
+    _: KW_ONLY
+    beta: float = 1.0
 
 
-class NLLLoss(_WeightedLoss):
+@calling(functional.huber_loss)
+class HuberLoss(_Loss):
+    """Half the squared difference up to `delta`, and linear beyond."""
+
+    _: KW_ONLY
+    delta: float = 1.0
+
+
+@calling(functional.nll_loss)
+class NLLLoss(_Loss):
     """Minus the log-probability of each target class."""
 
-    def __init__(
-        self, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: Reduction = "mean"
-    ) -> None:
-        super().__init__(weight, reduction=reduction)
-        self.ignore_index = ignore_index
-
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        """See `functional.nll_loss`."""
-        return functional.nll_loss(
-            input, target, self.weight, ignore_index=self.ignore_index, reduction=self.reduction
-        )
+    weight: Tensor | None = None
+    _: KW_ONLY
+    ignore_index: int = -100
 
 
-class CrossEntropyLoss(_WeightedLoss):
+@calling(functional.cross_entropy)
+class CrossEntropyLoss(_Loss):
     """The cross-entropy of logits with class indices, or with probabilities."""
 
-    def __init__(
-        self,
-        weight: Tensor | None = None,
-        *,
-        ignore_index: int = -100,
-        reduction: Reduction = "mean",
-        label_smoothing: float = 0.0,
-    ) -> None:
-        super().__init__(weight, reduction=reduction)
-        self.ignore_index = ignore_index
-        self.label_smoothing = label_smoothing
-
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        """See `functional.cross_entropy`."""
-        return functional.cross_entropy(
-            input,
-            target,
-            self.weight,
-            ignore_index=self.ignore_index,
-            reduction=self.reduction,
-            label_smoothing=self.label_smoothing,
-        )
+    weight: Tensor | None = None
+    _: KW_ONLY
+    ignore_index: int = -100
+    label_smoothing: float = 0.0
 
 
-class BCELoss(_WeightedLoss):
+@calling(functional.binary_cross_entropy)
+class BCELoss(_Loss):
     """The binary cross-entropy of probabilities."""
 
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        """See `functional.binary_cross_entropy`."""
-        return functional.binary_cross_entropy(input, target, self.weight, reduction=self.reduction)
+    weight: Tensor | None = None
 
 
-class BCEWithLogitsLoss(_WeightedLoss):
+@calling(functional.binary_cross_entropy_with_logits)
+class BCEWithLogitsLoss(_Loss):
     """The binary cross-entropy of logits."""
 
-    pos_weight: Tensor | None
+    weight: Tensor | None = None
+    _: KW_ONLY
+    pos_weight: Tensor | None = None
 
-    def __init__(
-        self, weight: Tensor | None = None, *, reduction: Reduction = "mean", pos_weight: Tensor | None = None
-    ) -> None:
-        super().__init__(weight, reduction=reduction)
-        self.register_buffer("pos_weight", pos_weight)
 
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        """See `functional.binary_cross_entropy_with_logits`."""
-        return functional.binary_cross_entropy_with_logits(
-            input, target, self.weight, reduction=self.reduction, pos_weight=self.pos_weight
-        )
+@calling(functional.kl_div)
+class KLDivLoss(_Loss):
+    """target * (log(target) - input). A reduction of "batchmean" gives the true divergence."""
+
+    _: KW_ONLY
+    log_target: bool = False

@@ -98,7 +98,12 @@ class Module:
     # Registering
 
     def _register(self, name: str, value: object, kind: type) -> None:
-        if not isinstance(name, str) or not name or "." in name or hasattr(type(self), name):
+        if (
+            not isinstance(name, str)
+            or not name
+            or "." in name
+            or getattr(type(self), name, None) is not None
+        ):
             raise InvalidArgumentError(
                 f"{name!r} cannot name a member: it is empty, dotted or a method's name"
             )
@@ -278,7 +283,9 @@ class Module:
         fn(self)
         return self
 
-    def to(self, *targets: object, dtype: DType | None = None, device: object = None) -> Self:
+    def to(
+        self, *targets: object, dtype: DType | None = None, device: object = None, non_blocking: bool = False
+    ) -> Self:
         """Cast the floating-point parameters and buffers. A device can only be the CPU."""
         chosen = empty(0, dtype=DType.bool).to(*targets, dtype=dtype, device=device).dtype
         if chosen is DType.bool:

@@ -4,14 +4,31 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from budwood.errors import InvalidArgumentError, ShapeError
-from budwood.nn import functional
+from budwood.nn import functional, init
 from budwood.nn.module import Module
 from budwood.nn.parameter import Parameter
-from budwood.tensors import Tensor, full, ones, tensor, zeros
-from budwood.tensors.arguments import integers
+from budwood.tensors import DType, Tensor, ones, tensor, zeros
+from budwood.tensors.arguments import Sizes, integers
 
 
-class LayerNorm(Module):
+class _Norm(Module):
+    """Normalises, then may scale by `weight` and shift by `bias`."""
+
+    def _add_affine(
+        self, shape: Sizes, weight: bool, bias: bool, device: object, dtype: DType | None
+    ) -> None:
+        self.weight = Parameter(ones(shape, device=device, dtype=dtype)) if weight else None
+        self.bias = Parameter(zeros(shape, dtype=dtype)) if weight and bias else None
+
+    def reset_parameters(self) -> None:
+        """Scale by one, and shift by zero."""
+        if self.weight is not None:
+            init.ones_(self.weight)
+        if self.bias is not None:
+            init.zeros_(self.bias)
+
+
+class LayerNorm(_Norm):
     """Gives the last dimensions mean 0 and variance 1, then scales and shifts them."""
 
     def __init__(
@@ -20,11 +37,13 @@ class LayerNorm(Module):
         eps: float = 1e-5,
         elementwise_affine: bool = True,
         bias: bool = True,
+        device: object = None,
+        dtype: DType | None = None,
     ) -> None:
         self.normalized_shape = tuple(integers("LayerNorm", (normalized_shape,)))
         self.eps = eps
-        self.weight = Parameter(ones(self.normalized_shape)) if elementwise_affine else None
-        self.bias = Parameter(zeros(self.normalized_shape)) if elementwise_affine and bias else None
+        self.elementwise_affine = elementwise_affine
+        self._add_affine(self.normalized_shape, elementwise_affine, bias, device, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
         """Normalise [..., *normalized_shape]."""
@@ -35,7 +54,7 @@ class LayerNorm(Module):
         return f"{self.normalized_shape}, eps={self.eps}"
 
 
-class RMSNorm(Module):
+class RMSNorm(_Norm):
     """Gives the last dimensions a mean square of 1, then scales them by offset + weight, at first 1."""
 
     def __init__(
@@ -43,13 +62,22 @@ class RMSNorm(Module):
         normalized_shape: int | Sequence[int],
         eps: float | None = None,
         elementwise_affine: bool = True,
+        device: object = None,
+        dtype: DType | None = None,
         *,
         offset: float = 0.0,
     ) -> None:
         self.normalized_shape = tuple(integers("RMSNorm", (normalized_shape,)))
         self.eps = eps
         self.offset = offset
-        self.weight = Parameter(full(self.normalized_shape, 1.0 - offset)) if elementwise_affine else None
+        self.elementwise_affine = elementwise_affine
+        self._add_affine(self.normalized_shape, elementwise_affine, False, device, dtype)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Scale by one."""
+        if self.weight is not None:
+            init.constant_(self.weight, 1.0 - self.offset)
 
     def forward(self, input: Tensor) -> Tensor:
         """Normalise [..., *normalized_shape]."""
@@ -60,17 +88,25 @@ class RMSNorm(Module):
         return f"{self.normalized_shape}, eps={self.eps}, offset={self.offset}"
 
 
-class GroupNorm(Module):
+class GroupNorm(_Norm):
     """Normalises each group of channels of each item, then scales and shifts each channel."""
 
-    def __init__(self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True) -> None:
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: object = None,
+        dtype: DType | None = None,
+    ) -> None:
         if num_groups < 1 or num_channels % num_groups:
             raise InvalidArgumentError(f"{num_channels} channels do not divide into {num_groups} groups")
         self.num_groups = num_groups
         self.num_channels = num_channels
         self.eps = eps
-        self.weight = Parameter(ones(num_channels)) if affine else None
-        self.bias = Parameter(zeros(num_channels)) if affine else None
+        self.affine = affine
+        self._add_affine(num_channels, affine, True, device, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
         """Normalise [batch, num_channels, ...]."""
@@ -81,7 +117,7 @@ class GroupNorm(Module):
         return f"{self.num_groups}, {self.num_channels}, eps={self.eps}"
 
 
-class _BatchNorm(Module):
+class _BatchNorm(_Norm):
     _ndim: ClassVar[int | None] = None
 
     running_mean: Tensor
@@ -95,16 +131,31 @@ class _BatchNorm(Module):
         momentum: float | None = 0.1,
         affine: bool = True,
         track_running_stats: bool = True,
+        device: object = None,
+        dtype: DType | None = None,
     ) -> None:
         self.num_features = num_features
         self.eps = eps
         self.momentum = momentum
         self.track_running_stats = track_running_stats
-        self.weight = Parameter(ones(num_features)) if affine else None
-        self.bias = Parameter(zeros(num_features)) if affine else None
-        self.register_buffer("running_mean", zeros(num_features) if track_running_stats else None)
-        self.register_buffer("running_var", ones(num_features) if track_running_stats else None)
-        self.register_buffer("num_batches_tracked", tensor(0) if track_running_stats else None)
+        self.affine = affine
+        self._add_affine(num_features, affine, True, device, dtype)
+        self.reset_running_stats()
+
+    def reset_running_stats(self) -> None:
+        """Forget the batches seen so far."""
+        start = {
+            "running_mean": zeros(self.num_features),
+            "running_var": ones(self.num_features),
+            "num_batches_tracked": tensor(0),
+        }
+        for name, value in start.items():
+            self.register_buffer(name, value if self.track_running_stats else None)
+
+    def reset_parameters(self) -> None:
+        """Also reset the running statistics."""
+        super().reset_parameters()
+        self.reset_running_stats()
 
     def forward(self, input: Tensor) -> Tensor:
         """Normalise each channel over the batch in training, and by its running statistics afterwards."""

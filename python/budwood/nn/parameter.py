@@ -5,7 +5,8 @@ from typing import Any, Literal, Self, TypeAlias, get_args
 
 from budwood import _core
 from budwood._core import PackedWeight
-from budwood.errors import DTypeError, InvalidArgumentError
+from budwood.checks import one_of
+from budwood.errors import DTypeError
 from budwood.tensors import Tensor
 
 PackedFormat: TypeAlias = Literal["f32", "bf16", "f16", "int8", "int4"]
@@ -35,9 +36,7 @@ def dense(weight: Tensor | PackedWeight) -> Tensor:
 
 def pack(values: Tensor, format: Any, compute: Compute = "precise") -> PackedWeight:
     """A frozen copy of a matrix in the kernels' layout."""
-    if format not in get_args(PackedFormat):
-        raise InvalidArgumentError(f"the format must be one of {get_args(PackedFormat)}, not {format!r}")
-    packed = PackedWeight(values, format)
+    packed = PackedWeight(values, one_of("the format", format, get_args(PackedFormat)))
     return packed if compute == "precise" else packed.with_compute(compute)
 
 

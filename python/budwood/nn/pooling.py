@@ -1,142 +1,83 @@
-"""Pooling layers."""
+"""Pooling layers, of [batch, channels, length] or [batch, channels, height, width]."""
 
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
 from budwood.nn import functional
-from budwood.nn.activations import Weightless
 from budwood.nn.functional.pooling import OutputSize
-from budwood.tensors import Tensor
+from budwood.nn.stateless import Stateless, calling
 from budwood.tensors.arguments import Sizes
 
 
-class _MaxPool(Weightless):
-    _pool: Callable[..., Any]
+@dataclass(eq=False, repr=False)
+class _Pool(Stateless):
+    kernel_size: Sizes
+    stride: Sizes | None = None
+    padding: Sizes = 0
 
-    def __init__(
-        self,
-        kernel_size: Sizes,
-        stride: Sizes | None = None,
-        padding: Sizes = 0,
-        dilation: Sizes = 1,
-        return_indices: bool = False,
-        ceil_mode: bool = False,
-    ) -> None:
-        self.kernel_size = kernel_size
-        self.stride = kernel_size if stride is None else stride
-        self.padding = padding
-        self.dilation = dilation
-        self.return_indices = return_indices
-        self.ceil_mode = ceil_mode
-
-    def forward(self, input: Tensor) -> Any:
-        """The maxima, and with `return_indices` their places."""
-        window = self.kernel_size, self.stride, self.padding, self.dilation
-        return self._pool(input, *window, self.ceil_mode, self.return_indices)
+    def __post_init__(self) -> None:
+        if self.stride is None:
+            self.stride = self.kernel_size
 
 
+@dataclass(eq=False, repr=False)
+class _MaxPool(_Pool):
+    dilation: Sizes = 1
+    return_indices: bool = False
+    ceil_mode: bool = False
+
+
+@dataclass(eq=False, repr=False)
+class _AvgPool(_Pool):
+    ceil_mode: bool = False
+    count_include_pad: bool = True
+    divisor_override: int | None = None
+
+
+@calling(functional.max_pool1d)
 class MaxPool1d(_MaxPool):
-    """The greatest value in each window of [batch, channels, length]."""
-
-    _pool = staticmethod(functional.max_pool1d)
+    """The greatest value in each window of sequences."""
 
 
+@calling(functional.max_pool2d)
 class MaxPool2d(_MaxPool):
-    """The greatest value in each window of [batch, channels, height, width]."""
-
-    _pool = staticmethod(functional.max_pool2d)
+    """The greatest value in each window of images."""
 
 
-class AvgPool1d(Weightless):
-    """The mean of each window of [batch, channels, length]."""
-
-    def __init__(
-        self,
-        kernel_size: Sizes,
-        stride: Sizes | None = None,
-        padding: Sizes = 0,
-        ceil_mode: bool = False,
-        count_include_pad: bool = True,
-    ) -> None:
-        self.kernel_size = kernel_size
-        self.stride = kernel_size if stride is None else stride
-        self.padding = padding
-        self.ceil_mode = ceil_mode
-        self.count_include_pad = count_include_pad
-
-    def forward(self, input: Tensor) -> Tensor:
-        """The means."""
-        window = self.kernel_size, self.stride, self.padding, self.ceil_mode
-        return functional.avg_pool1d(input, *window, self.count_include_pad)
+@calling(functional.avg_pool1d)
+class AvgPool1d(_AvgPool):
+    """The mean of each window of sequences."""
 
 
-class AvgPool2d(Weightless):
-    """The mean of each window of [batch, channels, height, width]."""
-
-    def __init__(
-        self,
-        kernel_size: Sizes,
-        stride: Sizes | None = None,
-        padding: Sizes = 0,
-        ceil_mode: bool = False,
-        count_include_pad: bool = True,
-        divisor_override: int | None = None,
-    ) -> None:
-        self.kernel_size = kernel_size
-        self.stride = kernel_size if stride is None else stride
-        self.padding = padding
-        self.ceil_mode = ceil_mode
-        self.count_include_pad = count_include_pad
-        self.divisor_override = divisor_override
-
-    def forward(self, input: Tensor) -> Tensor:
-        """The means."""
-        window = self.kernel_size, self.stride, self.padding, self.ceil_mode
-        return functional.avg_pool2d(input, *window, self.count_include_pad, self.divisor_override)
+@calling(functional.avg_pool2d)
+class AvgPool2d(_AvgPool):
+    """The mean of each window of images."""
 
 
-class _AdaptiveMaxPool(Weightless):
-    _pool: Callable[..., Any]
+@calling(functional.adaptive_max_pool1d)
+class AdaptiveMaxPool1d(Stateless):
+    """Max pooling of sequences to a given size."""
 
-    def __init__(self, output_size: OutputSize, return_indices: bool = False) -> None:
-        self.output_size = output_size
-        self.return_indices = return_indices
-
-    def forward(self, input: Tensor) -> Any:
-        """The maxima, and with `return_indices` their places."""
-        return self._pool(input, self.output_size, self.return_indices)
+    output_size: OutputSize
+    return_indices: bool = False
 
 
-class AdaptiveMaxPool1d(_AdaptiveMaxPool):
-    """Max pooling to a given size, of [batch, channels, length]."""
+@calling(functional.adaptive_max_pool2d)
+class AdaptiveMaxPool2d(Stateless):
+    """Max pooling of images to a given size."""
 
-    _pool = staticmethod(functional.adaptive_max_pool1d)
-
-
-class AdaptiveMaxPool2d(_AdaptiveMaxPool):
-    """Max pooling to a given size, of [batch, channels, height, width]."""
-
-    _pool = staticmethod(functional.adaptive_max_pool2d)
+    output_size: OutputSize
+    return_indices: bool = False
 
 
-class _AdaptiveAvgPool(Weightless):
-    _pool: Callable[..., Tensor]
+@calling(functional.adaptive_avg_pool1d)
+class AdaptiveAvgPool1d(Stateless):
+    """Average pooling of sequences to a given size."""
 
-    def __init__(self, output_size: OutputSize) -> None:
-        self.output_size = output_size
-
-    def forward(self, input: Tensor) -> Tensor:
-        """The means."""
-        return self._pool(input, self.output_size)
+    output_size: OutputSize
 
 
-class AdaptiveAvgPool1d(_AdaptiveAvgPool):
-    """Average pooling to a given size, of [batch, channels, length]."""
+@calling(functional.adaptive_avg_pool2d)
+class AdaptiveAvgPool2d(Stateless):
+    """Average pooling of images to a given size."""
 
-    _pool = staticmethod(functional.adaptive_avg_pool1d)
-
-
-class AdaptiveAvgPool2d(_AdaptiveAvgPool):
-    """Average pooling to a given size, of [batch, channels, height, width]."""
-
-    _pool = staticmethod(functional.adaptive_avg_pool2d)
+    output_size: OutputSize

@@ -7,29 +7,11 @@ from collections.abc import Sequence
 
 from budwood import _core
 from budwood._core import Batch, Rows
-from budwood.errors import InvalidArgumentError
+from budwood.checks import whole_number
 from budwood.nn.linear import Embedding, Linear
-from budwood.nn.state import KVCache, KVSpec
+from budwood.nn.state import KVCache
 from budwood.tensors import Tensor
 from budwood.tensors.random import KeySource, current_source
-
-__all__ = [
-    "Batch",
-    "KVCache",
-    "KVSpec",
-    "Rows",
-    "causal_attention",
-    "embed_positions",
-    "embed_tokens",
-    "gated_delta_rule",
-    "project",
-    "rope",
-    "rotary_table",
-    "select_logit_rows",
-    "short_conv",
-]
-
-Rows.__doc__ = "What a tensor's rows stand for: every token of a batch, or those whose logits it asks for."
 
 
 def project(
@@ -108,8 +90,7 @@ def causal_attention(
     All are [tokens, heads * head_dim], and k and v may have fewer heads. With a cache, k and v are stored
     under `layer`, and there is no gradient. `scale` defaults to head_dim ** -0.5.
     """
-    if head_dim < 1:
-        raise InvalidArgumentError(f"causal_attention: head_dim must be positive, got {head_dim}")
+    whole_number("head_dim", head_dim, least=1)
     return _core.attention(
         q, k, v, batch, cache, layer, head_dim, head_dim**-0.5 if scale is None else scale, window
     )

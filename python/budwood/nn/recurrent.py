@@ -3,7 +3,7 @@
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from budwood import _core
-from budwood.checks import refusal, whole_number
+from budwood.checks import one_of, whole_number
 from budwood.errors import DTypeError, ShapeError, UnsupportedError
 from budwood.nn import functional, init
 from budwood.nn.functional.layers import check_probability
@@ -16,12 +16,6 @@ State: TypeAlias = Tensor | tuple[Tensor, Tensor]  # the hidden state, and for a
 
 _GATES = {"tanh": 1, "relu": 1, "gru": 3, "lstm": 4}
 _WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
-
-
-def _plain_cell(nonlinearity: str) -> str:
-    if nonlinearity not in ("tanh", "relu"):
-        raise refusal("nonlinearity", "'tanh' or 'relu'", nonlinearity)
-    return nonlinearity
 
 
 class _Recurrent(Module):
@@ -196,8 +190,7 @@ class RNN(_Layers):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        self._cell = _plain_cell(nonlinearity)
-        self.nonlinearity = nonlinearity
+        self._cell = self.nonlinearity = one_of("nonlinearity", nonlinearity, ("tanh", "relu"))
         super().__init__(input_size, hidden_size, num_layers, *args, **kwargs)
 
 
@@ -247,6 +240,5 @@ class RNNCell(_Step):
         device: object = None,
         dtype: DType | None = None,
     ) -> None:
-        self._cell = _plain_cell(nonlinearity)
-        self.nonlinearity = nonlinearity
+        self._cell = self.nonlinearity = one_of("nonlinearity", nonlinearity, ("tanh", "relu"))
         super().__init__(input_size, hidden_size, bias, device, dtype)

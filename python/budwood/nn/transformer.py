@@ -199,6 +199,8 @@ class Transformer(Module):
         batch_first: bool = False,
         norm_first: bool = False,
         bias: bool = True,
+        device: object = None,
+        dtype: DType | None = None,
     ) -> None:
         layer = d_model, nhead, dim_feedforward, dropout, activation, layer_norm_eps, batch_first, norm_first
         norms = [LayerNorm(d_model, layer_norm_eps, bias=bias) for _ in range(2)]
@@ -214,6 +216,7 @@ class Transformer(Module):
         for parameter in self.parameters():
             if parameter.ndim > 1:
                 init.xavier_uniform_(parameter)
+        self.to(device=device, dtype=dtype)
 
     def forward(
         self,

@@ -1,11 +1,11 @@
-"""The optimisers. SGD, Adam and AdamW update each group in one fused call."""
+"""The optimisers. SGD, Adam and AdamW update each group in one call, whatever `fused` and `foreach` say."""
 
 import math
 from collections import defaultdict
 from typing import Literal
 
 from budwood import _core
-from budwood.checks import refusal, whole_number
+from budwood.checks import one_of, real_number, refusal, whole_number
 from budwood.errors import InvalidArgumentError, ShapeError, UnsupportedError
 from budwood.optim.optimizer import Group, Optimizer, Parameters
 from budwood.tensors import Tensor, zeros
@@ -19,7 +19,7 @@ def _refuse_variants(group: Group) -> None:
 
 
 class SGD(Optimizer):
-    """Stochastic gradient descent, optionally with momentum. Updates are always `fused`."""
+    """Stochastic gradient descent, optionally with momentum."""
 
     def __init__(
         self,
@@ -30,18 +30,11 @@ class SGD(Optimizer):
         weight_decay: float = 0.0,
         nesterov: bool = False,
         *,
+        foreach: bool | None = None,
         fused: bool | None = None,
     ) -> None:
-        super().__init__(
-            params,
-            {
-                "lr": lr,
-                "momentum": momentum,
-                "dampening": dampening,
-                "weight_decay": weight_decay,
-                "nesterov": nesterov,
-            },
-        )
+        settings = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
+        super().__init__(params, {**settings, "nesterov": nesterov})
 
     def check_settings(self, group: Group) -> None:
         """Also refuse Nesterov's variant without plain momentum."""
@@ -70,7 +63,7 @@ class SGD(Optimizer):
 
 
 class Adam(Optimizer):
-    """Adam, with weight decay added to the gradient. Updates are always `fused`."""
+    """Adam, with weight decay added to the gradient."""
 
     _decoupled = False
 
@@ -81,9 +74,12 @@ class Adam(Optimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
+        amsgrad: bool = False,
         *,
+        foreach: bool | None = None,
         fused: bool | None = None,
     ) -> None:
+        _refuse_variants({"amsgrad": amsgrad})
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
 
     def check_settings(self, group: Group) -> None:
@@ -125,10 +121,12 @@ class AdamW(Adam):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
+        amsgrad: bool = False,
         *,
+        foreach: bool | None = None,
         fused: bool | None = None,
     ) -> None:
-        super().__init__(params, lr, betas, eps, weight_decay)
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad)
 
 
 def _gradient(parameter: Tensor) -> Tensor:
@@ -156,8 +154,7 @@ class RMSprop(Optimizer):
         """Also refuse an alpha outside [0, 1]."""
         super().check_settings(group)
         _refuse_variants(group)
-        if not 0 <= group["alpha"] <= 1:
-            raise refusal("alpha", "from 0 to 1", group["alpha"])
+        real_number("alpha", group["alpha"], 0, 1)
 
     def update(self, parameters: list[Tensor], group: Group) -> None:
         """Take one step."""
@@ -209,8 +206,7 @@ class Muon(Optimizer):
         whole_number("ns_steps", group["ns_steps"], 0, 99)
         if len(group["ns_coefficients"]) != 3:
             raise refusal("ns_coefficients", "three numbers", group["ns_coefficients"])
-        if group["adjust_lr_fn"] not in (None, "original", "match_rms_adamw"):
-            raise refusal("adjust_lr_fn", "'original' or 'match_rms_adamw'", group["adjust_lr_fn"])
+        one_of("adjust_lr_fn", group["adjust_lr_fn"], (None, "original", "match_rms_adamw"))
         for parameter in group["params"]:
             if parameter.ndim != 2:
                 raise ShapeError(f"Muon updates matrices, not shape {parameter.shape}; give that to AdamW")

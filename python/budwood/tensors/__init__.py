@@ -1,7 +1,6 @@
 """Tensors and the functions on them, under PyTorch's names."""
 
 from math import inf as inf, nan as nan, pi as pi
-from typing import TYPE_CHECKING
 
 from budwood import exports
 from budwood._core import DType as DType
@@ -215,7 +214,6 @@ from budwood.tensors.threads import get_num_threads as get_num_threads, set_num_
 
 # PyTorch's other spellings
 half, float, double, int, long = float16, float32, float64, int32, int64
-clip, concat = clamp, cat
+clip, concat, concatenate, swapaxes = clamp, cat, cat, transpose
 
-if not TYPE_CHECKING:
-    __all__ = exports.exported_names(globals())
+exports.publish(globals())

@@ -45,10 +45,14 @@ def axes_of(name: str, dim: Dims, ndim: int) -> list[int]:
     return (axes or list(range(ndim))) if ndim else []
 
 
+def unpacked(values: Sequence[Any]) -> Sequence[Any]:
+    """The arguments of a call written as either `f(a, b)` or `f((a, b))`."""
+    return values[0] if len(values) == 1 and isinstance(values[0], (tuple, list, range)) else values
+
+
 def integers(name: str, values: Sequence[Any]) -> list[int]:
-    """The integers of a call written as either `f(2, 3)` or `f((2, 3))`."""
-    if len(values) == 1 and isinstance(values[0], (tuple, list, range)):
-        values = values[0]
+    """`unpacked` arguments that must be integers."""
+    values = unpacked(values)
     try:
         return list(map(operator.index, values))
     except TypeError:

@@ -11,14 +11,7 @@ from numpy.typing import NDArray
 from budwood import _core
 from budwood._core import DType, TensorBase
 from budwood.errors import DTypeError, ShapeError, UnsupportedError
-from budwood.tensors import (
-    creation,
-    dtypes,
-    interop,
-    linalg,
-    pointwise,
-    shapes,
-)
+from budwood.tensors import creation, dtypes, interop, linalg, pointwise, shapes
 from budwood.tensors.arguments import Sizes, axis_of, integers
 from budwood.tensors.methods import Methods
 from budwood.tensors.size import Size
@@ -43,6 +36,7 @@ class Tensor(Methods, TensorBase):
 
     __array_priority__ = 1000  # makes `array * tensor` a tensor
     device = dtypes.CPU
+    is_cuda = False
 
     def __new__(cls, *data: Any) -> Self:
         """Wrap a tensor, copy data as float32, or allocate a shape."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from budwood import _core
 from budwood.errors import InvalidArgumentError, ShapeError
-from budwood.tensors.arguments import broadcast_shape
+from budwood.tensors.arguments import broadcast_shape, unpacked
 from budwood.tensors.creation import arange, eye
 from budwood.tensors.pointwise import masked_fill, operand, where
 
@@ -23,41 +23,38 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
     return _core.matmul(operand("matmul", input), operand("matmul", other))
 
 
-def _check_ranks(name: str, a: Tensor, b: Tensor, ranks: tuple[int, int]) -> None:
+def _checked(name: str, a: Tensor, b: Tensor, ranks: tuple[int, int]) -> tuple[Tensor, Tensor]:
     if (a.ndim, b.ndim) != ranks:
         raise ShapeError(
             f"{name}: expected {ranks[0]} and {ranks[1]} dimensions, got {a.shape} and {b.shape}"
         )
+    return a, b
 
 
 def dot(input: Tensor, other: Tensor) -> Tensor:
     """The inner product of two vectors."""
-    _check_ranks("dot", input, other, (1, 1))
-    return matmul(input, other)
+    return matmul(*_checked("dot", input, other, (1, 1)))
 
 
 def mv(input: Tensor, vec: Tensor) -> Tensor:
     """A matrix times a vector."""
-    _check_ranks("mv", input, vec, (2, 1))
-    return matmul(input, vec)
+    return matmul(*_checked("mv", input, vec, (2, 1)))
 
 
 def mm(input: Tensor, mat2: Tensor) -> Tensor:
     """The product of two matrices."""
-    _check_ranks("mm", input, mat2, (2, 2))
-    return matmul(input, mat2)
+    return matmul(*_checked("mm", input, mat2, (2, 2)))
 
 
 def bmm(input: Tensor, mat2: Tensor) -> Tensor:
     """The products of two batches of matrices."""
-    _check_ranks("bmm", input, mat2, (3, 3))
-    return matmul(input, mat2)
+    return matmul(*_checked("bmm", input, mat2, (3, 3)))
 
 
 def outer(input: Tensor, vec2: Tensor) -> Tensor:
     """The product of each element of one vector with each of another."""
-    _check_ranks("outer", input, vec2, (1, 1))
-    return input.unsqueeze(1) * vec2
+    column, row = _checked("outer", input, vec2, (1, 1))
+    return column.unsqueeze(1) * row
 
 
 def _diagonal_numbers(name: str, input: Tensor) -> Tensor:
@@ -106,7 +103,7 @@ def trace(input: Tensor) -> Tensor:
 
 def einsum(equation: str, *operands: Tensor | Sequence[Tensor]) -> Tensor:
     """A sum of products in Einstein's notation, contracted from left to right with `matmul`."""
-    tensors = [x for each in operands for x in (each if isinstance(each, Sequence) else (each,))]
+    tensors = list(unpacked(operands))
     terms, output = _parse(equation, tensors)
     result, labels = _distinct(tensors[0], terms[0])
     for position in range(1, len(tensors)):

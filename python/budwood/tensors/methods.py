@@ -179,7 +179,7 @@ class Methods:
     squeeze = shapes.squeeze
     t = shapes.t
     tile = shapes.tile
-    transpose = shapes.transpose
+    transpose = swapaxes = shapes.transpose
     unbind = shapes.unbind
     unflatten = shapes.unflatten
     unsqueeze = shapes.unsqueeze
@@ -230,6 +230,8 @@ class Methods:
     addcdiv_ = _in_place(pointwise.addcdiv)
     addcmul_ = _in_place(pointwise.addcmul)
     clamp_ = _in_place(pointwise.clamp)
+    clamp_max_ = _in_place(pointwise.clamp_max)
+    clamp_min_ = _in_place(pointwise.clamp_min)
     exp_ = _in_place(pointwise.exp)
     index_add_ = _in_place(indexing.index_add)
     lerp_ = _in_place(pointwise.lerp)

@@ -10,6 +10,7 @@ import numpy as np
 
 from budwood import _core
 from budwood._core import Binary, TensorBase, Unary
+from budwood.checks import one_of
 from budwood.errors import DTypeError, InvalidArgumentError
 from budwood.tensors import dtypes
 from budwood.tensors.arguments import check_expands
@@ -120,10 +121,8 @@ def sub(input: Operand, other: Operand, *, alpha: float = 1) -> Tensor:
 
 def div(input: Operand, other: Operand, *, rounding_mode: Literal["floor", "trunc"] | None = None) -> Tensor:
     """input / other, optionally rounded to a whole number."""
-    if rounding_mode is None:
+    if one_of("rounding_mode", rounding_mode, (None, "floor", "trunc")) is None:
         return _div(input, other)
-    if rounding_mode not in ("floor", "trunc"):
-        raise InvalidArgumentError(f"div: rounding_mode is None, 'floor' or 'trunc', not {rounding_mode!r}")
     floored = floor_divide(input, other)
     if rounding_mode == "floor":
         return floored
@@ -171,6 +170,8 @@ def tan(input: Tensor) -> Tensor:
 
 def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     """input + weight * (end - input)."""
+    if isinstance(weight, float | int) and weight > 0.5:  # from the nearer end, so that 1 gives `end` exactly
+        return end - (end - input) * (1 - weight)
     return input + (end - input) * weight
 
 
@@ -257,6 +258,9 @@ def isclose(
 ) -> Tensor:
     """Whether |input - other| <= atol + rtol * |other|, for each element."""
     a, b = input.detach().float(), other.detach().float()
+    if not (input.dtype.is_floating_point or other.dtype.is_floating_point):
+        difference = (input.long() - other.long()).float()  # as floats, large integers would round together
+        return abs(difference) <= abs(b) * rtol + atol
     distance = abs(a - b)
     close = (a == b) | (isfinite(distance) & (distance <= abs(b) * rtol + atol))
     return close | (isnan(a) & isnan(b)) if equal_nan else close

@@ -10,6 +10,7 @@ import numpy as np
 
 from budwood import _core
 from budwood._core import DType, Reduction, TensorBase
+from budwood.checks import refusal
 from budwood.errors import DTypeError, OutOfRangeError, ShapeError
 from budwood.tensors import pointwise
 from budwood.tensors.arguments import Dims, axes_of, axis_of, numpy_keywords
@@ -77,7 +78,12 @@ def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType
     return (sum(_widened("mean", input), dim, keepdim) / _count("mean", input, dim)).to(input.dtype)
 
 
-def _variance(name: str, input: Tensor, dim: Dims, keepdim: bool, correction: float) -> Tensor:
+def _variance(
+    name: str, input: Tensor, dim: Dims, unbiased: bool, keepdim: bool, correction: float | None
+) -> Tensor:
+    if isinstance(dim, bool):  # PyTorch's `var(unbiased)`
+        return _variance(name, input, None, dim, keepdim, correction)
+    correction = unbiased if correction is None else correction
     values = _widened(name, input)
     centred = values - mean(values, dim, keepdim=True)
     return sum(centred * centred, dim, keepdim) / builtins.max(_count(name, input, dim) - correction, 0)
@@ -100,9 +106,7 @@ def var(
     correction: float | None = None,
 ) -> Tensor:
     """The variance, over the count less `correction`: 1 by default, or 0 if not `unbiased`."""
-    return _variance("var", input, dim, keepdim, unbiased if correction is None else correction).to(
-        input.dtype
-    )
+    return _variance("var", input, dim, unbiased, keepdim, correction).to(input.dtype)
 
 
 @numpy_keywords
@@ -115,15 +119,19 @@ def std(
     correction: float | None = None,
 ) -> Tensor:
     """The square root of `var`."""
-    variance = _variance("std", input, dim, keepdim, unbiased if correction is None else correction)
-    return _root(variance).to(input.dtype)
+    return _root(_variance("std", input, dim, unbiased, keepdim, correction)).to(input.dtype)
 
 
-def norm(input: Tensor, p: float | Literal["fro"] = 2, dim: Dims = None, keepdim: bool = False) -> Tensor:
+@numpy_keywords
+def norm(
+    input: Tensor, p: float | Literal["fro"] | None = 2, dim: Dims = None, keepdim: bool = False
+) -> Tensor:
     """The vector p-norm of the elements."""
     values = _widened("norm", input)
-    if p == 2 or p == "fro":
+    if p is None or p in (2, "fro"):
         result = _root(sum(values * values, dim, keepdim))
+    elif isinstance(p, str):
+        raise refusal("norm's p", "a number or 'fro' (linalg.matrix_norm has the others)", p)
     elif p == 0:
         result = sum(values != 0, dim, keepdim)
     elif math.isinf(p):
@@ -302,10 +310,18 @@ def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
 
 
 def unique(
-    input: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False
+    input: Tensor,
+    sorted: bool = True,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    dim: int | None = None,
 ) -> Any:
-    """The distinct values in order; if asked, also each element's place among them, and their counts."""
-    values, inverse, counts = np.unique(readable_array(input), return_inverse=True, return_counts=True)
+    """The distinct values, or entries of `dim`, in order; if asked, also the inverse and the counts."""
+    axis = None if dim is None else axis_of("unique", dim, input.ndim)
+    values, inverse, counts = np.unique(
+        readable_array(input), return_inverse=True, return_counts=True, axis=axis
+    )
+    inverse = inverse.reshape(input.shape if dim is None else -1)  # NumPy's versions differ on its shape
     extras = [
         tensor(extra) for extra, wanted in ((inverse, return_inverse), (counts, return_counts)) if wanted
     ]

@@ -18,6 +18,7 @@ from budwood.tensors.arguments import (
     either_way,
     integers,
     numpy_keywords,
+    unpacked,
 )
 from budwood.tensors.creation import arange, as_tensor
 from budwood.tensors.interop import from_numpy, raw_array
@@ -129,10 +130,11 @@ def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
     return tuple(_core.expand(tensor, shape) for tensor in tensors)
 
 
-def meshgrid(*tensors: Tensor, indexing: Literal["ij", "xy"] = "ij") -> tuple[Tensor, ...]:
+def meshgrid(*tensors: Tensor | Sequence[Tensor], indexing: Literal["ij", "xy"] = "ij") -> tuple[Tensor, ...]:
     """Coordinate grids of some vectors. "xy" swaps the first two dimensions."""
-    count = len(tensors)
-    grids = broadcast_tensors(*(x.reshape(-1, *[1] * (count - axis - 1)) for axis, x in enumerate(tensors)))
+    vectors = unpacked(tensors)
+    count = len(vectors)
+    grids = broadcast_tensors(*(x.reshape(-1, *[1] * (count - axis - 1)) for axis, x in enumerate(vectors)))
     return tuple(transpose(grid, 0, 1) for grid in grids) if indexing == "xy" and count > 1 else grids
 
 
@@ -254,9 +256,9 @@ def repeat(input: Tensor, *repeats: Sizes) -> Tensor:
     return _core.reshape(copies, [count * size for count, size in pairs])
 
 
-def tile(input: Tensor, *dims: Sizes) -> Tensor:
+def tile(input: Tensor, *repeats: Sizes, dims: Sizes | None = None) -> Tensor:
     """`repeat`, with missing leading counts taken as 1."""
-    counts = integers("tile", dims)
+    counts = either_way("tile", repeats, dims)
     return repeat(input, [1] * (input.ndim - len(counts)) + counts)
 
 
@@ -275,9 +277,9 @@ def repeat_interleave(input: Tensor, repeats: Tensor | int, dim: int | None = No
     return _core.index_select(input, axis, from_numpy(raw_array(arange(size)).repeat(counts)))
 
 
-def flip(input: Tensor, *dims: Sizes) -> Tensor:
+def flip(input: Tensor, *which: Sizes, dims: Sizes | None = None) -> Tensor:
     """A copy with the order of some dimensions reversed."""
-    listed = integers("flip", dims)
+    listed = either_way("flip", which, dims)
     axes = axes_of("flip", listed, input.ndim) if listed else []
     for axis in axes:
         input = _core.index_select(input, axis, arange(input.shape[axis] - 1, -1, -1))

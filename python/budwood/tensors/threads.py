@@ -4,13 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from budwood import _core
-from budwood.errors import InvalidArgumentError
+from budwood.checks import whole_number
 
 
 def _checked(count: int) -> int:
-    if not isinstance(count, int) or not 1 <= count < 2**31:
-        raise InvalidArgumentError(f"the number of threads must be a positive integer, got {count!r}")
-    return count
+    return whole_number("the number of threads", count, 1, 2**31 - 1)
 
 
 def get_num_threads() -> int:

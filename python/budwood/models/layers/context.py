@@ -23,10 +23,10 @@ class ForwardContext:
     def __init__(self, batch: nn.Batch, cache: nn.KVCache | None, layers: int, checkpointing: bool) -> None:
         self.batch = batch
         self.cache = cache
-        self.rows = nn.Rows.tokens
+        self.rows = _core.Rows.tokens
         self.last_mixer = layers - 1
         self._checkpointing = checkpointing and _core.is_grad_enabled()
-        self._tables: dict[tuple[Rotary, nn.Rows], Tensor] = {}
+        self._tables: dict[tuple[Rotary, _core.Rows], Tensor] = {}
 
     def run(self, layers: Iterable[nn.Module], x: Tensor) -> Tensor:
         """Take a row per token through the layers; a row per logit row comes out."""
@@ -86,7 +86,7 @@ class ForwardContext:
     def after_mixer(self, mixed: Tensor, layer: int) -> Tensor:
         """The `needed` rows of a layer's attention or recurrence. The rest of the layer sees only those."""
         if layer == self.last_mixer:
-            self.rows = nn.Rows.logits
+            self.rows = _core.Rows.logits
         return self.needed(mixed, layer)
 
     def needed(self, x: Tensor, layer: int) -> Tensor:
@@ -95,7 +95,7 @@ class ForwardContext:
 
     def in_play(self, x: Tensor) -> Tensor:
         """The rows in play now, of a tensor that has one for each token."""
-        return x if self.rows is nn.Rows.tokens else _core.select_logit_rows(x, self.batch)
+        return x if self.rows is _core.Rows.tokens else _core.select_logit_rows(x, self.batch)
 
 
 def split(x: Tensor, *, widths: Sequence[int]) -> list[Tensor]:

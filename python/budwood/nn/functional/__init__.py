@@ -1,7 +1,5 @@
 """Layers, activations and losses as functions, with PyTorch's names and defaults."""
 
-from typing import TYPE_CHECKING
-
 from budwood import exports
 from budwood.nn.functional.activations import (
     elu as elu,
@@ -59,6 +57,4 @@ from budwood.nn.functional.pooling import (
 )
 from budwood.tensors import log_softmax as log_softmax, sigmoid as sigmoid, softmax as softmax, tanh as tanh
 
-if not TYPE_CHECKING:
-    __all__ = exports.exported_names(globals())
-    __getattr__ = exports.refusing(__name__)
+exports.publish(globals())

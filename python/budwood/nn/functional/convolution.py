@@ -1,7 +1,9 @@
 """Convolution, and the patches under a sliding kernel. A sequence is computed as an image of one row."""
 
+import functools
 import math
-from typing import Literal, TypeAlias
+from collections.abc import Callable
+from typing import Concatenate, Literal, ParamSpec, TypeAlias, TypeVar
 
 from budwood import _core
 from budwood.errors import InvalidArgumentError, ShapeError
@@ -10,6 +12,18 @@ from budwood.tensors import Tensor, arange
 from budwood.tensors.arguments import Sizes, per_axis
 
 Padding: TypeAlias = Sizes | Literal["same", "valid"]
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def with_axes(
+    function: Callable[Concatenate[int, _Arguments], _Result], axes: int
+) -> Callable[_Arguments, _Result]:
+    """The 1d or 2d form of a function whose first argument is the number of spatial axes."""
+    form = functools.partial(function, axes)
+    vars(form).update(__name__=f"{function.__name__}{axes}d", __doc__=function.__doc__)
+    return form
 
 
 def check_spatial(name: str, input: Tensor, axes: int) -> None:
@@ -33,18 +47,18 @@ def margins(
     return [(total // 2, total - total // 2) for total in totals]
 
 
-def convolve(
+def conv(
     axes: int,
     input: Tensor,
     weight: Tensor,
-    bias: Tensor | None,
-    stride: Sizes,
-    padding: Padding,
-    dilation: Sizes,
-    groups: int,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
     padding_mode: str = "zeros",
 ) -> Tensor:
-    """`conv1d` or `conv2d`, with any of `pad`'s modes."""
+    """Slide a weight [outputs, channels / groups, *kernel] over [batch, channels, *spatial axes]."""
     check_spatial(f"conv{axes}d", input, axes)
     if weight.ndim != axes + 2:
         raise ShapeError(f"conv{axes}d: the weight needs {axes + 2} dimensions, got shape {weight.shape}")
@@ -64,30 +78,7 @@ def convolve(
     return y if batched else y.squeeze(0)
 
 
-def conv1d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Sizes = 1,
-    padding: Padding = 0,
-    dilation: Sizes = 1,
-    groups: int = 1,
-) -> Tensor:
-    """Slide a weight [outputs, channels / groups, size] along [batch, channels, length]."""
-    return convolve(1, input, weight, bias, stride, padding, dilation, groups)
-
-
-def conv2d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Sizes = 1,
-    padding: Padding = 0,
-    dilation: Sizes = 1,
-    groups: int = 1,
-) -> Tensor:
-    """Slide a weight [outputs, channels / groups, rows, columns] over [batch, channels, height, width]."""
-    return convolve(2, input, weight, bias, stride, padding, dilation, groups)
+conv1d, conv2d = with_axes(conv, 1), with_axes(conv, 2)
 
 
 def _patch_pixels(name: str, plane: list[int], kernel_size: Sizes, dilation: Sizes, stride: Sizes) -> Tensor:

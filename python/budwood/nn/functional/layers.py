@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from budwood import _core
 from budwood._core import PackedWeight
+from budwood.checks import one_of
 from budwood.errors import DTypeError, InvalidArgumentError, OutOfRangeError, ShapeError
 from budwood.tensors import Tensor, arange, cat, ones, stack, where, zeros
+from budwood.tensors.in_place import in_place
 from budwood.tensors.random import current_source
-
-PADDING_MODES = ("constant", "reflect", "replicate", "circular")
 
 
 def linear(input: Tensor, weight: Tensor | PackedWeight, bias: Tensor | None = None) -> Tensor:
@@ -37,10 +37,12 @@ def check_probability(p: float) -> float:
     return p
 
 
-def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """In training, zero each element with probability `p` and scale the rest by 1 / (1 - p)."""
     if check_probability(p) == 0 or not training:
         return input
+    if inplace:
+        return in_place(dropout)(input, p)
     source = current_source()
     return _core.dropout(input, p, source.next_key(), source.row_keys)
 
@@ -172,8 +174,7 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
 
     The new values are a "constant", or the input's own: "reflect", "replicate" or "circular".
     """
-    if mode not in PADDING_MODES:
-        raise InvalidArgumentError(f"pad: the mode must be one of {PADDING_MODES}, not {mode!r}")
+    one_of("pad's mode", mode, ("constant", "reflect", "replicate", "circular"))
     if len(pad) % 2 or len(pad) > 2 * input.ndim:
         raise ShapeError(f"pad: {tuple(pad)} is not a pair for each of the last dimensions of {input.shape}")
     for axis, before, after in zip(range(input.ndim - 1, -1, -1), pad[::2], pad[1::2], strict=False):

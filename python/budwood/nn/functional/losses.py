@@ -1,9 +1,10 @@
 """Loss functions. `reduction` is "mean", "sum" or "none"."""
 
 import warnings
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 from budwood import _core
+from budwood.checks import one_of
 from budwood.errors import DTypeError, InvalidArgumentError, ShapeError
 from budwood.nn.functional.activations import logsigmoid
 from budwood.tensors import Tensor, where
@@ -14,13 +15,9 @@ Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
 
 def _reduced(losses: Tensor, reduction: str, total_weight: Tensor | None = None) -> Tensor:
-    if reduction == "mean":
+    if one_of("reduction", reduction, get_args(Reduction)) == "mean":
         return losses.mean() if total_weight is None else losses.sum() / total_weight
-    if reduction == "sum":
-        return losses.sum()
-    if reduction == "none":
-        return losses
-    raise InvalidArgumentError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+    return losses.sum() if reduction == "sum" else losses
 
 
 def _difference(name: str, input: Tensor, target: Tensor) -> Tensor:

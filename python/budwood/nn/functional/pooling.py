@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 from budwood import _core
 from budwood.checks import whole_number
 from budwood.errors import InvalidArgumentError, ShapeError
-from budwood.nn.functional.convolution import check_spatial
+from budwood.nn.functional.convolution import check_spatial, with_axes
 from budwood.tensors import Tensor, outer, tensor
 from budwood.tensors.arguments import Sizes, per_axis
 
@@ -39,23 +39,20 @@ def _slide(size: int, kernel: int, stride: int, padding: int, dilation: int, cei
 
 
 def _sliding(
-    name: str,
-    input: Tensor,
-    axes: int,
+    sizes: Sequence[int],
     kernel_size: Sizes,
     stride: Sizes | None,
     padding: Sizes,
     dilation: Sizes,
     ceil_mode: bool,
 ) -> list[_Axis]:
-    check_spatial(name, input, axes)
     settings = (
-        per_axis("kernel_size", kernel_size, axes),
-        per_axis("stride", kernel_size if stride is None else stride, axes),
-        per_axis("padding", padding, axes, least=0),
-        per_axis("dilation", dilation, axes),
+        per_axis("kernel_size", kernel_size, len(sizes)),
+        per_axis("stride", kernel_size if stride is None else stride, len(sizes)),
+        per_axis("padding", padding, len(sizes), least=0),
+        per_axis("dilation", dilation, len(sizes)),
     )
-    return [_slide(*each, ceil_mode) for each in zip(input.shape[-axes:], *settings, strict=True)]
+    return [_slide(*each, ceil_mode) for each in zip(sizes, *settings, strict=True)]
 
 
 def _adaptive(name: str, input: Tensor, axes: int, output_size: OutputSize) -> list[_Axis]:
@@ -84,7 +81,9 @@ def _average(
     input: Tensor, axes: list[_Axis], count_padding: bool = True, divisor: int | None = None
 ) -> Tensor:
     if len(axes) == 1:
-        return _average(input.unsqueeze(-2), [_ONE_ROW, *axes], count_padding).squeeze(-2)
+        return _average(input.unsqueeze(-2), [_ONE_ROW, *axes], count_padding, divisor).squeeze(-2)
+    if divisor == 0:
+        raise InvalidArgumentError("a pool's divisor_override must not be zero")
     rows, columns = (
         tensor(axis.padded_sizes if count_padding else [stop - start for start, stop, _ in axis.windows])
         for axis in axes
@@ -93,7 +92,8 @@ def _average(
     return (sums / (divisor or outer(rows, columns).float())).to(input.dtype)
 
 
-def max_pool1d(
+def max_pool(
+    axes: int,
     input: Tensor,
     kernel_size: Sizes,
     stride: Sizes | None = None,
@@ -102,39 +102,14 @@ def max_pool1d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    """The greatest value in each window of the last dimension, and if asked its index."""
-    axes = _sliding("max_pool1d", input, 1, kernel_size, stride, padding, dilation, ceil_mode)
-    return _greatest(input, axes, return_indices)
+    """The greatest value in each window of the spatial axes, and if asked its index."""
+    check_spatial(f"max_pool{axes}d", input, axes)
+    windows = _sliding(input.shape[-axes:], kernel_size, stride, padding, dilation, ceil_mode)
+    return _greatest(input, windows, return_indices)
 
 
-def max_pool2d(
-    input: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    dilation: Sizes = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Any:
-    """The greatest value in each window of the last two dimensions, and if asked its index."""
-    axes = _sliding("max_pool2d", input, 2, kernel_size, stride, padding, dilation, ceil_mode)
-    return _greatest(input, axes, return_indices)
-
-
-def avg_pool1d(
-    input: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-) -> Tensor:
-    """The mean of each window of the last dimension."""
-    axes = _sliding("avg_pool1d", input, 1, kernel_size, stride, padding, 1, ceil_mode)
-    return _average(input, axes, count_include_pad)
-
-
-def avg_pool2d(
+def avg_pool(
+    axes: int,
     input: Tensor,
     kernel_size: Sizes,
     stride: Sizes | None = None,
@@ -143,26 +118,23 @@ def avg_pool2d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor:
-    """The mean of each window of the last two dimensions."""
-    axes = _sliding("avg_pool2d", input, 2, kernel_size, stride, padding, 1, ceil_mode)
-    return _average(input, axes, count_include_pad, divisor_override)
+    """The mean of each window of the spatial axes."""
+    check_spatial(f"avg_pool{axes}d", input, axes)
+    windows = _sliding(input.shape[-axes:], kernel_size, stride, padding, 1, ceil_mode)
+    return _average(input, windows, count_include_pad, divisor_override)
 
 
-def adaptive_max_pool1d(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
-    """`max_pool1d` over windows that are chosen to give this size."""
-    return _greatest(input, _adaptive("adaptive_max_pool1d", input, 1, output_size), return_indices)
+def adaptive_max_pool(axes: int, input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
+    """Max pooling over windows that are chosen to give this size."""
+    return _greatest(input, _adaptive(f"adaptive_max_pool{axes}d", input, axes, output_size), return_indices)
 
 
-def adaptive_avg_pool1d(input: Tensor, output_size: OutputSize) -> Tensor:
-    """`avg_pool1d` over windows that are chosen to give this size."""
-    return _average(input, _adaptive("adaptive_avg_pool1d", input, 1, output_size))
+def adaptive_avg_pool(axes: int, input: Tensor, output_size: OutputSize) -> Tensor:
+    """Average pooling over windows that are chosen to give this size."""
+    return _average(input, _adaptive(f"adaptive_avg_pool{axes}d", input, axes, output_size))
 
 
-def adaptive_max_pool2d(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
-    """`max_pool2d` over windows that are chosen to give this size."""
-    return _greatest(input, _adaptive("adaptive_max_pool2d", input, 2, output_size), return_indices)
-
-
-def adaptive_avg_pool2d(input: Tensor, output_size: OutputSize) -> Tensor:
-    """`avg_pool2d` over windows that are chosen to give this size."""
-    return _average(input, _adaptive("adaptive_avg_pool2d", input, 2, output_size))
+max_pool1d, max_pool2d = with_axes(max_pool, 1), with_axes(max_pool, 2)
+avg_pool1d, avg_pool2d = with_axes(avg_pool, 1), with_axes(avg_pool, 2)
+adaptive_max_pool1d, adaptive_max_pool2d = with_axes(adaptive_max_pool, 1), with_axes(adaptive_max_pool, 2)
+adaptive_avg_pool1d, adaptive_avg_pool2d = with_axes(adaptive_avg_pool, 1), with_axes(adaptive_avg_pool, 2)

@@ -1,7 +1,5 @@
 """Helpers that PyTorch keeps in `nn.utils`."""
 
-from typing import TYPE_CHECKING
-
 from budwood import exports
 from budwood.nn.utils import rnn
 from budwood.optim.gradients import clip_grad_norm_, clip_grad_value_
@@ -9,5 +7,4 @@ from budwood.optim.gradients import clip_grad_norm_, clip_grad_value_
 __all__ = ["clip_grad_norm_", "clip_grad_value_", "rnn"]
 
 
-if not TYPE_CHECKING:
-    __getattr__ = exports.refusing(__name__)
+exports.publish(globals())

@@ -1,8 +1,10 @@
 """Batches of sequences that differ in length: padded, or packed for the recurrent layers."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
+from budwood import exports
+from budwood.checks import one_of
 from budwood.errors import InvalidArgumentError, ShapeError
 from budwood.nn.functional import pad
 from budwood.tensors import Tensor, arange, as_tensor, stack
@@ -21,16 +23,20 @@ class PackedSequence(NamedTuple):
     sorted_indices: Tensor | None = None
     unsorted_indices: Tensor | None = None
 
+    def to(self, *args: Any, **kwargs: Any) -> "PackedSequence":
+        """The sequences with their data converted, as by `Tensor.to`."""
+        return self._replace(data=self.data.to(*args, **kwargs))
+
 
 def pad_sequence(
-    sequences: Sequence[Tensor],
+    sequences: Iterable[Tensor],
     batch_first: bool = False,
     padding_value: float = 0.0,
     padding_side: str = "right",
 ) -> Tensor:
     """Stack tensors [length, ...] as [longest, batch, ...]."""
-    if padding_side not in ("left", "right"):
-        raise InvalidArgumentError(f"padding_side must be 'left' or 'right', not {padding_side!r}")
+    one_of("padding_side", padding_side, ("left", "right"))
+    sequences = list(sequences)
     longest = max(map(len, sequences), default=0)
 
     def padded(x: Tensor) -> Tensor:
@@ -79,3 +85,6 @@ def pad_packed_sequence(
     rows = (sizes.cumsum(0) - sizes + ranks).where(present, len(data))
     with_padding = pad(data, (0, 0) * (data.ndim - 1) + (0, 1), value=padding_value)
     return with_padding[rows.T if batch_first else rows], present.sum(0)
+
+
+exports.publish(globals())
