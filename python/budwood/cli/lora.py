@@ -1,7 +1,6 @@
 """`budwood lora`: the adapter toolkit. Each command is one function of `budwood.lora`."""
 
 import json
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -114,11 +113,11 @@ def check(
         ok &= verdict.ok
         results.append(verdict.to_dict())
         if not as_json:
-            _print(str(verdict))
+            print(verdict, flush=True)
     if as_json:
         problems = [{"path": r["path"], **problem} for r in results for problem in r["problems"]]
         several = {"ok": ok, "problems": problems, "adapters": results}
-        _print(_json(results[0] if adapters == paths[:1] else several))
+        print(_json(results[0] if adapters == paths[:1] else several))
     raise typer.Exit(0 if ok else 1)
 
 
@@ -281,13 +280,8 @@ def _run(tool: Callable[..., Any], **arguments: Any) -> None:
 
 
 def _show(result: Any, as_json: bool) -> None:
-    _print(_json(result.to_dict()) if as_json else str(result))
+    print(_json(result.to_dict()) if as_json else result, flush=True)
 
 
 def _json(value: Any) -> str:
     return json.dumps(value, indent=2, allow_nan=False)
-
-
-def _print(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)

@@ -1,6 +1,7 @@
 """Names: which part of a model a module points into, and how to get the dots back into kohya's."""
 
 import re
+from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -143,6 +144,18 @@ def _segment_length(words: tuple[str, ...]) -> int:
 def natural_order(name: str) -> str:
     """A sort key under which `layers.2` comes before `layers.10`."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
+
+
+def matching_ends(names: Collection[str], paths: Iterable[str]) -> Iterator[list[str]]:
+    """For each path, the names that PEFT matches with it: the whole path, or what follows one of its dots."""
+    known, lengths = set(names), set(map(len, names))
+    for path in paths:
+        yield [path[-n:] for n in lengths if f".{path}"[-n - 1 : -n] == "." and path[-n:] in known]
+
+
+def ending_in(names: Collection[str], paths: Collection[str]) -> list[str]:
+    """The paths that PEFT would choose with these `target_modules`."""
+    return [path for path, found in zip(paths, matching_ends(names, paths), strict=True) if found]
 
 
 def local_if_file(name: StrPath) -> StrPath:

@@ -248,3 +248,12 @@ def test_the_checkpoint_samples(shared):
         12.5,
     ]
     assert lora.analyze(shared / "samples/lora/torch_checkpoint.pt").to_dict()["metadata"]["epoch"] == "42"
+
+
+def test_a_rank_for_each_module_needs_no_search(tmp_path, monkeypatch):
+    monkeypatch.setattr("budwood.lora.formats.patterns._match_in_child", None)
+    alphas = {f"layers.{index}.q": index + 1 for index in range(400)} | {"outer.layers.3.q": 0.5}
+    factor = np.ones((1, 1), np.float32)
+    modules = (lora.Module.from_factors(path, factor, factor, alpha) for path, alpha in alphas.items())
+    lora.convert(lora.Adapter.of(modules), tmp_path / "peft")
+    assert {name: module.scale for name, module in lora.load(tmp_path / "peft").modules.items()} == alphas

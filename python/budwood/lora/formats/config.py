@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from budwood.errors import FormatError
 from budwood.lora.adapter import Problem
 from budwood.lora.algebra.module import Module
-from budwood.lora.formats.patterns import first_matches
+from budwood.lora.formats.patterns import first_end_matches, first_matches
+from budwood.lora.names import ending_in, matching_ends
 from budwood.lora.text import counted, some
 
 Config = Mapping[str, Any]
@@ -112,8 +113,9 @@ def contradictions(config: Config, modules: Sequence[Module]) -> Iterator[Proble
         if ignored:
             message = f"the config's `{field}` leaves out {counted(len(ignored), 'module')}"
             yield Problem("error", "config", f"{message}, which PEFT would not load", tuple(ignored))
-    every_path = [module.target.path for module in modules]
-    if idle := [name for name in _names(config, "target_modules") if not _named([name], every_path)]:
+    names = _names(config, "target_modules")
+    used = {name for found in matching_ends(names, (m.target.path for m in modules)) for name in found}
+    if idle := [name for name in names if name not in used]:
         message = f"the config's `target_modules` names layers that have no tensors: {some(idle)}"
         yield Problem("warning", "config", message)
 
@@ -138,8 +140,9 @@ def _untargeted(config: Config, paths: list[str]) -> Iterator[tuple[str, list[st
             rf"(?>(?:.*?\.)??(?:{name})\.(?=\d+\.))(?:{permitted})\..*" for name in containers or ["[^.]*"]
         ]
         found = first_matches(patterns, paths, field="layers_pattern")
+        named = set(_names(config, "target_modules"))
         outside = [path for path, index in zip(paths, found, strict=True) if index is None]
-        yield "layers_to_transform", [path for path in outside if path not in targets]
+        yield "layers_to_transform", [path for path in outside if path not in named]
 
 
 def _selected(config: Config, field: str, paths: list[str]) -> set[str]:
@@ -147,18 +150,13 @@ def _selected(config: Config, field: str, paths: list[str]) -> set[str]:
     if isinstance(pattern := config.get(field), str):
         found = first_matches([pattern], paths, field=field)
         return {path for path, index in zip(paths, found, strict=True) if index is not None}
-    return _named(_names(config, field), paths)
-
-
-def _named(names: list[str], paths: list[str]) -> set[str]:
-    suffixes = tuple(f".{name}" for name in names)
-    return {path for path in paths if f".{path}".endswith(suffixes)}
+    return set(ending_in(_names(config, field), paths))
 
 
 def _overrides(config: Config, field: str, paths: Sequence[str]) -> list[float | None]:
     patterns = _mapping(config, field)
     values = [_number(value, field) for value in patterns.values()]
-    found = first_matches(list(patterns), paths, field=field, template=r"(.*\.)?({})")
+    found = first_end_matches(list(patterns), paths, field=field)
     return [None if index is None else values[index] for index in found]
 
 

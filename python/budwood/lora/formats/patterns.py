@@ -12,11 +12,13 @@ from collections.abc import Sequence
 from re import compile as compile_pattern, error as PatternError
 
 from budwood.errors import FormatError
+from budwood.lora.names import matching_ends
 
 _CPU_SECONDS = 2
 _MEMORY_BYTES = 1 << 29
 _MOST_STEPS_HERE = 10**9  # a worst case; real paths take a thousandth of it
 
+_PLAIN_PATH = compile_pattern(r"[\w.]+")
 _CHILD = f"""
 import contextlib, json, re, resource, signal, sys
 with contextlib.suppress(ValueError, OSError):  # macOS has no such limit
@@ -44,6 +46,19 @@ def first_matches(
             raise FormatError(f"the config's `{field}` is not a valid regular expression: {error}") from error
         return [next((i for i, p in enumerate(compiled) if p.fullmatch(path)), None) for path in paths]
     return _match_in_child(whole, paths, field)
+
+
+def first_end_matches(patterns: Sequence[str], paths: Sequence[str], *, field: str) -> list[int | None]:
+    """`first_matches` for ranks and alphas, whose patterns may also match what follows a dot of the path."""
+    known = {path for path in paths if _PLAIN_PATH.fullmatch(path)}
+    if not all(pattern.removeprefix("^") in known for pattern in patterns):
+        return first_matches(patterns, paths, field=field, template=r"(.*\.)?({})")
+    # A resized adapter names each of its modules, and to try every name on every path would take too long.
+    indices = {pattern: index for index, pattern in enumerate(patterns)}
+    return [
+        min((indices[name] for name in (f"^{path}", *ends) if name in indices), default=None)
+        for path, ends in zip(paths, matching_ends(indices, paths), strict=True)
+    ]
 
 
 def _is_cheap(pattern: str) -> bool:

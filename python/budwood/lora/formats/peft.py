@@ -16,6 +16,7 @@ from budwood.lora.algebra.lazy import LazyTensor
 from budwood.lora.algebra.module import Module
 from budwood.lora.formats.containers import CONFIG_FILE, WEIGHT_FILES
 from budwood.lora.formats.keys import PEFT_PREFIX
+from budwood.lora.names import matching_ends
 from budwood.lora.targets.family import Family
 
 _KEPT_PEFT_FIELDS = ("task_type", "lora_dropout", "fan_in_fan_out", "revision", "auto_mapping")
@@ -59,7 +60,9 @@ def spell_peft(modules: Sequence[Module], source: Adapter, family: Family) -> Sp
         "use_dora": any(module.is_dora for module in modules),
     }
     if replaced := [module.target.name for module in modules if "set_weight" in module.tensors]:
-        config["modules_to_save"] = replaced
+        # PEFT wraps all of a classifier's head, and then refuses a list that names its parts.
+        wrapped = source.config.get("modules_to_save") if config["task_type"] == "SEQ_CLS" else None
+        config["modules_to_save"] = wrapped or replaced
     if biased:
         config["lora_bias"] = True
     if any("set_bias" in module.tensors and "set_weight" not in module.tensors for module in modules):
@@ -114,7 +117,7 @@ def lora_config(ranks_and_alphas: Mapping[str, tuple[int, float]]) -> dict[str, 
     alphas = {path: _plain_number(ranks_and_alphas[path][1]) for path in paths}
     rank, alpha = _commonest(ranks, 8), _commonest(alphas, 8)
     # A pattern also matches any path that ends with it, unless it is anchored.
-    suffixes = {path[dot.end() :] for path in paths for dot in re.finditer(r"\.", path)}
+    suffixes = {end for found in matching_ends(paths, (p.partition(".")[2] for p in paths)) for end in found}
     keys = {path: "^" * (path in suffixes) + ".".join(map(re.escape, path.split("."))) for path in paths}
     return {
         "peft_type": "LORA",

@@ -106,12 +106,13 @@ def _heat_maps(modules: Sequence[Measured]) -> list[dict[str, Any]]:
             block: (math.hypot(*map(summary.group_norm, row.values())) / total) ** 2
             for block, row in grid.items()
         }
+        largest = max(shares.values()) or 1
         rows = [
             {
                 "block": block,
                 "cells": [_cell(members, peak) if members else None for members in row.values()],
                 "share": f"{shares[block]:.1%}",
-                "bar": round(100 * shares[block] / (max(shares.values()) or 1)),
+                "bar": round(100 * shares[block] / largest),
             }
             for block, row in grid.items()
         ]

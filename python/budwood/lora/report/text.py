@@ -69,12 +69,13 @@ def _change(report: Findings, full: bool) -> list[str]:
 
 def _groups(title: str, groups: dict[str, list[Measured]], total: float, full: bool) -> list[str]:
     norms = {name: summary.group_norm(members) for name, members in groups.items()}
+    peak = max(norms.values())
     shown = norms if full else set(sorted(norms, key=lambda name: -norms[name])[:_MOST_GROUPS])
     rows = [
         (
             *(name, str(len(members)), *summary.group_ranks(members), number(norms[name])),
             percent((norms[name] / total) ** 2),
-            "#" * round(_BAR_WIDTH * (norms[name] / max(norms.values())) ** 2),
+            "#" * round(_BAR_WIDTH * (norms[name] / peak) ** 2),
         )
         for name, members in groups.items()
         if name in shown
