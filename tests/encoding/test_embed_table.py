@@ -115,3 +115,9 @@ def test_nothing_is_lost_or_begun_in_vain(encoder, table, tmp_path):
     with pytest.raises(FormatError, match="no column 'body'"):
         embed_table(encoder, table, tmp_path / "v.npy", text_column="body")
     assert not list(tmp_path.glob("v.npy*"))
+
+
+def test_nan_is_no_text(encoder, tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"text": "a"}\n{"text": NaN}\n')
+    with pytest.raises(bw.errors.FormatError, match="line 2: the text is missing"):
+        embed_table(encoder, tmp_path / "rows.jsonl", tmp_path / "out.npy")

@@ -29,7 +29,7 @@ from budwood.io.safetensors.metadata import HEADER_KEY, parse_header_value
 from budwood.io.text import MAX_JSON_DEPTH, parse_json, read_text
 from budwood.models import load_model, load_model_and_tokenizer
 from budwood.models.adapters import load_for_model
-from budwood.training.config import DataConfig
+from budwood.training.data.config import DataConfig
 from budwood.training.data.sources import open_source
 from support.containers import (
     Opcodes,

@@ -12,7 +12,8 @@ import budwood as bw
 from budwood.cli.app import app
 from budwood.errors import BudwoodError, StateError
 from budwood.server import run_batch
-from budwood.training import finetuning, labels, preview_data
+from budwood.training import finetuning, preview_data
+from budwood.training.answers import macro_f1
 from support.serving import serving
 from support.tiny_models import CHAT_TEMPLATE, END_ID, make_model, make_tokenizer
 from support.training_runs import QUIET, adapter_bytes, make_rows, read_metrics
@@ -112,7 +113,7 @@ def test_eval_judges_labels_beside_the_base(root, tmp_path):
 
 def test_macro_f1_by_hand():
     pairs = [("a", "a"), ("a", "b"), ("b", "b"), ("b", "invented"), ("c", "b")]
-    assert labels.macro_f1(pairs, "abcd") == pytest.approx((2 / 3 + 2 / 5 + 0) / 3)
+    assert macro_f1(pairs, "abcd") == pytest.approx((2 / 3 + 2 / 5 + 0) / 3)
 
 
 def test_a_moved_adapter_has_its_tokenizer_and_card(root, tmp_path):

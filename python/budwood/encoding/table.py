@@ -7,7 +7,6 @@ says what decides them, and how many rows have reached the disk.
 import fcntl
 import hashlib
 import io
-import json
 import os
 import time
 from collections.abc import Iterator, Mapping
@@ -24,6 +23,7 @@ from budwood.errors import BudwoodError, FormatError, OverwriteError, StateError
 from budwood.io.atomic import protect_inputs, reporting_writes, write_json
 from budwood.io.paths import StrPath, as_path
 from budwood.io.tables import Table, find_column
+from budwood.io.tables.cells import is_nan
 from budwood.io.tables.table import FormatName
 from budwood.models.config import read_config
 from budwood.models.pooling import TextTokens
@@ -92,7 +92,7 @@ def embed_table(
     prompt, width = pipeline.tokenizer.prompt(prompt, prompt_name), encoder.kept_dimensions(pipeline, None)
     texts = _Texts(source, format, text_column)
     identity = {
-        "input": texts.fingerprint(),
+        "input": texts.fingerprint(pipeline, prompt),
         "model": _model_fingerprint(pipeline),
         "prompt": prompt,
         "dimensions": width,
@@ -119,7 +119,7 @@ def embed_table(
             report.say(f"resuming after row {resumed:,} of {len(texts.table):,}")
         report("row", resumed, len(texts.table))
         for chunk in texts.chunks(resumed):
-            tokenized = texts.tokenize(pipeline, chunk, prompt, counts["rows"])
+            tokenized = pipeline.tokenize(chunk, prompt, counts["rows"])
             vectors = pipeline.shortened(encoder.run(pipeline, tokenized), width, normalize)
             tokens = sum(len(text.ids) for text in tokenized)
             with reporting_writes(path):
@@ -151,19 +151,25 @@ class _Texts:
         try:
             row = self.table[index].value()
             value = row[self._column(list(row))] if isinstance(row, Mapping) else row
+            if value is None or is_nan(value):
+                raise FormatError("the text is missing")
             if isinstance(value, bool) or not isinstance(value, str | int | float):
-                raise FormatError(f"the text is {'missing' if value is None else 'not a string'}")
+                raise FormatError("the text is not a string")
             str(value).encode()
         except (FormatError, UnicodeEncodeError) as error:
             problem = error if isinstance(error, FormatError) else "the text holds half of a surrogate pair"
             raise FormatError(f"{self.table.place(index, error)}: {problem}") from None
         return str(value)
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, pipeline: Pipeline, prompt: str) -> str:
         """A hash of every text. So a bad row is found before any work is done."""
         digest = hashlib.sha256()
         for index in range(len(self.table)):
-            digest.update(self[index].encode() + b"\xff")
+            if not (text := self[index]).strip() and not pipeline.tokenizer([text], prompt)[0].ids:
+                raise FormatError(
+                    f"{self.table.place(index)}: the text is empty, and this model needs a token"
+                )
+            digest.update(text.encode() + b"\xff")
         return digest.hexdigest()
 
     def chunks(self, start: int) -> Iterator[list[str]]:
@@ -177,15 +183,6 @@ class _Texts:
                 chunk, characters = [], 0
         if chunk:
             yield chunk
-
-    def tokenize(self, pipeline: Pipeline, chunk: list[str], prompt: str, first: int) -> list[TextTokens]:
-        tokenized = pipeline.tokenizer(chunk, prompt)
-        for index, text in enumerate(tokenized, first):
-            if not text.ids:
-                raise FormatError(
-                    f"{self.table.place(index)}: the text is empty, and this model needs a token"
-                )
-        return tokenized
 
     def _column(self, names: list[str]) -> str:
         for wanted in (self._wanted,) if self._wanted else _TEXT_COLUMNS:
@@ -236,9 +233,7 @@ def _earlier_counts(note: Path, identity: dict[str, Any]) -> dict[str, int]:
         theirs = earlier.section("identity")
     except BudwoodError as error:
         raise StateError(f"cannot resume: {error}; start again with --overwrite") from None
-    if changed := [
-        name for name, value in identity.items() if json.dumps(theirs.get(name)) != json.dumps(value)
-    ]:
+    if changed := [name for name, value in identity.items() if theirs.get(name) != value]:
         raise StateError(
             f"cannot resume: the unfinished output had another {' and '.join(changed)}; "
             "go on as it was begun, or start again with --overwrite"

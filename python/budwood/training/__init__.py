@@ -4,7 +4,8 @@
 `artifacts` writes what is kept. `finetuning`, `evaluation` and `preview` put these together.
 """
 
-from budwood.training.config import DataConfig, FinetuneConfig
+from budwood.training.config import FinetuneConfig
+from budwood.training.data.config import DataConfig
 from budwood.training.evaluation import Evaluation, evaluate
 from budwood.training.finetuning import FinetuneResult, finetune
 from budwood.training.preview import DataPreview, preview_data

@@ -11,6 +11,7 @@ from budwood.errors import InvalidArgumentError, UnsupportedError
 from budwood.lora.adapter import Adapter
 from budwood.lora.algebra.module import Module
 from budwood.lora.formats.peft import save_peft
+from budwood.lora.names import ending_in
 from budwood.models import CausalLM
 from budwood.models.adapters import check_adapter, in_own_names
 from budwood.models.base import PreTrainedModel
@@ -20,7 +21,8 @@ from budwood.models.loading.pooled import as_saved_adapter
 from budwood.models.loading.weights import find_slots
 from budwood.models.replacing import replaces_weights
 from budwood.tensors.random import keyed
-from budwood.training.config import FinetuneConfig, flag
+from budwood.training.config import FinetuneConfig
+from budwood.training.data.config import flag
 
 DEFAULT_RANK = 8
 _ALL_LINEAR = "all-linear"
@@ -45,9 +47,8 @@ def continue_adapter(model: PreTrainedModel, config: FinetuneConfig, adapter: Ad
     """Attach a copy of an earlier adapter. Returns what identifies it in a checkpoint."""
     if whole := [module.name for module in adapter.modules.values() if replaces_weights(module)]:
         raise UnsupportedError(
-            f"the adapter replaces or adds to more than low-rank factors ({whole[0]}), so it cannot "
-            "be trained "
-            "further; bake it into the model with `budwood lora bake`, and train a new one on that"
+            f"the adapter replaces or adds to more than low-rank factors ({whole[0]}), so it cannot be "
+            "trained further; bake it into the model with `budwood lora bake`, and train a new one on that"
         )
     check_adapter(model, adapter := in_own_names(model, adapter))
     modules = adapter.modules.values()
@@ -107,7 +108,7 @@ def save_adapter(
     names = sorted({path.rpartition(".")[2] for path in attached})
     # PEFT would also find a short name in a vision tower, or in routed experts.
     has_more = model.config.has(WRAPPER) or any(isinstance(module, SparseMLP) for module in model.modules())
-    is_short = not has_more and _ending_in(names, layers) == list(attached)
+    is_short = not has_more and ending_in(names, layers) == list(attached)
     peft_config = {
         "base_model_name_or_path": base,
         "task_type": "CAUSAL_LM",
@@ -131,7 +132,7 @@ def choose_layers(model: PreTrainedModel, config: FinetuneConfig) -> list[str]:
             found = [
                 path for path, layer in layers.items() if isinstance(layer, nn.Linear) and path != "lm_head"
             ]
-        elif not (found := _ending_in([name], layers)):
+        elif not (found := ending_in([name], layers)):
             known = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in layers))
             raise InvalidArgumentError(f"the model has no layer called {name!r}; choose from {known}")
         chosen.update(found)
@@ -141,11 +142,6 @@ def choose_layers(model: PreTrainedModel, config: FinetuneConfig) -> list[str]:
     if not paths:
         raise InvalidArgumentError("--target-modules and --layers leave no layer to train")
     return paths
-
-
-def _ending_in(names: Sequence[str], paths: Iterable[str]) -> list[str]:
-    """The paths that PEFT would match with these `target_modules`."""
-    return [path for path in paths if f".{path}".endswith(tuple(f".{name}" for name in names))]
 
 
 def _block_of(path: str) -> int | None:

@@ -1,14 +1,20 @@
-"""Answers that are labels: telling them from free text, and judging predictions of them."""
+"""Judging a model's answers, and telling those that are labels from free text."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
-
-from budwood.io.companions import LABELS_FILE as LABELS_FILE
+from typing import Any, NamedTuple
 
 _MAX_LABELS = 1000
 _MAX_LABEL_CHARACTERS = 100
 _CONFUSIONS = 10
+
+
+class Prediction(NamedTuple):
+    """The answer to the row at an index of its source."""
+
+    row: int
+    expected: Any
+    predicted: Any
 
 
 class Confusion(NamedTuple):
@@ -17,6 +23,32 @@ class Confusion(NamedTuple):
     expected: str
     predicted: str
     rows: int
+
+
+class Judgement(NamedTuple):
+    """The answers as they are shown, and what `Evaluation` reports of them."""
+
+    answers: Sequence[Prediction]
+    metrics: dict[str, float]
+    exact_match: float | None = None
+    confusions: tuple[Confusion, ...] = ()
+
+
+def judge_answers(answers: Sequence[Prediction], known: Sequence[str] | None) -> Judgement:
+    """Exact match, and more if the expected answers are among the `known` labels, or look like labels."""
+    pairs, share = [(each.expected, each.predicted) for each in answers], share_right(answers)
+    expected = [label for label, _ in pairs]
+    labels = known if known and not set(expected).isdisjoint(known) else find_labels(expected)
+    if not labels:
+        return Judgement(answers, {}, share)
+    wrong = Counter(sorted(pair for pair in pairs if pair[0] != pair[1]))
+    confusions = tuple(Confusion(*pair, rows) for pair, rows in wrong.most_common(_CONFUSIONS))
+    return Judgement(answers, {"accuracy": share, "macro_f1": macro_f1(pairs, labels)}, share, confusions)
+
+
+def share_right(answers: Sequence[Prediction]) -> float:
+    """How many of the answers are the expected ones, from 0 to 1."""
+    return sum(each.expected == each.predicted for each in answers) / max(len(answers), 1)
 
 
 def find_labels(answers: Iterable[str]) -> list[str] | None:
@@ -34,12 +66,5 @@ def macro_f1(pairs: Sequence[tuple[str, str]], labels: Iterable[str]) -> float:
     expected, predicted = (Counter(side) for side in zip(*pairs, strict=True))
     right = Counter(label for label, answer in pairs if label == answer)
     present = expected.keys() | (predicted.keys() & set(labels))
-    return sum(2 * right[label] / (expected[label] + predicted[label]) for label in sorted(present)) / len(
-        present
-    )
-
-
-def confusions(pairs: Sequence[tuple[str, str]]) -> list[Confusion]:
-    """The commonest mistakes."""
-    wrong = Counter(sorted(pair for pair in pairs if pair[0] != pair[1]))
-    return [Confusion(*pair, rows) for pair, rows in wrong.most_common(_CONFUSIONS)]
+    scores = [2 * right[label] / (expected[label] + predicted[label]) for label in sorted(present)]
+    return sum(scores) / len(scores)

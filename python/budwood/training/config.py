@@ -9,12 +9,11 @@ from budwood.checks import real_number, refusal, whole_number
 from budwood.errors import InvalidArgumentError
 from budwood.training.data.config import DataConfig, flag
 
-__all__ = ["DataConfig", "FinetuneConfig", "flag"]
-
 _LORA_SHAPE = ("rank", "alpha", "target_modules", "layers", "rslora", "dora")
+_PROMPTING = ("system", "prompt_template", "chat_template_kwargs", "messages_column", "system_column")
 _SAMPLING = ("max_tokens", "kv")
 _OWN_SETTINGS = {
-    "dpo": ("beta", "loss_type", "sft_weight", "reference"),
+    "dpo": ("beta", "loss_type", "sft_weight", "reference", "chosen_column", "rejected_column"),
     "grpo": ("beta", "reward", "reward_weights", "num_generations", "temperature", *_SAMPLING),
     "distill": ("beta", "teacher", "teacher_weights", "on_policy", "temperature", *_SAMPLING),
     "classify": ("label_column",),
@@ -158,6 +157,8 @@ class FinetuneConfig(DataConfig):
         own = _OWN_SETTINGS.get(self.objective, ())
         others = [name for names in _OWN_SETTINGS.values() for name in names if name not in own]
         self._refuse(others, f"the objective {self.objective} has no such setting")
+        if self.is_pooled:
+            self._refuse(_PROMPTING, f"{self.objective} reads texts as they are")
         if not self.on_policy:
             self._refuse(_SAMPLING, "--no-on-policy samples nothing")
         self._check(real_number, "beta", "sft_weight", least=0)
@@ -178,6 +179,11 @@ class FinetuneConfig(DataConfig):
     def recipe(self) -> Recipe:
         """The objective's defaults."""
         return RECIPES[self.objective]
+
+    @property
+    def is_pooled(self) -> bool:
+        """Whether the model gives one row for a whole text, and writes none."""
+        return self.objective in ("classify", "embed")
 
     @property
     def samples(self) -> bool:

@@ -1,15 +1,15 @@
 """Measuring a model on rows: its objective's loss and metrics, and how its answers compare with theirs."""
 
 import dataclasses
+import functools
 import math
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
-from budwood.chat.messages import MessageError
 from budwood.checks import whole_number
-from budwood.errors import InvalidArgumentError, MissingExtraError, StateError
+from budwood.errors import InvalidArgumentError, StateError
 from budwood.generation import GenerateConfig
 from budwood.generation.config import CONSTRAINTS
 from budwood.io.atomic import protect_inputs
@@ -18,32 +18,22 @@ from budwood.io.paths import StrPath, as_path
 from budwood.io.tables import Split
 from budwood.io.tables.writing import write_rows
 from budwood.models.pretrained import pooled_task
-from budwood.mpi import Ranks, join_ranks
+from budwood.mpi import join_ranks
 from budwood.progress import ProgressDisplay, show_progress
 from budwood.tensors.threads import thread_limit
 from budwood.terminal import printable
-from budwood.training.config import FinetuneConfig, flag
+from budwood.training.answers import Confusion, Judgement, Prediction
+from budwood.training.config import FinetuneConfig
+from budwood.training.data.config import flag
 from budwood.training.data.corpus import Corpus, warn_of
 from budwood.training.data.sources import Data
-from budwood.training.labels import Confusion, confusions, find_labels, macro_f1
+from budwood.training.data.steps import map_rows
 from budwood.training.loop.totals import measure
 from budwood.training.objectives import OBJECTIVES
-from budwood.training.objectives.base import Objective, Prediction
-from budwood.training.objectives.embed import Embedding
-from budwood.training.objectives.pooled import PooledObjective
-from budwood.training.tool_calls import calling_turns, count_right_calls
+from budwood.training.objectives.base import Objective
 
-_ROWS_PER_CALL = 64  # between reports of progress
 _GENERATION_SETTINGS = (*CONSTRAINTS, "max_tokens", "stop")
 _MODEL_FILES = ("*config.json", "*.safetensors*", "*.bin", *COMPANIONS)
-_SHARES = (
-    "exact_match",
-    "accuracy",
-    "reward_accuracy",
-    "tool_call_accuracy",
-    "retrieval_accuracy",
-    "neighbor_accuracy",
-)
 
 
 @dataclass(frozen=True)
@@ -109,18 +99,14 @@ class Evaluation:
         return "\n".join(lines)
 
     def _figures(self) -> dict[str, str]:
-        figures = {"loss": f"{self.loss:.4f}"} | (
-            {"perplexity": f"{self.perplexity:.3f}"} if self.by_token else {}
-        )
-        matched = (
-            {}
-            if self.exact_match is None or "accuracy" in self.metrics
-            else {"exact_match": self.exact_match}
-        )
-        for name, value in (matched | dict(self.metrics)).items():
-            figures[name.replace("_", " ").replace("f1", "F1")] = (
-                f"{value:.1%}" if name in _SHARES else f"{value:.4f}"
-            )
+        figures = {"loss": f"{self.loss:.4f}"}
+        if self.by_token:
+            figures["perplexity"] = f"{self.perplexity:.3f}"
+        if self.exact_match is not None and "accuracy" not in self.metrics:
+            figures["exact match"] = f"{self.exact_match:.1%}"
+        for name, value in self.metrics.items():
+            text = f"{value:.1%}" if name.endswith("accuracy") else f"{value:.4f}"
+            figures[name.replace("_", " ").replace("f1", "F1")] = text
         return figures
 
 
@@ -170,9 +156,8 @@ def evaluate(
         thread_limit(ranks.threads(threads)),
         show_progress(progress and ranks.is_first) as report,
     ):
-        objective = OBJECTIVES[config.objective](model, config)
-        objective.ranks, pooled = ranks, isinstance(objective, PooledObjective)
-        if pooled and generation:
+        objective = OBJECTIVES[config.objective](model, config, None, ranks)
+        if config.is_pooled and generation:
             raise InvalidArgumentError(
                 f"{config.objective} writes no text; leave out {flag(next(iter(generation)))}"
             )
@@ -182,7 +167,8 @@ def evaluate(
             raise InvalidArgumentError("--compare-base needs an adapter, as --adapter or as --model")
         most = None if max_rows is None else whole_number("max_rows", max_rows, least=1)
         corpus = objective.open(data, *((split,) if split else ("test", "valid")), max_rows=most)
-        answers = GenerateConfig(**generation) if exact_match or predictions or generation or pooled else None
+        asked = exact_match or predictions or generation or config.is_pooled
+        answers = GenerateConfig(**generation) if asked else None
         if answers and config.objective == "sft" and not corpus.source.shapes:
             raise InvalidArgumentError("exact match needs rows with a reply to compare; these are plain text")
         if predictions:
@@ -198,101 +184,43 @@ def evaluate(
         objective.load(weights)
         columns, base = {}, None
         if compare_base:
-            base, columns["base_prediction"] = _evaluate(objective, corpus, answers, ranks, report)
-            vars(objective).pop("engine", None)
+            base, columns["base_prediction"] = _evaluate(objective, corpus, answers, report)
         objective.apply_start()
-        result, columns["prediction"] = _evaluate(objective, corpus, answers, ranks, report)
+        result, columns["prediction"] = _evaluate(objective, corpus, answers, report)
         if predictions and ranks.is_first:
             write_rows(as_path(predictions), _answered_rows(corpus, columns))
         return dataclasses.replace(result, base=base)
 
 
 def _evaluate(
-    objective: Objective[Any],
-    corpus: Corpus[Any],
-    answers: GenerateConfig | None,
-    ranks: Ranks,
-    progress: ProgressDisplay,
-) -> tuple[Evaluation, list[Prediction]]:
-    totals = measure(objective, corpus, ranks, progress)
+    objective: Objective[Any], corpus: Corpus[Any], config: GenerateConfig | None, progress: ProgressDisplay
+) -> tuple[Evaluation, Sequence[Prediction]]:
+    """The figures, and with a `config` the answers."""
+    totals = measure(objective, corpus, progress)
     if not math.isfinite(totals.loss):
         raise StateError("the loss is not finite: the weights of the model or the adapter are damaged")
+    further = objective.further_metrics(corpus, config.max_tokens if config else None, progress)
+    judged = Judgement([], {})
+    if config:
+        predict = functools.partial(objective.predict, config=config)
+        found = map_rows(predict, corpus, objective.ranks, "answer", progress)
+        judged = objective.judge(sorted(found, key=lambda each: each.row), config)
     rows = len(corpus) - totals.skipped
-    metrics = totals.means() | _judge_calls(objective, corpus, answers, ranks, progress)
     result = Evaluation(
         totals.loss / max(totals.count, 1),  # no two texts of a batch may have had one label
         totals.count,
-        None,
+        judged.exact_match,
         rows,
         len(corpus.source) - rows,
-        ranks.is_first,
-        metrics,
+        objective.ranks.is_first,
+        totals.means() | further | judged.metrics,
+        judged.confusions,
         by_token=objective.config.objective == "sft",
     )
-    if not answers:
-        return result, []
-    found = _predict(objective, corpus, answers, ranks, progress)
-    if isinstance(objective, Embedding):
-        figures, found = objective.judge(found)
-        return dataclasses.replace(result, metrics=metrics | figures), found
-    pairs = [(each.expected, each.predicted) for each in found]
-    share = sum(expected == predicted for expected, predicted in pairs) / max(len(pairs), 1)
-    expected, known = [label for label, _ in pairs], answers.choices or objective.labels
-    labels = known if known and not set(expected).isdisjoint(known) else find_labels(expected)
-    if labels:
-        metrics |= {"accuracy": share, "macro_f1": macro_f1(pairs, labels)}
-    return dataclasses.replace(
-        result, exact_match=share, confusions=tuple(confusions(pairs)) if labels else ()
-    ), found
+    return result, judged.answers
 
 
-def _judge_calls(
-    objective: Objective[Any],
-    corpus: Corpus[Any],
-    answers: GenerateConfig | None,
-    ranks: Ranks,
-    progress: ProgressDisplay,
-) -> dict[str, float]:
-    """`tool_call_accuracy`, if the rows call their tools. Tools that cannot be served cost only that."""
-    source = corpus.source
-    examples = map(source.__getitem__, range(len(source)))
-    if objective.config.objective != "sft" or not any(any(calling_turns(each)) for each in examples):
-        return {}
-    mine, counts, problem = range(ranks.rank, len(corpus), ranks.size), [], None
-    try:
-        for start in range(0, len(mine), _ROWS_PER_CALL):
-            part = [corpus[index].example for index in mine[start : start + _ROWS_PER_CALL]]
-            most = answers.max_tokens if answers else None
-            counts.append(
-                count_right_calls(part, objective.tokenizer, objective.engine, objective.max_length, most)
-            )
-            progress("call tools", start + len(part), len(mine))
-    except (MessageError, MissingExtraError) as error:
-        problem = str(error)
-    gathered = ranks.all_gather((counts, problem))
-    if problems := [problem for _, problem in gathered if problem]:
-        progress.say(f"the tool calls were not judged: {problems[0]}")
-        return {}
-    right, total = (sum(count[place] for own, _ in gathered for count in own) for place in (0, 1))
-    return {"tool_call_accuracy": right / total} if total else {}
-
-
-def _predict(
-    objective: Objective[Any],
-    corpus: Corpus[Any],
-    config: GenerateConfig,
-    ranks: Ranks,
-    progress: ProgressDisplay,
-) -> list[Prediction]:
-    mine, found = range(ranks.rank, len(corpus), ranks.size), []
-    for start in range(0, len(mine), _ROWS_PER_CALL):
-        indices = mine[start : start + _ROWS_PER_CALL]
-        found += objective.predict([corpus[index] for index in indices], config)
-        progress("answer", start + len(indices), len(mine))
-    return sorted((each for part in ranks.all_gather(found) for each in part), key=lambda each: each.row)
-
-
-def _answered_rows(corpus: Corpus[Any], columns: Mapping[str, list[Prediction]]) -> list[dict[str, Any]]:
+def _answered_rows(corpus: Corpus[Any], columns: Mapping[str, Sequence[Prediction]]) -> list[dict[str, Any]]:
     """Every row of the source, in order. One that was not asked has no answer."""
     rows = [dict(corpus.source.row(index)) for index in range(len(corpus.source))]
     for name, found in reversed(list(columns.items())):

@@ -2,7 +2,6 @@
 
 import os
 import time
-import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from datetime import date, datetime
@@ -19,7 +18,7 @@ from budwood.training.artifacts.checkpoint import Checkpoint, RunState
 from budwood.training.artifacts.folder import RunFolder
 from budwood.training.artifacts.metrics import Record
 from budwood.training.artifacts.plot import plot_losses, will_plot
-from budwood.training.artifacts.version1 import has_other_tokens, old_fingerprint
+from budwood.training.artifacts.version1 import upgrade_identity
 from budwood.training.config import FinetuneConfig
 from budwood.training.data.corpus import warn_of
 from budwood.training.data.sources import Data
@@ -54,10 +53,8 @@ class FinetuneResult:
     def __str__(self) -> str:
         path = printable(str(self.path))
         if not self.finished:
-            return (
-                f"Stopped after step {self.steps}, with its weights and a checkpoint in {path}; go "
-                "on with --resume"
-            )
+            saved = f"with its weights and a checkpoint in {path}"
+            return f"Stopped after step {self.steps}, {saved}; go on with --resume"
         seconds = sum(record.get("seconds", 0) for record in self.metrics)
         tokens = sum(record.get("tokens", 0) for record in self.metrics)
         lines = [
@@ -129,8 +126,7 @@ def _prepare(
     """Check all that can be checked, cheapest first. Nothing is written or removed until all has passed."""
     began = time.perf_counter()
     state = ranks.broadcast(_starting_state(folder, config) if ranks.is_first else RunState())
-    objective = OBJECTIVES[config.objective](name, config, datetime.fromisoformat(state.date or ""))
-    objective.ranks = ranks
+    objective = OBJECTIVES[config.objective](name, config, datetime.fromisoformat(state.date or ""), ranks)
     start = objective.start and (objective.start.folder or objective.start.path)
     inputs = [objective.folder, *_paths_among(start), *filter(Path.is_file, _paths_among(data, valid))]
     for second in objective.second_models:
@@ -145,7 +141,7 @@ def _prepare(
         warn_of(train, validation)
     objective.load(config.weights)
     objective.make_trainable()
-    run = Run(objective, train, validation, folder, ranks, progress, state)
+    run = Run(objective, train, validation, folder, progress, state)
     if any(theirs != run.identity for theirs in ranks.all_gather(run.identity)):
         raise StateError("the ranks have different data, models or settings; give each the same")
     checkpoint = None
@@ -156,13 +152,13 @@ def _prepare(
             folder.clear()
         elif config.resume and folder.checkpoint.exists():
             checkpoint = Checkpoint(folder.checkpoint)
-            if checkpoint.version == 1:
-                _upgrade(checkpoint, run)
+            if checkpoint.version == 1 and isinstance(objective, SupervisedTuning):
+                upgrade_identity(checkpoint.identity, run.identity, objective, train, validation)
             if not config.allow_changes:
                 checkpoint.require_same(run.identity)
         elif config.resume:
             progress.say(f"{folder.path} has no checkpoint yet; starting from the beginning")
-    objective.before_training([train, *filter(None, [validation])], ranks, progress)
+    objective.before_training([train, *filter(None, [validation])], progress)
     run.restore(checkpoint)
     if config.max_minutes and not run.state.fitted_steps and not run.state.step:
         run.fit_to_time(60 * config.max_minutes - (time.perf_counter() - began))
@@ -181,24 +177,6 @@ def _starting_state(folder: RunFolder, config: FinetuneConfig) -> RunState:
         date=earlier.date or date.today().isoformat(),
         fitted_steps=earlier.fitted_steps if keeps_length else None,
     )
-
-
-def _upgrade(checkpoint: Checkpoint, run: Run) -> None:
-    """Put a version 1 identity in today's terms, where it stands for the same rows."""
-    objective, train, changed = run.objective, run.steps.corpus, False
-    if not isinstance(objective, SupervisedTuning):
-        return
-    for name, corpus in (("data", train), ("valid", run.valid)):
-        stored = checkpoint.identity.get(name)
-        if corpus and stored != run.identity[name] and stored == old_fingerprint(corpus, run.config):
-            checkpoint.identity[name], changed = run.identity[name], True
-    checkpoint.identity["tokens"] = run.identity["tokens"]
-    if changed or has_other_tokens(train, objective.renderer):
-        warnings.warn(
-            "version 0.1.0 began this run, and some rows now come out differently; it goes on with "
-            "them as they are now",
-            stacklevel=4,
-        )
 
 
 def _paths_among(*inputs: object) -> list[Path]:

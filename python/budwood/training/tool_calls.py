@@ -1,7 +1,7 @@
 """Judging a model's tool calls against those in its rows."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from budwood.chat.messages import Example, Message
@@ -16,7 +16,7 @@ _SPARE_TOKENS = 64  # a model may spell the right calls in more tokens, or say s
 
 
 class CallCounts(NamedTuple):
-    """How many calls were right, out of those that were expected or made, whichever is more in each turn."""
+    """How many of a turn's calls were right, out of those that were expected or made, whichever is more."""
 
     right: int
     total: int
@@ -27,10 +27,10 @@ def calls_of(message: Message) -> list[ToolCall]:
     return [ToolCall(**call["function"]) for call in message.get("tool_calls", ())]
 
 
-def calling_turns(example: object) -> Iterator[int]:
+def calling_turns(example: Example) -> list[int]:
     """The replies that call the example's tools."""
-    if isinstance(example, Example) and example.tools:
-        yield from (index for index in example.replies if index and "tool_calls" in example.messages[index])
+    replies = example.replies if example.tools else ()
+    return [index for index in replies if index and "tool_calls" in example.messages[index]]
 
 
 def served_prompt(tokenizer: ChatTokenizer, example: Example, turns: int, limit: int) -> ChatPrompt:
@@ -46,8 +46,8 @@ def count_right_calls(
     engine: EngineLoop,
     limit: int,
     max_tokens: int | None,
-) -> CallCounts:
-    """Generate each calling turn greedily, after the row's own earlier turns. The order of calls is free."""
+) -> list[CallCounts]:
+    """Generate each calling turn greedily, after the row's own earlier turns."""
     expected, requests = [], []
     for example in examples:
         for index in calling_turns(example):
@@ -55,24 +55,25 @@ def count_right_calls(
             if len(prompt.tokens) < limit:
                 calls = calls_of(message)
                 assert prompt.plan.format
-                text = (
-                    message.get("reasoning_content", "")
-                    + message["content"]
-                    + prompt.plan.format.write(calls)
-                )
+                said = message.get("reasoning_content", "") + message["content"]
+                text = said + prompt.plan.format.write(calls)
                 most = max_tokens or 2 * len(tokenizer.encode(text, limit=limit)) + _SPARE_TOKENS
                 config = GenerateConfig(max_tokens=most, temperature=0)
                 requests.append(engine.scheduler.inputs.make_request(prompt, config, None, stream=False))
                 expected.append(calls)
-    right = total = 0
-    for wanted, result in zip(expected, engine.add(requests, stream=False).result(), strict=True):
-        unmatched = list(map(_comparable, wanted))
-        for call in map(_comparable, result.tool_calls):
-            if call in unmatched:
-                unmatched.remove(call)
-        right += len(wanted) - len(unmatched)
-        total += max(len(wanted), len(result.tool_calls))
-    return CallCounts(right, total)
+    results = engine.add(requests, stream=False).result()
+    return [
+        compare_calls(wanted, result.tool_calls) for wanted, result in zip(expected, results, strict=True)
+    ]
+
+
+def compare_calls(wanted: Sequence[ToolCall], made: Sequence[ToolCall]) -> CallCounts:
+    """A call is right if its name and its arguments are. The order of calls is free."""
+    unmatched = list(map(_comparable, wanted))
+    for call in map(_comparable, made):
+        if call in unmatched:
+            unmatched.remove(call)
+    return CallCounts(len(wanted) - len(unmatched), max(len(wanted), len(made)))
 
 
 def _comparable(value: Any) -> Any:

@@ -7,7 +7,7 @@ from budwood.errors import BudwoodError
 from budwood.models import Tokenizer
 from budwood.training import preview_data
 from budwood.training.data.prompts import TaskParser
-from budwood.training.objectives.graders import GRADERS, Written, read_replies
+from budwood.training.objectives.graders import Grader, Written, read_replies
 
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 CALL, OTHER = ({"name": "add", "arguments": {"a": a, "b": 2}} for a in (1, 3))
@@ -16,9 +16,7 @@ CALL, OTHER = ({"name": "add", "arguments": {"a": a, "b": 2}} for a in (1, 3))
 def grade(choice, row, content="", calls=()):
     name, _, argument = choice.partition(":")
     reply = {"role": "assistant", "content": content, "tool_calls": [{"function": call} for call in calls]}
-    return GRADERS[name](name, argument or None)(
-        TaskParser()({"prompt": "?"} | row), [Written(content, reply)]
-    )[0]
+    return Grader(name, argument or None)(TaskParser()({"prompt": "?"} | row), [Written(content, reply)])[0]
 
 
 @pytest.mark.parametrize(
@@ -75,7 +73,7 @@ def test_a_sample_is_read_as_the_server_reads_it(model):
     replies = read_replies(samples, task, tokenizer)
     assert [reply.text for reply in replies] == texts
     assert replies[0].message["reasoning_content"] == "3?"
-    assert GRADERS["tool_call"]("tool_call", None)(task, replies) == [1, 0]
+    assert Grader("tool_call", None)(task, replies) == [1, 0]
 
 
 def test_an_answer_in_words_asks_for_no_call():
@@ -101,3 +99,25 @@ def test_an_answer_in_words_asks_for_no_call():
 def test_a_dry_run_finds_what_cannot_be_graded(model, reward, row, message):
     with pytest.raises(BudwoodError, match=message):
         preview_data(model, [{"prompt": "?"} | row], objective="grpo", reward=reward)
+
+
+@pytest.mark.parametrize(("answer", "reply"), [("7E+00", "7"), (1e-05, "0.00001"), ("1,234", "1.234e3")])
+def test_a_number_is_read_as_spreadsheets_write_it(answer, reply):
+    assert grade("final_number", {"answer": answer}, reply) == 1
+
+
+@pytest.mark.parametrize("answer", ["2,5", "1.234,5", "0,125", "(3)", "3-"])
+def test_an_ambiguous_number_is_refused(answer):
+    with pytest.raises(BudwoodError, match="needs a number"):
+        grade("final_number", {"answer": answer})
+
+
+def test_an_empty_cell_is_no_answer():
+    assert grade("exact_match", {"completion": "", "answer": "a"}, "a") == 1
+    with pytest.raises(BudwoodError, match="needs the right reply"):
+        grade("exact_match", {"answer": ""})
+
+
+def test_true_is_not_the_argument_1():
+    made = ({"name": "add", "arguments": {"a": a, "b": 2}} for a in (1.0, True))
+    assert [grade("tool_call", {"answer": repr([CALL])}, calls=[call]) for call in made] == [1, 0]

@@ -105,6 +105,15 @@ def test_an_embedding_adapter_can_be_baked(bert, tmp_path):
     )
 
 
+def test_rows_that_teach_a_classifier_nothing(bert, tmp_path):
+    """A blank text brings no label, and among labels that are numbers, 1 does not stand for the second."""
+    rows, valid = [*LABELLED, {"text": " ", "label": "Total"}], [LABELLED[0], LABELLED[1] | {"label": 1}]
+    with pytest.warns(UserWarning, match="valid data has 1 labels that the model lacks"):
+        finetune(bert, rows, tmp_path, valid=valid, objective="classify", steps=1, **QUIET)
+    assert bw.Encoder(tmp_path).labels == ("2", "10", "fig")
+    assert evaluate(tmp_path, rows, progress=False).skipped == 1
+
+
 def test_the_commands_on_tables(bert, tmp_path):
     def table(name, rows):
         with (tmp_path / name).open("w", newline="") as file:

@@ -21,17 +21,9 @@ def write_card(folder: Path, base: str, is_adapter: bool, facts: Mapping[str, ob
         for name, value in facts.items()
         if value is not None
     ]
-    lines = [
-        "---",
-        *front,
-        "---",
-        _MARK,
-        "",
-        f"{kind} this model, made with Budwood:",
-        "",
-        f"    {json.dumps(base)}",
-    ]
-    lines += ["", "Give this folder as `--model` to any `budwood` command.", "", "## Training", "", *table]
+    lines = ["---", *front, "---", _MARK, ""]
+    lines += [f"{kind} this model, made with Budwood:", "", f"    {json.dumps(base)}", ""]
+    lines += ["Give this folder as `--model` to any `budwood` command.", "", "## Training", "", *table]
     write_text(folder / CARD, "\n".join(lines) + "\n")
 
 

@@ -15,7 +15,7 @@ from budwood.errors import FormatError, StateError, UnsupportedError
 from budwood.io import open_tensors, save
 from budwood.io.text import parse_json
 from budwood.lora.formats.containers import CHECKPOINT_FORMAT
-from budwood.training.config import flag
+from budwood.training.data.config import flag
 
 VERSION = 2  # added the tokens to the identity, and the last three fields of the state
 
@@ -31,6 +31,7 @@ _FINGERPRINTED = {
     "teacher": "--teacher",
     "reference": "--reference",
     "targets": "target modules",
+    "labels": "labels",
 }
 
 

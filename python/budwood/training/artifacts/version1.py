@@ -1,6 +1,7 @@
 """Recognising the rows behind a version 1 checkpoint, whose identity hashed them as they were read then."""
 
 import hashlib
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,10 +9,11 @@ from budwood.chat.loss_masks import Renderer
 from budwood.chat.messages import Example
 from budwood.errors import BudwoodError
 from budwood.io.tables import Table
-from budwood.training.config import DataConfig
 from budwood.training.data.columns import Cells
+from budwood.training.data.config import DataConfig
 from budwood.training.data.corpus import Corpus
 from budwood.training.data.layouts import ExampleParser
+from budwood.training.objectives.sft import SupervisedTuning
 
 _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
@@ -21,7 +23,29 @@ _ROLES = {
 _COMPARED_ROWS = 2000
 
 
-def old_fingerprint(corpus: Corpus[Example], config: DataConfig) -> str | None:
+def upgrade_identity(
+    stored: dict[str, Any],
+    current: Mapping[str, Any],
+    objective: SupervisedTuning,
+    train: Corpus[Example],
+    valid: Corpus[Example] | None,
+) -> None:
+    """Put a stored identity in the current one's terms, where it stands for the same rows."""
+    changed = False
+    for name, corpus in (("data", train), ("valid", valid)):
+        old = stored.get(name)
+        if corpus and old != current[name] and old == _old_fingerprint(corpus, objective.config):
+            stored[name], changed = current[name], True
+    stored["tokens"] = current["tokens"]
+    if changed or _has_other_tokens(train, objective.renderer):
+        warnings.warn(
+            "version 0.1.0 began this run, and some rows now come out differently; it goes on with "
+            "them as they are now",
+            stacklevel=4,
+        )
+
+
+def _old_fingerprint(corpus: Corpus[Example], config: DataConfig) -> str | None:
     """The hash that version 1 stored for these rows, if it could read them."""
     parser, digest = _OldParser(config.columns), hashlib.sha256()
     try:
@@ -32,16 +56,14 @@ def old_fingerprint(corpus: Corpus[Example], config: DataConfig) -> str | None:
     return digest.hexdigest()
 
 
-def has_other_tokens(corpus: Corpus[Example], renderer: Renderer) -> bool:
+def _has_other_tokens(corpus: Corpus[Example], renderer: Renderer) -> bool:
     """Whether some row is no longer what version 1 made of it: the whole conversation, encoded at once."""
     for index in range(0, len(corpus), -(-len(corpus) // _COMPARED_ROWS)):
         row = corpus[index]
         if row.example.replies and row.sequences and renderer.tokenizer.templates.format.chat_template:
             text = renderer.render(row.example, row.example.messages)
-            whole, tokens = (
-                renderer.tokenizer.encode_prompt(text, limit=renderer.max_length),
-                row.sequences[0].tokens,
-            )
+            whole = renderer.tokenizer.encode_prompt(text, limit=renderer.max_length)
+            tokens = row.sequences[0].tokens
             if len(row.sequences) > 1 or whole[: len(tokens)] != tokens:
                 return True
     return False

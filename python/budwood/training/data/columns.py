@@ -14,16 +14,7 @@ from budwood.io.tables.cells import is_nan, parse_cell
 E = TypeVar("E")
 
 # Each has a --PART-column.
-NAMEABLE = (
-    "text",
-    "prompt",
-    "completion",
-    "messages",
-    "system",
-    "chosen",
-    "rejected",
-    "label",
-)
+NAMEABLE = ("text", "prompt", "completion", "messages", "system", "chosen", "rejected", "label")
 _JSON_NAMES = {bool: "true or false", int: "a number", float: "a number", list: "a list", dict: "an object"}
 
 
@@ -130,9 +121,8 @@ class RowParser(ABC, Generic[E]):
         for wanted in (*self.named.values(), *self._filled):
             if find_column(names, wanted) is None:
                 raise FormatError(f"there is no column {wanted!r} {found}")
-        named = {part: name for part, name in self._preferred.items() if find_column(names, name)} | {
-            **self.named
-        }
+        named = {part: name for part, name in self._preferred.items() if find_column(names, name)}
+        named.update(self.named)
 
         def find(part: str) -> str | None:
             return find_column(names, named.get(part, part))

@@ -33,6 +33,11 @@ class EncodedRow(Generic[E]):
     omitted: frozenset[str]
 
     @property
+    def key(self) -> tuple[str, int]:
+        """What tells it from the rows of every source."""
+        return self.source.fingerprint, self.index
+
+    @property
     def place(self) -> str:
         """Where it stands, for a message."""
         return self.source.place(self.index)
@@ -83,7 +88,7 @@ class Corpus(Generic[E]):
         self.source = source
         self._encode = encode
         for index in source.shapes:
-            self._row(index)
+            self.source_row(index)
         self._omitted = Counter[str]()
         self._digest = hashlib.sha256()
         self._kept = np.ones(len(source), bool)
@@ -98,7 +103,7 @@ class Corpus(Generic[E]):
         return len(self._indices)
 
     def __getitem__(self, index: int) -> EncodedRow[E]:
-        return self._row(int(self._indices[index]))
+        return self.source_row(int(self._indices[index]))
 
     def warnings(self) -> list[str]:
         """What the rows hold that does not reach the model."""
@@ -115,7 +120,8 @@ class Corpus(Generic[E]):
             )
         return found
 
-    def _row(self, index: int) -> EncodedRow[E]:
+    def source_row(self, index: int) -> EncodedRow[E]:
+        """A row by its index in the source, even one that is skipped."""
         example = self.source[index]
         try:
             return EncodedRow(self.source, index, example, *self._encode(example))
@@ -129,7 +135,7 @@ class Corpus(Generic[E]):
         longest = 0
         for first in range(stride):
             for index in range(first, rows, stride):
-                row = self._row(index)
+                row = self.source_row(index)
                 self._kept[index] = bool(row.sequences)
                 counts["surveyed"] += 1
                 self._omitted.update(row.omitted)

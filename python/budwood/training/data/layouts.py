@@ -83,13 +83,10 @@ def in_context(cells: Cells, said: list[Message]) -> Example:
 
 def _variables(cells: Cells) -> dict[str, Any] | None:
     given = cells.get("chat_template_kwargs") or None
+    if isinstance(given, str):
+        given = parse_json(given, "chat_template_kwargs")
     try:
-        return (
-            check_template_kwargs(
-                parse_json(given, "chat_template_kwargs") if isinstance(given, str) else given
-            )
-            or None
-        )
+        return check_template_kwargs(given) or None
     except InvalidArgumentError as error:
         raise FormatError(str(error)) from None
 
@@ -97,7 +94,7 @@ def _variables(cells: Cells) -> dict[str, Any] | None:
 def turns(cells: Cells, part: str, role: str) -> list[Message]:
     """A part that is a list of messages, or the text of one."""
     if _holds_parts(parts := cells.get(part)):
-        return _normalized([{"role": role, "content": parts}], cells.columns[part])
+        return normalized([{"role": role, "content": parts}], cells.columns[part])
     return _as_messages(cells, part) or [{"role": role, "content": cells.text(part)}]
 
 
@@ -125,10 +122,11 @@ def _as_messages(cells: Cells, part: str) -> list[Message] | None:
 def messages(cells: Cells, part: str) -> list[Message]:
     """A part that is a list of messages."""
     items = [_standard_keys(item) if isinstance(item, dict) else item for item in cells.items(part)]
-    return _normalized(items, cells.columns[part])
+    return normalized(items, cells.columns[part])
 
 
-def _normalized(items: list[Any], name: str) -> list[Message]:
+def normalized(items: list[Any], name: str) -> list[Message]:
+    """A row's messages in the one form that templates get."""
     try:
         return normalize_messages(items, name)
     except MessageError as error:

@@ -57,13 +57,6 @@ class TaskParser(RowParser[Task]):
     )
     check: Callable[[Task], None] | None = None
 
-    def __call__(self, row: Any) -> Task:
-        """The task in one row. With a `check`, the columns are a reward's to use."""
-        task = super().__call__(row)
-        if self.check:
-            self.unused.clear()
-        return task
-
     def build(self, cells: Cells) -> Task:
         """The task in a row."""
         part = next(iter(cells.columns))
@@ -71,7 +64,7 @@ class TaskParser(RowParser[Task]):
             asked = [{"role": "user", "content": alpaca_request(cells)}]
         else:
             asked = turns(cells, part, "user") if part == "prompt" else messages(cells, part)
-        answer = next((cells.get(name) for name in _ANSWERS if cells.get(name) is not None), None)
+        answer = next((cells.get(name) for name in _ANSWERS if cells.get(name) not in (None, "")), None)
         if asked[-1]["role"] == "assistant":
             reply = asked.pop()
             answer = [reply] if answer is None else answer
@@ -84,6 +77,7 @@ class TaskParser(RowParser[Task]):
         task = Task(in_context(cells, asked), asked[0]["content"] if as_text else asked, answer, columns)
         if self.check:
             self.check(task)
+            self.unused.clear()  # the columns are a reward's to use
         return task
 
     def shape(self, example: Task) -> Hashable:

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import os
 from array import array
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, Self, TypeAlias
 
@@ -74,8 +74,7 @@ class Source(Generic[E]):
         parser, digest = self._parser, hashlib.sha256()
         shapes: dict[Hashable, int] = {}
         self.characters = 0
-        for index in range(len(self)):
-            example = self[index]
+        for index, example in enumerate(self):
             try:
                 content = parser.serialize(example).encode() + b"\xff"  # no UTF-8 holds that byte
             except UnicodeEncodeError:
@@ -90,6 +89,9 @@ class Source(Generic[E]):
 
     def __len__(self) -> int:
         return len(self._indices)
+
+    def __iter__(self) -> Iterator[E]:
+        return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: int) -> E:
         try:
@@ -118,13 +120,14 @@ def open_source(
 ) -> Source[Any]:
     """Check and index rows, a file, or a folder's file for the first of `splits` that it has."""
     parser = parser or ExampleParser(config.columns)
-    if not isinstance(data, str | os.PathLike):
-        if isinstance(data, Mapping | bytes) or not (
-            hasattr(data, "__len__") and hasattr(data, "__getitem__")
-        ):
-            raise DTypeError(f"data must be a path or a list of rows, not {type(data).__name__}")
-        return Source(data, f"the {splits[0]} data", parser)
-    return open_files(find_data(data, *splits), config, parser)
+    if isinstance(data, str | os.PathLike):
+        return open_files(find_data(data, *splits), config, parser)
+    rows: Any = data
+    if hasattr(rows, "iloc"):  # indexing a DataFrame gives its columns
+        rows = rows.to_dict("records") if rows.ndim == 2 else rows.tolist()
+    if isinstance(rows, Mapping | bytes) or not (hasattr(rows, "__len__") and hasattr(rows, "__getitem__")):
+        raise DTypeError(f"data must be a path or a list of rows, not {type(data).__name__}")
+    return Source(rows, f"the {splits[0]} data", parser)
 
 
 def open_files(paths: list[Path], config: DataConfig, parser: RowParser[E]) -> Source[E]:

@@ -1,9 +1,9 @@
 """Which rows make each step, and which rank takes each."""
 
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Generic
+from typing import Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,11 +11,14 @@ from numpy.typing import NDArray
 from budwood.chat.loss_masks import TokenRow
 from budwood.data import DataLoader, Subset
 from budwood.mpi import Ranks
+from budwood.progress import ProgressCallback
 from budwood.training.data.batching import sequence_id
 from budwood.training.data.columns import E
 from budwood.training.data.corpus import Corpus, EncodedRow
 from budwood.training.data.sharding import shard_rows
 
+_T = TypeVar("_T")
+_ROWS_PER_CALL = 64  # between reports of progress
 _WINDOW_STEPS = 1 << 16  # a loader lists its indices in advance
 
 
@@ -102,3 +105,21 @@ class Steps(Generic[E]):
                 # NumPy promises the same raw bits for ever, but not the same `permutation`.
                 self._orders[epoch] = np.random.PCG64([self._seed, epoch]).random_raw(self.rows).argsort()
             return [int(row) for row in self._orders[epoch][span.start : span.stop]]
+
+
+def map_rows(
+    work: Callable[[list[EncodedRow[E]]], Iterable[_T]],
+    corpus: Corpus[E],
+    ranks: Ranks,
+    stage: str,
+    progress: ProgressCallback,
+) -> list[_T]:
+    """What `work` makes of the rows that have a sequence. The ranks divide them, and share the results."""
+    mine = range(ranks.rank, len(corpus), ranks.size)
+    found: list[_T] = []
+    for start in range(0, len(mine), _ROWS_PER_CALL):
+        indices = mine[start : start + _ROWS_PER_CALL]
+        if rows := [row for row in map(corpus.__getitem__, indices) if row.sequences]:
+            found += work(rows)
+        progress(stage, start + len(indices), len(mine))
+    return [each for theirs in ranks.all_gather(found) for each in theirs]

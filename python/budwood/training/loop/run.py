@@ -2,13 +2,13 @@
 
 import dataclasses
 import math
+import statistics
 import time
 from contextlib import closing
 from pathlib import Path
 from typing import Any, NoReturn
 
 from budwood.errors import RewardError, StateError, WriteError, explain_memory
-from budwood.mpi import Ranks
 from budwood.progress import ProgressDisplay
 from budwood.training.artifacts.card import write_card
 from budwood.training.artifacts.checkpoint import Checkpoint, RunState, write_checkpoint
@@ -43,7 +43,6 @@ class Run:
         train: Corpus[Any],
         valid: Corpus[Any] | None,
         folder: RunFolder,
-        ranks: Ranks,
         progress: ProgressDisplay,
         state: RunState,
     ) -> None:
@@ -51,15 +50,15 @@ class Run:
         self.config = config = objective.config
         self.valid = valid
         self.folder = folder
-        self.ranks = ranks
+        self.ranks = objective.ranks
         self.progress = progress
         self.stop = StopRequests()
         self.state = state
         seed = config.seed if config.shuffle else None
         self.steps = Steps(
-            train, ranks, config.rows_per_batch, config.accumulate, seed, objective.share_prefixes
+            train, self.ranks, config.rows_per_batch, config.accumulate, seed, objective.share_prefixes
         )
-        self.trainer = Trainer(objective, ranks, self.stop)
+        self.trainer = Trainer(objective, self.stop)
         self.total = state.fitted_steps or planned_steps(config, len(train))
         self.identity = run_identity(objective, train, valid, self.total)
         self.skipped = 0  # rows found empty only when their turn came
@@ -82,9 +81,7 @@ class Run:
             started = time.perf_counter()
             self.trainer.accumulate(self.steps[len(trial)], len(trial) + 1)
             trial.append(time.perf_counter() - started)
-        step = sum(trial[1:]) / (len(trial) - 1) * _TIME_MARGIN + validation / (
-            self.config.eval_every or math.inf
-        )
+        step = statistics.fmean(trial[1:]) * _TIME_MARGIN + validation / (self.config.eval_every or math.inf)
         fitting = self.ranks.broadcast(int((deadline - time.perf_counter() - validation) / step))
         self.total = self.state.fitted_steps = max(1, min(self.total, fitting))
         self.identity = run_identity(self.objective, self.steps.corpus, self.valid, self.total)
@@ -95,10 +92,8 @@ class Run:
         saved = self.ranks.broadcast((checkpoint.state, checkpoint.identity) if checkpoint else None)
         if saved is None:
             return
-        self.state, identity = (
-            dataclasses.replace(saved[0], date=self.state.date, fitted_steps=self.state.fitted_steps),
-            saved[1],
-        )
+        state, identity = saved
+        self.state = dataclasses.replace(state, date=self.state.date, fitted_steps=self.state.fitted_steps)
         arrays = self.trainer.arrays(self.state.updates)
         if checkpoint:
             checkpoint.read_into(arrays)
@@ -175,20 +170,7 @@ class Run:
                 state.step += 1
                 state.epoch, state.row = self.steps.position(index + 1)
                 self.skipped += totals.skipped
-                seconds += time.perf_counter() - started
-
-                loss = totals.loss / totals.count if totals.count else None
-                if self._samples:
-                    for sample in totals.samples:
-                        self._samples.append({"step": state.step} | sample)
-                if self._metrics:
-                    record = {"step": state.step, "loss": loss, "tokens": totals.tokens, "seconds": seconds}
-                    record |= {"lr": lr, "grad_norm": norm, "epoch": self._epochs_done()}
-                    self._metrics.append(
-                        record | {k: v for k, v in totals.means().items() if k not in record}
-                    )
-                headline = self._headline(totals)
-                self.progress("step", state.step, self.total, tokens=totals.tokens, loss=loss, **headline)
+                self._report_step(totals, seconds + time.perf_counter() - started, lr, norm)
                 if signal := self._validate_if_due():
                     return signal
         # No later step will vouch for the last update.
@@ -196,6 +178,17 @@ class Run:
         if unchecked and not self.trainer.gives_finite_loss(self.steps[indices[-1]]):
             self._diverge("loss after the update", last)
         return 0
+
+    def _report_step(self, totals: Totals, seconds: float, lr: float, norm: float) -> None:
+        step, loss = self.state.step, totals.mean_loss
+        if self._samples:
+            for sample in totals.samples:
+                self._samples.append({"step": step} | sample)
+        if self._metrics:
+            record = {"step": step, "loss": loss, "tokens": totals.tokens, "seconds": seconds}
+            record |= {"lr": lr, "grad_norm": norm, "epoch": self._epochs_done()}
+            self._metrics.append(record | {k: v for k, v in totals.means().items() if k not in record})
+        self.progress("step", step, self.total, tokens=totals.tokens, loss=loss, **self._headline(totals))
 
     def _next_index(self) -> int:
         return self.steps.index(self.state.epoch, self.state.row)
@@ -206,11 +199,9 @@ class Run:
     def _validate_at_start(self) -> int:
         if self.valid is None or self.state.step or self.state.initial_loss is not None:
             return 0
-        totals = measure(
-            self.objective, self.valid, self.ranks, max_rows=self.config.eval_rows, stop=self.stop
-        )
+        totals = measure(self.objective, self.valid, max_rows=self.config.eval_rows, stop=self.stop)
         if not totals.signal and totals.count and math.isfinite(totals.loss):
-            self.state.initial_loss = totals.loss / totals.count
+            self.state.initial_loss = totals.mean_loss
             self._report_validation(totals)
         return totals.signal
 
@@ -219,10 +210,9 @@ class Run:
         due = _due(state.step, config.eval_every) or state.step == self.total
         if self.valid is None or not due or state.validated_step == state.step:
             return 0
-        totals = measure(self.objective, self.valid, self.ranks, max_rows=config.eval_rows, stop=self.stop)
-        if totals.signal or not totals.count:
+        totals = measure(self.objective, self.valid, max_rows=config.eval_rows, stop=self.stop)
+        if totals.signal or (loss := totals.mean_loss) is None:
             return totals.signal  # a resumed run validates again
-        loss = totals.loss / totals.count
         if not math.isfinite(loss):
             self._diverge("validation loss", state.step)
         if self._metrics:
@@ -241,9 +231,7 @@ class Run:
 
     def _report_validation(self, totals: Totals) -> None:
         headline = "".join(f", {name} {value:.3f}" for name, value in self._headline(totals).items())
-        self.progress.say(
-            f"step {self.state.step}: validation loss {totals.loss / totals.count:.4f}{headline}"
-        )
+        self.progress.say(f"step {self.state.step}: validation loss {totals.mean_loss:.4f}{headline}")
 
     def _write_weights(self, folder: Path) -> None:
         facts: dict[str, object] = {

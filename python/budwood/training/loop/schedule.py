@@ -23,11 +23,9 @@ def planned_steps(config: FinetuneConfig, rows: int) -> int:
 
 def learning_rate(config: FinetuneConfig, done: int, total: int) -> float:
     """The rate of the step that follows `done` steps, as transformers' schedules give it."""
-    warmup = (
-        config.warmup_length
-        if config.warmup_length >= 1
-        else math.ceil(round(config.warmup_length * total, 6))
-    )
+    warmup = config.warmup_length
+    if warmup < 1:
+        warmup = math.ceil(round(warmup * total, 6))
     if done < warmup:
         return config.peak_lr * done / warmup
     passed = (done - warmup) / (total - warmup)

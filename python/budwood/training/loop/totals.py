@@ -69,6 +69,11 @@ class Totals:
             totals.samples += one.samples
         return totals
 
+    @property
+    def mean_loss(self) -> float | None:
+        """None if no row had a loss."""
+        return self.loss / self.count if self.count else None
+
     def means(self) -> dict[str, float]:
         """The objective's own metrics."""
         means = {name: total / count for name, (total, count) in self.metrics.items() if count}
@@ -78,8 +83,7 @@ class Totals:
 
     def _add_metrics(self, metrics: Metrics, series: Mapping[str, Series]) -> None:
         for name, (statistic, values) in series.items():
-            earlier = self.series[name].values if name in self.series else ()
-            self.series[name] = Series(statistic, [*earlier, *values])
+            self.series.setdefault(name, Series(statistic, [])).values.extend(values)
         for name, (total, count) in metrics.items():
             before = self.metrics.get(name, (0, 0))
             self.metrics[name] = before[0] + total, before[1] + count
@@ -88,13 +92,13 @@ class Totals:
 def measure(
     objective: Objective[Any],
     corpus: Corpus[Any],
-    ranks: Ranks,
     progress: ProgressDisplay | None = None,
     *,
     max_rows: int | None = None,
     stop: StopRequests | None = None,
 ) -> Totals:
     """The totals of a corpus, with no gradients and no dropout."""
+    ranks = objective.ranks
     steps = Steps(corpus, ranks, batch_size=objective.rows_measured_together * ranks.size, max_rows=max_rows)
     totals = Totals()
     objective.model.eval()

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from budwood import _core, nn, optim
-from budwood.mpi import Ranks
 from budwood.tensors import from_numpy, no_grad
 from budwood.training.artifacts.checkpoint import Arrays
 from budwood.training.data.steps import Shard
@@ -22,11 +21,11 @@ _BUCKET_VALUES = 1 << 22  # gradients travel together, in messages of about 16 M
 class Trainer:
     """AdamW on those of a model's parameters that need gradients. Only `update` changes any state."""
 
-    def __init__(self, objective: Objective[Any], ranks: Ranks, stop: StopRequests) -> None:
+    def __init__(self, objective: Objective[Any], stop: StopRequests) -> None:
         model, config = objective.model, objective.config
         self._objective = objective
         self._config = config
-        self._ranks = ranks
+        self._ranks = objective.ranks
         self._stop = stop
         self._named = {name: value for name, value in model.named_parameters() if value.requires_grad}
         self._parameters = list(self._named.values())

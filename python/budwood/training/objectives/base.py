@@ -12,16 +12,18 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeAlias
 
 from budwood import _core
-from budwood.chat.loss_masks import Encoding, TokenRow
+from budwood.chat.loss_masks import Encoding, Renderer, TokenRow
 from budwood.errors import InvalidArgumentError
 from budwood.generation import BatchScheduler, GenerateConfig, SchedulerLimits
 from budwood.generation.engine.runner import BoundAdapter
 from budwood.generation.loop import EngineLoop
-from budwood.io.companions import copy_companions
+from budwood.io.atomic import write_text
+from budwood.io.companions import LABELS_FILE, copy_companions
 from budwood.io.hub import find_model, find_model_and_adapter
 from budwood.io.paths import StrPath
 from budwood.io.tables import Split, find_split
 from budwood.io.text import read_text
+from budwood.lora.adapter import Adapter
 from budwood.models import CausalLM, Tokenizer, load_model
 from budwood.models.adapters import adapter_tokenizer, bind_adapter, load_for_model
 from budwood.models.architectures import build
@@ -38,12 +40,12 @@ from budwood.training.adapters import (
     save_adapter,
     share_weights,
 )
+from budwood.training.answers import Judgement, Prediction, judge_answers
 from budwood.training.config import FinetuneConfig
 from budwood.training.data.columns import E, RowParser
 from budwood.training.data.corpus import Corpus, EncodedRow
 from budwood.training.data.sources import Data, Source, open_files, open_source
 from budwood.training.data.steps import Shard
-from budwood.training.labels import LABELS_FILE
 from budwood.training.objectives.policy import SecondModel
 
 Metrics: TypeAlias = Mapping[str, tuple[float, float]]  # each is a sum, and the count that makes it a mean
@@ -55,7 +57,7 @@ class Series(NamedTuple):
     """Values that are gathered over a step and its ranks, and the statistic that is reported of them."""
 
     statistic: Literal["mean", "min", "max", "std"]
-    values: Sequence[float]
+    values: list[float]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,19 +72,12 @@ class Loss:
     samples: Sequence[dict[str, Any]] = ()  # for samples.jsonl
 
 
-class Prediction(NamedTuple):
-    """The answer to the row at an index of its source."""
-
-    row: int
-    expected: Any
-    predicted: Any
-
-
 class Objective(ABC, Generic[E]):
     """One way to train or measure a model. Making one reads no weights.
 
     Attributes:
-        parser: Makes an example of a row.
+        parser: Makes an example of a row. It is a `parser_type`.
+        renderer: Makes tokens of a conversation.
         model: What `load` loaded.
         identity: What decides the result, besides the loop's settings, the data and the model.
         labels: Every answer, if they are few.
@@ -94,14 +89,15 @@ class Objective(ABC, Generic[E]):
         rows_measured_together: By one rank. Where rows are each other's negatives, it decides the loss.
     """
 
-    parser: RowParser[E]
+    parser_type: type[RowParser[E]]
     model: CausalLM
     empty_rows: ClassVar[str] = "empty"
     headline: ClassVar[str | None] = None
     rows_measured_together = 16
-    ranks = Ranks()
 
-    def __init__(self, model: StrPath, config: FinetuneConfig, now: datetime | None = None) -> None:
+    def __init__(
+        self, model: StrPath, config: FinetuneConfig, now: datetime | None = None, ranks: Ranks | None = None
+    ) -> None:
         """`now` is the time that a chat template prints."""
         base, named = find_model_and_adapter(model)
         if named and (config.adapter or config.full):
@@ -109,6 +105,7 @@ class Objective(ABC, Generic[E]):
         self.name = os.fspath(base)
         self.folder = folder = find_model(base)
         self.config = config
+        self.ranks = ranks or Ranks()
         self.start = load_for_model(path, folder) if (path := named or config.adapter) else None
         tokenizer = adapter_tokenizer(self.start, Tokenizer(folder)) if self.start else Tokenizer(folder)
         format = config.prompt_format(tokenizer.templates.format)
@@ -117,7 +114,6 @@ class Objective(ABC, Generic[E]):
         )
         self.tokenizer = tokenizer.with_templates(format=format, now=now)
         self.adapter: _core.Adapter | None = None
-        self.bound: dict[str | None, BoundAdapter] = {}
         self.identity: dict[str, Any] = {}
         self.second_models: list[SecondModel] = []
         kept = tokenizer.folder / LABELS_FILE
@@ -132,6 +128,12 @@ class Objective(ABC, Generic[E]):
                 f"--max-length is {self.max_length:,}, but the model reads at most {context:,} tokens"
             )
         self.share_prefixes = not config.dropout  # with dropout, each row's prefix has its own mask
+        self.parser = self.parser_type(config.columns, format)
+        self.renderer = Renderer(self.tokenizer, self.max_length)
+        self.configure()
+
+    def configure(self) -> None:
+        """Take up the objective's own settings, and add them to `identity`."""
 
     def outline(self) -> PreTrainedModel:
         """The model, with placeholders for its weights."""
@@ -162,31 +164,52 @@ class Objective(ABC, Generic[E]):
             for has_loss, run in runs
         ]
 
+    @abstractmethod
     def predict(self, rows: Sequence[EncodedRow[E]], config: GenerateConfig) -> list[Prediction]:
-        """The model's answers to some rows."""
-        raise InvalidArgumentError(f"the objective {self.config.objective} has no answers to compare")
+        """The model's answers to some rows, each of which has a sequence."""
+
+    def judge(self, found: list[Prediction], config: GenerateConfig) -> Judgement:
+        """Compare the answers to all the rows with those that were expected."""
+        return judge_answers(found, config.choices or self.labels)
+
+    def further_metrics(
+        self, corpus: Corpus[E], max_tokens: int | None, progress: ProgressDisplay
+    ) -> dict[str, float]:
+        """What `evaluate` measures besides the losses, and validation does not."""
+        return {}
 
     @cached_property
     def engine(self) -> EngineLoop:
-        """Generates with the loaded model, and with the adapter under None in `bound`."""
-        limits = SchedulerLimits(max_queued=sys.maxsize)
-        return EngineLoop(BatchScheduler(self.model, limits, tokenizer=self.tokenizer, adapters=self.bound))
+        """Generates with the loaded model and `adapter`."""
+        return self.make_engine()
+
+    def make_engine(self, max_length: int | None = None, **options: Any) -> EngineLoop:
+        """A loop for any number of requests. The options are `BatchScheduler`'s."""
+        model, tokenizer = self.model, self.tokenizer
+        if self.adapter is not None:
+            options["adapters"] = {None: BoundAdapter(self.adapter, "start", model, tokenizer)}
+        limits = SchedulerLimits(max_queued=sys.maxsize, max_sequence_length=max_length)
+        return EngineLoop(BatchScheduler(model, limits, tokenizer=tokenizer, **options))
 
     def load(self, weights: WeightFormat) -> None:
         """Read the weights."""
         self.model = load_model(self.folder, weights, trainable=self.config.full, compute=self.config.compute)
 
+    def start_changes(self) -> Adapter | None:
+        """What `start` does to the loaded model."""
+        return self.start
+
     def apply_start(self) -> None:
         """Have the loaded model run with `start`, frozen."""
-        if self.start:
-            self.model, self.adapter = bind_adapter(self.model, self.start)
-            self.bound[None] = BoundAdapter(self.adapter, "start", self.model, self.tokenizer)
+        if (changes := self.start_changes()) and changes.modules:
+            self.model, self.adapter = bind_adapter(self.model, changes)
+            vars(self).pop("engine", None)
 
     def make_trainable(self) -> None:
         """Unless every weight is trained, attach a new adapter or a copy of `start`."""
         self.model.checkpointing = self.config.checkpointing
-        if self.start:
-            self.identity |= continue_adapter(self.model, self.config, self.start)
+        if changes := self.start_changes():
+            self.identity |= continue_adapter(self.model, self.config, changes)
         elif not self.config.full:
             self.identity |= add_adapter(self.model, self.config)
 
@@ -197,13 +220,13 @@ class Objective(ABC, Generic[E]):
             continue_adapter(twin, self.config, self.start)
         return twin.eval()
 
-    def before_training(self, corpora: Sequence[Corpus[E]], ranks: Ranks, progress: ProgressDisplay) -> None:
+    def before_training(self, corpora: Sequence[Corpus[E]], progress: ProgressDisplay) -> None:
         """Take what is needed of the weights before a checkpoint or a step changes them."""
 
     def save(self, folder: Path, facts: Mapping[str, object]) -> None:
         """Write the adapter or the model into an empty folder, with the facts of its training."""
         if self.config.full:
-            self.model.save_pretrained(folder)
+            self.save_model(folder)
         else:
             save_adapter(self.model, folder, self.name, self.config.dropout, facts)
             copy_companions(self.folder, folder)
@@ -211,11 +234,17 @@ class Objective(ABC, Generic[E]):
         if self.tokenizer.templates.format.chat_template and not self.model.pooled_head:
             save_end_tokens(self.folder, folder, self.tokenizer.stop_token_ids)
         (folder / LABELS_FILE).unlink(missing_ok=True)  # an earlier run's
+        if self.labels:
+            write_text(folder / LABELS_FILE, "".join(f"{label}\n" for label in self.labels))
         self.tokenizer.templates.format.save(folder)
+
+    def save_model(self, folder: Path) -> None:
+        """Write every weight, and the files that a model has beside them."""
+        self.model.save_pretrained(folder)
 
     def open(self, data: Data, *splits: Split, max_rows: int | None = None) -> Corpus[E]:
         """Check and survey rows, a file, or a folder's file for the first of `splits` that it has."""
-        return self._corpus(open_source(data, self.config, *splits, parser=self.parser).thinned(max_rows))
+        return self.corpus(open_source(data, self.config, *splits, parser=self.parser).thinned(max_rows))
 
     def open_corpora(self, data: Data, valid: Data | None) -> tuple[Corpus[E], Corpus[E] | None]:
         """The training rows, and the validation rows that are named or lie beside them in a folder."""
@@ -228,10 +257,12 @@ class Objective(ABC, Generic[E]):
         elif not held and isinstance(data, str | os.PathLike) and (files := find_split(data, "valid")):
             held = open_files(files, self.config, self.parser)
         self.prepare(source)
-        return self._corpus(source), self._corpus(held) if held else None
+        return self.corpus(source), self.corpus(held) if held else None
 
-    def _corpus(self, source: Source[E]) -> Corpus[E]:
+    def corpus(self, source: Source[E]) -> Corpus[E]:
+        """A source's rows, as this objective encodes them."""
         return Corpus(source, self.encode, self.max_length, self.empty_rows)
 
     def prepare(self, train: Source[E]) -> None:
-        """Learn what must be known of the training rows before any is encoded."""
+        """Learn what must be known of the training rows before any is encoded, such as their labels."""
+        self.labels = None

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from datetime import datetime
 from typing import Any
 
 from budwood.chat.loss_masks import TokenRow
@@ -40,10 +39,12 @@ class Distillation(Objective[Any]):
 
     teacher: Policy
 
-    def __init__(self, model: StrPath, config: FinetuneConfig, now: datetime | None = None) -> None:
+    def configure(self) -> None:
+        """Check the teacher."""
+        super().configure()
+        config = self.config
         if not config.teacher:
             raise InvalidArgumentError("--objective distill needs a --teacher with the model's tokenizer")
-        super().__init__(model, config, now)
         self._named = SecondModel("teacher", config.teacher, self.tokenizer)
         self.second_models.append(self._named)
         self.beta = 1.0 if config.beta is None else config.beta
@@ -105,6 +106,6 @@ class DistillationOnPolicy(Distillation, OnPolicy):
             yield Loss(tensor(0.0), 0, 0, {}, length_figures(group), self.for_reading(number, row, group, {}))
 
 
-def distillation(model: StrPath, config: FinetuneConfig, now: datetime | None = None) -> Distillation:
+def distillation(model: StrPath, config: FinetuneConfig, *others: Any) -> Distillation:
     """The kind that the settings ask for."""
-    return (DistillationOnPolicy if config.on_policy else DistillationOnData)(model, config, now)
+    return (DistillationOnPolicy if config.on_policy else DistillationOnData)(model, config, *others)

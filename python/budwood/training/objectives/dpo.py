@@ -1,26 +1,23 @@
 """Direct preference optimisation (Rafailov et al., 2023), and IPO (Azar et al., 2023)."""
 
 from collections.abc import Iterator, Sequence
-from datetime import datetime
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from budwood.chat.loss_masks import Encoding, Renderer
+from budwood.chat.loss_masks import Encoding
 from budwood.generation import GenerateConfig
-from budwood.io.paths import StrPath
 from budwood.models.loading.weights import WeightFormat
-from budwood.mpi import Ranks
 from budwood.nn.functional import logsigmoid
 from budwood.progress import ProgressDisplay
 from budwood.tensors import Tensor, from_numpy, no_grad, stack
-from budwood.training.config import FinetuneConfig
+from budwood.training.answers import Prediction
 from budwood.training.data.batching import MicroBatch, collate, sequence_id
 from budwood.training.data.corpus import Corpus, EncodedRow
 from budwood.training.data.preferences import Preference, PreferenceParser
-from budwood.training.data.steps import Shard
-from budwood.training.objectives.base import Loss, Objective, Prediction
+from budwood.training.data.steps import Shard, map_rows
+from budwood.training.objectives.base import Loss, Objective
 from budwood.training.objectives.policy import Policy, Scores, SecondModel, entropies, token_log_probs
 
 Row = EncodedRow[Preference]
@@ -37,14 +34,14 @@ def preference_loss(log_ratios: Tensor, lengths: Sequence[int], beta: float, los
 class PreferenceOptimization(Objective[Preference]):
     """The loss is the mean over a step's pairs. The reference is the model as training found it."""
 
+    parser_type = PreferenceParser
     empty_rows = "with equal replies"
     headline = "reward_accuracy"
     reference: Policy
 
-    def __init__(self, model: StrPath, config: FinetuneConfig, now: datetime | None = None) -> None:
-        super().__init__(model, config, now)
-        self.parser = PreferenceParser(config.columns, self.tokenizer.templates.format)
-        self.renderer = Renderer(self.tokenizer, self.max_length)
+    def configure(self) -> None:
+        """Check the reference, if one is named."""
+        config = self.config
         self.beta = 0.1 if config.beta is None else config.beta
         self.identity |= {"beta": self.beta, "loss_type": config.loss_type, "sft_weight": config.sft_weight}
         self.identity["reference"] = None
@@ -75,20 +72,14 @@ class PreferenceOptimization(Objective[Preference]):
             self.reference = Policy(self.starting_model())
         super().make_trainable()
 
-    def before_training(
-        self, corpora: Sequence[Corpus[Preference]], ranks: Ranks, progress: ProgressDisplay
-    ) -> None:
+    def before_training(self, corpora: Sequence[Corpus[Preference]], progress: ProgressDisplay) -> None:
         """Training every weight overwrites the reference, so it scores all the rows first."""
-        if self.reference.model is not self.model:
-            return
-        for corpus in corpora:
-            mine = range(ranks.rank, len(corpus), ranks.size)
-            for done, row in enumerate(map(corpus.__getitem__, mine), 1):
-                if row.sequences:
-                    self._reference_log_probs(row)
-                progress("reference row", done, len(mine))
-        for theirs in ranks.all_gather(self._known):
-            self._known |= theirs
+
+        def score(rows: list[Row]) -> list[tuple[tuple[str, int], NDArray[np.float32]]]:
+            return [(row.key, self._reference_log_probs(row)) for row in rows]
+
+        for corpus in corpora if self.reference.model is self.model else ():
+            self._known.update(map_rows(score, corpus, self.ranks, "reference row", progress))
 
     def losses(self, shard: Shard[Preference], step: int) -> Iterator[Loss]:
         """One pair at a time, in which the prompt is computed once."""
@@ -107,9 +98,8 @@ class PreferenceOptimization(Objective[Preference]):
 
     def predict(self, rows: Sequence[Row], config: GenerateConfig) -> list[Prediction]:
         """Which reply of each pair gets the greater reward."""
-        found = []
-        for row in (row for row in rows if row.sequences):
-            policy = Policy(self.model, self.adapter)
+        policy, found = Policy(self.model, self.adapter), []
+        for row in rows:
             chosen, rejected = self._log_probs(policy, row) - self._reference_log_probs(row)
             preferred = "chosen" if chosen > rejected else "rejected" if rejected > chosen else "neither"
             found.append(Prediction(row.index, "chosen", preferred))
@@ -127,10 +117,9 @@ class PreferenceOptimization(Objective[Preference]):
         return Policy(self.model, self.adapter).scores(part, score, (self.config.seed, step))
 
     def _reference_log_probs(self, row: Row) -> NDArray[np.float32]:
-        key = row.source.fingerprint, row.index
-        if key not in self._known:
-            self._known[key] = self._log_probs(self.reference, row)
-        return self._known[key]
+        if row.key not in self._known:
+            self._known[row.key] = self._log_probs(self.reference, row)
+        return self._known[row.key]
 
     def _log_probs(self, policy: Policy, row: Row) -> NDArray[np.float32]:
         part, sides = self._collate(row, 0)

@@ -1,32 +1,30 @@
 """Embedding: texts that belong together get vectors that lie close, and the rest of the batch lies far."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import datetime
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from budwood import _core
-from budwood.chat.loss_masks import Encoding
 from budwood.checks import refusal
 from budwood.encoding.pipeline import Rows, text_settings
 from budwood.errors import InvalidArgumentError
 from budwood.generation import GenerateConfig
-from budwood.io.paths import StrPath
 from budwood.models.base import PreTrainedModel
 from budwood.models.heads import PooledHead, unit_vectors
 from budwood.models.loading.pooled import embedding_head, save_sentence_head, sentence_folder
 from budwood.models.loading.sentence_files import TextSettings
+from budwood.models.pooling import TextTokens
 from budwood.tensors import Tensor, from_numpy, set_grad_enabled, tensor
-from budwood.training.config import FinetuneConfig
+from budwood.training.answers import Judgement, Prediction, share_right
 from budwood.training.data.batching import sequence_id
 from budwood.training.data.corpus import EncodedRow
 from budwood.training.data.steps import Shard
 from budwood.training.data.texts import MatchParser, Texts
-from budwood.training.objectives.base import Loss, Prediction
+from budwood.training.objectives.base import Loss
 from budwood.training.objectives.contrastive import Part, multiple_negatives, pearson, supervised_contrastive
-from budwood.training.objectives.pooled import PooledObjective, texts_of
+from budwood.training.objectives.pooled import PooledObjective
 
 _Batch = Mapping[int, EncodedRow[Texts]]  # by the rows' numbers in the step
 
@@ -40,11 +38,13 @@ class Embedding(PooledObjective):
     gives their gradients, and each micro-batch is then computed again to carry those back.
     """
 
-    def __init__(self, model: StrPath, config: FinetuneConfig, now: datetime | None = None) -> None:
-        super().__init__(model, config, now)
-        self.parser = MatchParser(config.columns, self.tokenizer.templates.format)
-        self.rows_measured_together = config.rows_per_batch
-        if config.rows_per_batch < 2:
+    parser_type = MatchParser
+
+    def configure(self) -> None:
+        """Rows are measured in the batches that they are trained in."""
+        super().configure()
+        self.rows_measured_together = self.config.rows_per_batch
+        if self.config.rows_per_batch < 2:
             raise refusal("batch_size", "at least 2, since a row's negatives are the rest of its batch", 1)
 
     def choose_head(self, body: PreTrainedModel) -> tuple[PooledHead, TextSettings]:
@@ -55,13 +55,13 @@ class Embedding(PooledObjective):
             )
         return embedding_head(body, self.start), text_settings(body, self.start, classifies=False)
 
-    def encode(self, example: Texts) -> Encoding:
+    def tokenize(self, example: Texts) -> list[TextTokens]:
         """A sequence for each text. An anchor is prompted as a query, and its candidates as documents."""
         texts, tokenize = example.texts, self.texts
         if example.label is not None or example.score is not None:
-            return self.encoding(tokenize(texts, tokenize.prompt()))
+            return tokenize(texts, tokenize.prompt())
         anchor = tokenize(texts[:1], tokenize.prompt_for("query"))
-        return self.encoding(anchor + tokenize(texts[1:], tokenize.prompt_for("document")))
+        return anchor + tokenize(texts[1:], tokenize.prompt_for("document"))
 
     def losses(self, shard: Shard[Texts], step: int) -> Iterator[Loss]:
         """The first rank reports the loss. The others' totals are zero, but have their gradients."""
@@ -71,13 +71,10 @@ class Embedding(PooledObjective):
         ]
         if not _core.is_grad_enabled():  # the ranks take whole batches in turn, and need not meet
             for batch in filter(None, batches[self.ranks.rank :: self.ranks.size]):
-                vectors = self.pipeline.run([text for row in batch.values() for text in texts_of(row)])
-                total, count, _ = _batch_loss(batch, vectors)
-                yield Loss(
-                    tensor(total), count, sum(len(s.tokens) for r in batch.values() for s in r.sequences)
-                )
+                total, count, _ = _batch_loss(batch, self.outputs(batch.values()))
+                tokens = sum(len(text.tokens) for row in batch.values() for text in row.sequences)
+                yield Loss(tensor(total), count, tokens)
             return
-
         parts = list(self.micro_batches(shard.rows))
         with set_grad_enabled(len(parts) == 1):  # then nothing needs computing twice
             outputs = [self.forward(part, step) for part in parts]
@@ -101,14 +98,11 @@ class Embedding(PooledObjective):
 
     def predict(self, rows: Sequence[EncodedRow[Texts]], config: GenerateConfig) -> list[Prediction]:
         """Each row's example and its unit vectors, for `judge`."""
-        rows = [row for row in rows if row.sequences]
-        vectors = unit_vectors(
-            from_numpy(self.pipeline.run([text for row in rows for text in texts_of(row)]))
-        )
+        vectors = unit_vectors(from_numpy(self.outputs(rows)))
         each = np.split(vectors.numpy(), np.cumsum([len(row.sequences) for row in rows]))
         return [Prediction(row.index, row.example, own) for row, own in zip(rows, each, strict=False)]
 
-    def judge(self, found: list[Prediction]) -> tuple[dict[str, float], list[Prediction]]:
+    def judge(self, found: list[Prediction], config: GenerateConfig) -> Judgement:
         """Spearman's correlation for scored pairs. Other rows look for their nearest among all the rows."""
         metrics, answers = {}, []
         if scored := [each for each in found if each.expected.score is not None]:
@@ -120,7 +114,7 @@ class Embedding(PooledObjective):
             own = [
                 Prediction(row, x.label, label) for (row, x, _), label in zip(labelled, nearest, strict=True)
             ]
-            metrics["neighbor_accuracy"] = _share_right(own)
+            metrics["neighbor_accuracy"] = share_right(own)
             answers += own
         if matched := [each for each in found if each.expected.label is None and each.expected.score is None]:
             texts = [text for each in matched for text in each.expected.texts[1:]]
@@ -129,9 +123,9 @@ class Embedding(PooledObjective):
             own = [
                 Prediction(row, x.texts[1], texts[i]) for (row, x, _), i in zip(matched, best, strict=True)
             ]
-            metrics["retrieval_accuracy"] = _share_right(own)
+            metrics["retrieval_accuracy"] = share_right(own)
             answers += own
-        return metrics, answers
+        return Judgement(answers, metrics)
 
     def save(self, folder: Path, facts: Mapping[str, object]) -> None:
         """Also write what sentence-transformers needs."""
@@ -174,10 +168,6 @@ def _nearest(queries: Rows, candidates: Rows, *, others: bool = False) -> Iterat
         if others:
             np.fill_diagonal(cosines[:, start:], -np.inf)
         yield from cosines.argmax(1).tolist()
-
-
-def _share_right(answers: Sequence[Prediction]) -> float:
-    return float(np.mean([answer.expected == answer.predicted for answer in answers]))
 
 
 def spearman(first: Sequence[float], second: Sequence[float]) -> float:

@@ -1,17 +1,14 @@
 """Group relative policy optimisation (Shao et al., 2024), averaged over a step's tokens as in DAPO."""
 
 from collections.abc import Iterator, Sequence
-from datetime import datetime
 
 import numpy as np
 from numpy.typing import NDArray
 
 from budwood.errors import InvalidArgumentError
 from budwood.generation import Completion, GenerateConfig
-from budwood.io.paths import StrPath
 from budwood.models import load_model
 from budwood.tensors import Tensor, from_numpy, no_grad, tensor
-from budwood.training.config import FinetuneConfig
 from budwood.training.data.batching import MICRO_BATCH_TOKENS, MicroBatch, micro_batches, sequence_id
 from budwood.training.data.corpus import EncodedRow
 from budwood.training.data.prompts import Task
@@ -50,10 +47,12 @@ class GroupRelativePolicyOptimization(OnPolicy):
 
     headline = "reward"
 
-    def __init__(self, model: StrPath, config: FinetuneConfig, now: datetime | None = None) -> None:
+    def configure(self) -> None:
+        """Find the rewards."""
+        super().configure()
+        config = self.config
         if not config.reward:
             raise InvalidArgumentError(f"--objective grpo needs a --reward: {Rewards.CHOICES}")
-        super().__init__(model, config, now)
         self.rewards = Rewards(config.reward, config.reward_weights, self.tokenizer)
         self.parser.check = self.rewards.check
         self.beta = config.beta or 0.0

@@ -1,20 +1,16 @@
 """What the objectives on a pooled head share: any body, whole texts, and micro-batches of them."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
 
 import numpy as np
 
 from budwood.chat.loss_masks import Encoding, TokenRow
-from budwood.encoding.pipeline import Pipeline, passes
+from budwood.encoding.pipeline import Pipeline, Rows, passes
 from budwood.encoding.tokenizing import TextTokenizer
-from budwood.errors import InvalidArgumentError
-from budwood.io.companions import copy_companions
-from budwood.io.paths import StrPath
-from budwood.models.adapters import bind_adapter
+from budwood.lora.adapter import Adapter
 from budwood.models.base import PreTrainedModel
 from budwood.models.heads import PooledHead
 from budwood.models.loading.pooled import in_model_paths, load_head, save_pooled
@@ -24,12 +20,9 @@ from budwood.models.pooling import TextBatch, TextTokens
 from budwood.models.pretrained import load_body, outline_body
 from budwood.tensors import Tensor, from_numpy
 from budwood.tensors.random import keyed
-from budwood.training.adapters import add_adapter, continue_adapter, save_adapter
-from budwood.training.config import FinetuneConfig, flag
 from budwood.training.data.batching import sequence_id
 from budwood.training.data.corpus import EncodedRow
 from budwood.training.data.texts import Texts
-from budwood.training.labels import LABELS_FILE
 from budwood.training.objectives.base import DEFAULT_MAX_LENGTH, Objective
 
 # It holds a usual batch of short texts whole: under --full, each further one adds up every gradient again.
@@ -50,20 +43,14 @@ class PooledObjective(Objective[Texts]):
     head: PooledHead
     texts: TextTokenizer
 
-    def __init__(self, model: StrPath, config: FinetuneConfig, now: datetime | None = None) -> None:
-        for name in ("system", "prompt_template", "chat_template_kwargs", "messages_column", "system_column"):
-            if getattr(config, name):
-                raise InvalidArgumentError(
-                    f"{config.objective} reads texts as they are; leave out {flag(name)}"
-                )
-        super().__init__(model, config, now)
+    def configure(self) -> None:
+        """Choose the head, and the length of a text."""
         self.share_prefixes = False
         body = self.outline()
         self.head, settings = self.choose_head(body)
-        self.texts = TextTokenizer(self.tokenizer, settings, body.context_length, config.max_length)
-        self.texts.max_length = self.max_length = config.max_length or min(
-            self.texts.max_length, DEFAULT_MAX_LENGTH
-        )
+        given = self.config.max_length
+        self.texts = TextTokenizer(self.tokenizer, settings, body.context_length, given)
+        self.texts.max_length = self.max_length = given or min(self.texts.max_length, DEFAULT_MAX_LENGTH)
 
     @abstractmethod
     def choose_head(self, body: PreTrainedModel) -> tuple[PooledHead, TextSettings]:
@@ -78,41 +65,29 @@ class PooledObjective(Objective[Texts]):
         self.model = load_body(self.folder, weights, trainable=self.config.full, compute=self.config.compute)
         self.model.set_head(self.head)
         self.load_head()
+        if self.config.full:
+            self.model.requires_grad_(True)
 
     def load_head(self) -> None:
         """Fill the head's placeholders."""
         load_head(self.model, self.start)
 
-    def apply_start(self) -> None:
-        """Have the loaded model run with `start`, frozen."""
-        if self.start and (changes := in_model_paths(self.model, self.start)).modules:
-            self.model, self.adapter = bind_adapter(self.model, changes)
+    def start_changes(self) -> Adapter | None:
+        """Those of the body, since `load` has taken the head's."""
+        return self.start and in_model_paths(self.model, self.start)
 
-    def make_trainable(self) -> None:
-        """Every weight, or an adapter on the body."""
-        self.model.checkpointing = self.config.checkpointing
-        if self.start:
-            self.identity |= continue_adapter(self.model, self.config, in_model_paths(self.model, self.start))
-        elif not self.config.full:
-            self.identity |= add_adapter(self.model, self.config)
-        else:
-            self.model.requires_grad_(True)
+    def save_model(self, folder: Path) -> None:
+        """The body under its head."""
+        named = self.tokenizer.templates.named_tokens.get("pad_token")
+        save_pooled(self.model, folder, self.tokenizer.token_id(named) if named else None)
 
-    def save(self, folder: Path, facts: Mapping[str, object]) -> None:
-        """Write the adapter or the model into an empty folder."""
-        if self.config.full:
-            named = self.tokenizer.templates.named_tokens.get("pad_token")
-            save_pooled(self.model, folder, self.tokenizer.token_id(named) if named else None)
-        else:
-            save_adapter(self.model, folder, self.name, self.config.dropout, facts)
-            copy_companions(self.folder, folder)
-            copy_companions(self.tokenizer.folder, folder)
-        (folder / LABELS_FILE).unlink(missing_ok=True)  # an earlier run's
-        self.tokenizer.templates.format.save(folder)
+    @abstractmethod
+    def tokenize(self, example: Texts) -> list[TextTokens]:
+        """The sequences of a row."""
 
-    @staticmethod
-    def encoding(texts: Sequence[TextTokens]) -> Encoding:
-        """A row's texts as its sequences. If one has no token, the row is skipped."""
+    def encode(self, example: Texts) -> Encoding:
+        """If a text is blank or has no token, the row is skipped."""
+        texts = [] if example.has_blank else self.tokenize(example)
         rows = [TextRow(text.ids, list(range(len(text.ids))), text) for text in texts]
         return Encoding(rows if all(text.ids for text in texts) else [], any(text.cut for text in texts))
 
@@ -142,10 +117,10 @@ class PooledObjective(Objective[Texts]):
         with keyed(self.config.seed, step, row_keys=keys):
             return self.model.pooled(TextBatch(list(texts.values()), self.head.pooling, self.adapter))
 
-    @property
-    def pipeline(self) -> Pipeline:
-        """The model as it is now, without gradients."""
-        return Pipeline(self.model.eval(), self.texts, self.adapter)
+    def outputs(self, rows: Iterable[EncodedRow[Texts]]) -> Rows:
+        """The head's row for each of the rows' texts, without gradients."""
+        texts = [text for row in rows for text in texts_of(row)]
+        return Pipeline(self.model.eval(), self.texts, self.adapter).run(texts)
 
 
 def texts_of(row: EncodedRow[Texts]) -> list[TextTokens]:

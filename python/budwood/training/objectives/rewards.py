@@ -82,17 +82,16 @@ class Rewards:
         weights: Sequence[float] | None,
         tokenizer: Tokenizer,
     ) -> None:
-        listed = list(choices) if isinstance(choices, list | tuple) else [choices]
+        listed: list[Any] = list(choices) if isinstance(choices, list | tuple) else [choices]
         self._functions: dict[str, Callable[..., Any] | Grader] = {}
         self.identity: list[str] = []  # not the code, so that a run can resume with a mended function
         for function in map(_find, listed):
             named = function.func if isinstance(function, functools.partial) else function
             name = function.name if isinstance(function, Grader) else getattr(named, "__name__", None)
             name = name or type(function).__name__
-            self._functions[f"{name}_{len(self.identity) + 1}" if name in self._functions else name] = (
-                function
-            )
-            self.identity.append(str(function) if isinstance(function, Grader) else name)
+            unique = f"{name}_{len(self.identity) + 1}" if name in self._functions else name
+            self._functions[unique] = function
+            self.identity.append(function.identity if isinstance(function, Grader) else name)
         if weights is not None and (not isinstance(weights, list | tuple) or len(weights) != len(listed)):
             raise refusal("reward_weights", f"one number for each of the {len(listed)} rewards", weights)
         self.weights = [real_number("a reward's weight", weight) for weight in weights or [1] * len(listed)]
@@ -102,7 +101,7 @@ class Rewards:
         """Refuse a row that a built-in reward could not grade."""
         for function in self._functions.values():
             if isinstance(function, Grader):
-                function.expected(task)
+                function.test_for(task)
 
     def grade(self, row: EncodedRow[Task], group: Sequence[Completion], step: int) -> Grades:
         """Every function's rewards for one row's samples."""
@@ -169,17 +168,16 @@ def _is_finite(value: Any) -> bool:
     return False
 
 
-def _find(choice: Any) -> Callable[..., Any] | Grader:
+def _find(choice: RewardChoice) -> Callable[..., Any] | Grader:
     if callable(choice):
-        function: Callable[..., Any] = choice
-        return function
+        return choice
     if isinstance(choice, str):
         name, _, argument = choice.partition(":")
         if (name := name.replace("-", "_")) in GRADERS:
-            return GRADERS[name](name, argument or None)
+            return Grader(name, argument or None)
         file, _, name = choice.rpartition(":")
         if file.endswith(".py"):
-            function = getattr(_import_file(Path(file).expanduser()), name, None)  # type: ignore[assignment]
+            function: Callable[..., Any] | None = getattr(_import_file(Path(file).expanduser()), name, None)
             if not callable(function):
                 raise InvalidArgumentError(f"{file} has no function called {name!r}")
             return function

@@ -4,34 +4,35 @@ The scheduler runs that very model, trainable adapter and all, so no weight is c
 """
 
 import dataclasses
-import sys
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from functools import cached_property
 from typing import Any
 
-from budwood.chat.loss_masks import Encoding, Renderer, TokenRow
-from budwood.generation import BatchScheduler, Completion, GenerateConfig, SchedulerLimits
+from budwood.chat.loss_masks import Encoding, TokenRow
+from budwood.generation import Completion, GenerateConfig
 from budwood.generation.config import with_defaults
 from budwood.generation.loop import EngineLoop
-from budwood.io.paths import StrPath
 from budwood.tensors.random import derive_key
-from budwood.training.config import FinetuneConfig
+from budwood.training.answers import Prediction
 from budwood.training.data.corpus import EncodedRow
 from budwood.training.data.prompts import Task, TaskParser
-from budwood.training.objectives.base import Objective, Prediction, Series
+from budwood.training.objectives.base import Objective, Series
 
 
 class OnPolicy(Objective[Task]):
     """An objective whose sequences are prompts, which the model completes as it trains."""
 
+    parser_type = TaskParser
     parser: TaskParser
 
-    def __init__(self, model: StrPath, config: FinetuneConfig, now: datetime | None = None) -> None:
-        super().__init__(model, config, now)
-        self.parser = TaskParser(config.columns, self.tokenizer.templates.format)
-        self.renderer = Renderer(self.tokenizer, self.max_length)
-        self.identity |= {"max_tokens": config.max_tokens, "temperature": config.temperature, "kv": config.kv}
-        self._sampler: EngineLoop | None = None
+    def configure(self) -> None:
+        """The settings of sampling decide the result too."""
+        self.identity |= {name: getattr(self.config, name) for name in ("max_tokens", "temperature", "kv")}
+
+    @cached_property
+    def engine(self) -> EngineLoop:
+        """It takes none of the model's own filters, which would make it another policy."""
+        return self.make_engine(self.max_length, kv=self.config.kv, defaults=GenerateConfig())
 
     def encode(self, example: Task) -> Encoding:
         """The prompt's tokens."""
@@ -62,7 +63,7 @@ class OnPolicy(Objective[Task]):
         self, rows: Sequence[EncodedRow[Task]], step: int, settings: GenerateConfig
     ) -> list[list[Completion]]:
         """Each row's samples, which depend on the weights, the seed, the step and that row alone."""
-        engine, training = self._engine(), self.model.training
+        engine, training = self.engine, self.model.training
         own = GenerateConfig(max_tokens=self.config.max_tokens, temperature=self.config.temperature)
         settings = with_defaults(settings, own)
         requests = [
@@ -85,30 +86,11 @@ class OnPolicy(Objective[Task]):
 
     def predict(self, rows: Sequence[EncodedRow[Task]], config: GenerateConfig) -> list[Prediction]:
         """The greedy answers, beside the rows' own."""
-        rows = [row for row in rows if row.sequences]
         groups = self.sample(rows, 0, with_defaults(config, GenerateConfig(temperature=0)))
         return [
             Prediction(row.index, row.example.answer_text, answer.text.strip())
             for row, (answer,) in zip(rows, groups, strict=True)
         ]
-
-    def apply_start(self) -> None:
-        """Also forget the scheduler of the model without it."""
-        super().apply_start()
-        self._sampler = None
-
-    def _engine(self) -> EngineLoop:
-        if self._sampler is None:
-            scheduler = BatchScheduler(
-                self.model,
-                SchedulerLimits(max_queued=sys.maxsize, max_sequence_length=self.max_length),
-                kv=self.config.kv,
-                tokenizer=self.tokenizer,
-                defaults=GenerateConfig(),  # the model's own filters would make it another policy
-                adapters=self.bound,
-            )
-            self._sampler = EngineLoop(scheduler)
-        return self._sampler
 
 
 def as_sequence(sample: Completion) -> TokenRow:
@@ -119,8 +101,8 @@ def as_sequence(sample: Completion) -> TokenRow:
 
 def length_figures(samples: Sequence[Completion]) -> dict[str, Series]:
     """The samples' lengths, under TRL's names."""
-    lengths = [len(sample.token_ids) for sample in samples]
-    ended = [len(sample.token_ids) for sample in samples if sample.finish_reason == "stop"]
+    lengths: list[float] = [len(sample.token_ids) for sample in samples]
+    ended: list[float] = [len(sample.token_ids) for sample in samples if sample.finish_reason == "stop"]
     figures = {"completions/clipped_ratio": Series("mean", [s.finish_reason == "length" for s in samples])}
     for statistic in ("mean", "min", "max"):
         figures[f"completions/{statistic}_length"] = Series(statistic, lengths)

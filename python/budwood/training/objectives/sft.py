@@ -1,26 +1,30 @@
 """Supervised fine-tuning: the cross-entropy of the replies, or of all of a plain text."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from datetime import datetime
-from pathlib import Path
 
-from budwood.chat.loss_masks import Encoding, Renderer
+from budwood.chat.loss_masks import Encoding
 from budwood.chat.messages import Example, MessageError
+from budwood.errors import MissingExtraError
 from budwood.generation import GenerateConfig
 from budwood.generation.config import ChatPrompt, with_defaults
-from budwood.io.atomic import write_text
-from budwood.io.paths import StrPath
+from budwood.progress import ProgressDisplay
 from budwood.tensors.random import keyed
-from budwood.training.config import FinetuneConfig
+from budwood.training.answers import Prediction, find_labels
 from budwood.training.data.batching import micro_batches
-from budwood.training.data.corpus import EncodedRow
+from budwood.training.data.corpus import Corpus, EncodedRow
 from budwood.training.data.layouts import ExampleParser
 from budwood.training.data.sources import Source
-from budwood.training.data.steps import Shard
-from budwood.training.labels import LABELS_FILE, find_labels
-from budwood.training.objectives.base import Loss, Objective, Prediction
-from budwood.training.tool_calls import calls_of, describe_reply, served_prompt
+from budwood.training.data.steps import Shard, map_rows
+from budwood.training.objectives.base import Loss, Objective
+from budwood.training.tool_calls import (
+    CallCounts,
+    calling_turns,
+    calls_of,
+    count_right_calls,
+    describe_reply,
+    served_prompt,
+)
 
 _SPARE_TOKENS = 16  # a model may spell the right reply in more tokens than the tokenizer does
 
@@ -28,15 +32,11 @@ _SPARE_TOKENS = 16  # a model may spell the right reply in more tokens than the 
 class SupervisedTuning(Objective[Example]):
     """The loss is the mean over a step's target tokens."""
 
-    def __init__(self, model: StrPath, config: FinetuneConfig, now: datetime | None = None) -> None:
-        super().__init__(model, config, now)
-        self.parser = ExampleParser(config.columns, self.tokenizer.templates.format)
-        self.renderer = Renderer(self.tokenizer, self.max_length)
+    parser_type = ExampleParser
 
     def prepare(self, train: Source[Example]) -> None:
         """Find the labels, if that is what the replies are."""
-        examples = map(train.__getitem__, range(len(train)))
-        self.labels = find_labels(e.messages[-1]["content"].strip() if e.replies else "" for e in examples)
+        self.labels = find_labels(e.messages[-1]["content"].strip() if e.replies else "" for e in train)
 
     def encode(self, example: Example) -> Encoding:
         """An example's tokens, and which of them carry loss."""
@@ -46,7 +46,7 @@ class SupervisedTuning(Objective[Example]):
         """Generate each last reply that begins within the length limit."""
         asked = [(row, self.renderer.prompt(row.example)) for row in rows if row.example.replies]
         asked = [(row, prompt) for row, prompt in asked if 0 < len(prompt) < self.max_length]
-        longest = max((len(row.sequences[-1].targets) for row, _ in asked if row.sequences), default=0)
+        longest = max((len(row.sequences[-1].targets) for row, _ in asked), default=0)
         spare = max(map(len, config.choices)) if config.choices else _SPARE_TOKENS
         config = with_defaults(config, GenerateConfig(max_tokens=longest + spare, temperature=0))
         prompts = [self._as_served(row.example, prompt) for row, prompt in asked]
@@ -67,11 +67,27 @@ class SupervisedTuning(Objective[Example]):
                 return served_prompt(self.tokenizer, example, -1, self.max_length)
         return tokens
 
-    def save(self, folder: Path, facts: Mapping[str, object]) -> None:
-        """Also write the labels, one on each line, for `--choices-file`."""
-        super().save(folder, facts)
-        if self.labels:
-            write_text(folder / LABELS_FILE, "".join(f"{label}\n" for label in self.labels))
+    def further_metrics(
+        self, corpus: Corpus[Example], max_tokens: int | None, progress: ProgressDisplay
+    ) -> dict[str, float]:
+        """`tool_call_accuracy`, if the rows call their tools. Tools that cannot be served cost only that."""
+        if not any(map(calling_turns, corpus.source)):
+            return {}
+
+        def count(rows: list[EncodedRow[Example]]) -> Sequence[CallCounts | str]:
+            examples = [row.example for row in rows]
+            try:
+                return count_right_calls(examples, self.tokenizer, self.engine, self.max_length, max_tokens)
+            except (MessageError, MissingExtraError) as error:
+                return [str(error)]  # every rank must learn of it
+
+        found = map_rows(count, corpus, self.ranks, "call tools", progress)
+        counts = [each for each in found if isinstance(each, CallCounts)]
+        if problems := [each for each in found if isinstance(each, str)]:
+            progress.say(f"the tool calls were not judged: {problems[0]}")
+        if problems or not counts:
+            return {}
+        return {"tool_call_accuracy": sum(c.right for c in counts) / sum(c.total for c in counts)}
 
     def losses(self, shard: Shard[Example], step: int) -> Iterator[Loss]:
         """The summed cross-entropy of each micro-batch."""
