@@ -30,7 +30,7 @@ class WordWrapper:
         shown = []
         for character in text:
             # Scripts with wide characters put no spaces between words.
-            if (character.isspace() or _columns(character) > 1) and self._held.strip():
+            if (character.isspace() or display_width(character) > 1) and self._held.strip():
                 shown.append(self.finish())
             if character == "\n":
                 shown.append(character)
@@ -44,12 +44,14 @@ class WordWrapper:
     def finish(self) -> str:
         """What was held back."""
         word, self._held = self._held, ""
-        if self._column and self._column + _columns(word) > self._width:
-            self._column = _columns(word.lstrip())
+        if self._column and self._column + display_width(word) > self._width:
+            self._column = display_width(word.lstrip())
             return f"\n{word.lstrip()}"
-        self._column += _columns(word)
+        self._column += display_width(word)
         return word
 
 
-def _columns(text: str) -> int:
-    return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in text.expandtabs())
+def display_width(text: str) -> int:
+    """The columns that a terminal gives the text: two for each wide character."""
+    text = text.expandtabs()
+    return len(text) + (0 if text.isascii() else sum(unicodedata.east_asian_width(c) in "WF" for c in text))

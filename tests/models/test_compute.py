@@ -83,5 +83,5 @@ def test_a_batch_job_does_not_go_on_at_another_precision(folder, tmp_path):
 
 
 def test_an_unknown_precision_is_refused_before_the_model_is_looked_for():
-    with pytest.raises(bw.errors.InvalidArgumentError, match=r'compute.*"precise" or "fast"'):
+    with pytest.raises(bw.errors.InvalidArgumentError, match=r"compute.*'precise' or 'fast'"):
         bw.models.load_model("nowhere/nothing", compute="quick")

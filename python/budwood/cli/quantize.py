@@ -29,6 +29,7 @@ def command(
     from budwood.conversion.quantizing import quantize
     from budwood.progress import show_progress
     from budwood.terminal import printable
+    from budwood.wording import file_size
 
     with show_progress(delay=1) as progress:
         result = quantize(
@@ -37,7 +38,7 @@ def command(
     if as_json:
         print(json.dumps(vars(result), default=str))
         return
-    size = f"{result.size / 1e6:,.1f} MB, {result.bits_per_weight:.2f} bits a weight"
+    size = f"{file_size(result.size)}, {result.bits_per_weight:.2f} bits a weight"
     print(printable(f"wrote {result.path} ({size})"))
     if result.calibration_tokens:
         print(

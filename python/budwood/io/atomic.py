@@ -1,6 +1,7 @@
 """Writes that happen wholly or not at all: a temporary name, fsync, then a rename."""
 
 import errno
+import fcntl
 import json
 import os
 import re
@@ -11,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from budwood.errors import BudwoodError, OverwriteError, WriteError
+from budwood.errors import BudwoodError, OverwriteError, StateError, WriteError
 from budwood.io.paths import StrPath, as_path
 
 _TEMPORARY = re.compile(r"\..*\.[0-9a-f]{12}\.tmp", re.DOTALL)
@@ -127,6 +128,16 @@ def protect_inputs(output: StrPath, inputs: Iterable[StrPath]) -> None:
     for source in map(as_path, inputs):
         if source.exists() and any(map(output.samefile, (source, *source.resolve().parents))):
             raise OverwriteError(f"writing {output} would overwrite the input {source}; name another output")
+
+
+def lock(descriptor: int, busy: str) -> None:
+    """Keep other writers out until the descriptor closes or the process dies. If one is in, raise `busy`."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise StateError(busy) from None
+    except OSError:
+        pass  # some network file systems have no locks
 
 
 def remove_temporaries(folder: StrPath) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from budwood.errors import DTypeError, FormatError, InvalidArgumentError, NotFoundError, UnsupportedError
+from budwood.wording import shorten
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
@@ -79,5 +80,4 @@ def describe_failed_download(start: bytes) -> str | None:
 
 def excerpt(value: Any) -> str:
     """A value from a file, quoted and cut short, for a message."""
-    text = repr(value[:200] if isinstance(value, str | list) else value)
-    return text if len(text) <= 160 else text[:157] + "..."
+    return shorten(repr(value[:200] if isinstance(value, str | list) else value), 160)

@@ -18,6 +18,7 @@ from budwood.io.safetensors.metadata import (
 )
 from budwood.io.safetensors.nesting import STRUCTURE_KEY, flatten, unflatten
 from budwood.io.safetensors.writer import check_metadata, write_tensors
+from budwood.wording import some
 
 
 class LoadedTensors(dict[str, Any]):
@@ -100,7 +101,7 @@ def load(
     checkpoint = open_checkpoint(path, unwrap=unwrap)
     ignored = tuple(sorted({name for file in checkpoint.files for name in file.ignored_globals}))
     if ignored and not checkpoint.entries:
-        names = ", ".join(map(excerpt, ignored[:3]))
+        names = some(ignored, spell=excerpt)
         raise FormatError(f"{checkpoint.path} holds no tensors, only objects that need code to run: {names}")
     tensors = {name: checkpoint.tensor(name) for name in checkpoint}
     structure = checkpoint.metadata.pop(STRUCTURE_KEY, None)

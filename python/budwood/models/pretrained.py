@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal, TypeVar, get_args
 
 from budwood._core import PackedWeight
-from budwood.checks import refusal
+from budwood.checks import one_of
 from budwood.errors import InvalidArgumentError, NotFoundError, UnsupportedError, explain_memory
 from budwood.io.checkpoint import Checkpoint, open_checkpoint
 from budwood.io.hub import find_adapter, find_model, find_model_and_adapter
@@ -107,12 +107,8 @@ def _with_compute(model: M, compute: Compute) -> M:
 
 
 def _check_options(weights: str, trainable: bool, compute: str) -> None:
-    if compute not in get_args(Compute):
-        raise refusal("compute", '"precise" or "fast"', compute)
-    if weights not in get_args(WeightFormat):
-        raise InvalidArgumentError(
-            f"weights must be one of {', '.join(get_args(WeightFormat))}, not {weights!r}"
-        )
+    one_of("compute", compute, get_args(Compute))
+    one_of("weights", weights, get_args(WeightFormat))
     if trainable and weights not in ("auto", "f32"):
         raise InvalidArgumentError(
             f"{weights} weights cannot be trained; use f32, or train an adapter on them"

@@ -12,6 +12,7 @@ from budwood.errors import DTypeError, InvalidArgumentError, ShapeError, StateEr
 from budwood.nn.parameter import Parameter, dense, pack
 from budwood.optim.gradients import clear_gradients
 from budwood.tensors import Tensor, as_tensor, empty
+from budwood.wording import some
 
 _revisions = itertools.count(1)
 _revision = 0
@@ -29,10 +30,6 @@ def _revise() -> None:
 
 def _joined(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 class IncompatibleKeys(NamedTuple):
@@ -231,7 +228,7 @@ class Module:
         )
         if strict and any(keys):
             problems = [
-                f"{kind} {_listed(names)}"
+                f"{kind} {some(names, 5)}"
                 for kind, names in zip(("missing keys", "unexpected keys"), keys, strict=True)
                 if names
             ]

@@ -5,6 +5,7 @@ from typing import Any
 
 from budwood.chat.messages import MessageError
 from budwood.errors import BudwoodError, OutOfMemoryError, QueueFullError
+from budwood.wording import shorten
 
 _TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _SHOWN_CHARACTERS = 80
@@ -56,4 +57,4 @@ def too_many(param: str, count: int, things: str, limit: int) -> ApiError:
 def shown(value: Any) -> str:
     """A client's value as JSON, cut short."""
     text = json.dumps(value[:_SHOWN_CHARACTERS] if isinstance(value, str | list) else value)
-    return text if len(text) <= _SHOWN_CHARACTERS else text[: _SHOWN_CHARACTERS - 3] + "..."
+    return shorten(text, _SHOWN_CHARACTERS)

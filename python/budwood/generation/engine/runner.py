@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol, TypeAlias, get_args
 
 from budwood import _core
-from budwood.checks import refusal, whole_number
+from budwood.checks import one_of, whole_number
 from budwood.errors import DTypeError, InvalidArgumentError, ShapeError, explain_memory
 from budwood.generation.engine.prefix_cache import PAGE_TOKENS, Path, PrefixCache
 from budwood.models.tokenizer import Tokenizer
@@ -242,8 +242,7 @@ def check_model(name: str, model: object) -> None:
 
 def check_kv(kv: object) -> None:
     """Refuse an unknown precision of keys and values."""
-    if kv not in get_args(KVFormat):
-        raise refusal("kv", '"f16", "f32" or "int8"', kv)
+    one_of("kv", kv, get_args(KVFormat))
 
 
 def count_pages(

@@ -16,6 +16,7 @@ from budwood.models.layers import Router
 from budwood.models.loading.layouts import in_model_layout
 from budwood.nn.parameter import PackedFormat, Weight
 from budwood.tensors import Tensor
+from budwood.wording import some
 
 WeightFormat = Literal["auto", "f32", "int8", "int4"]
 _Pieces = Iterator[tuple[int, Tensor]]
@@ -73,8 +74,7 @@ def _listed(module: nn.Module, kind: str) -> tuple[str, ...]:
 
 def listing(names: Sequence[str]) -> str:
     """The first few names, for an error message."""
-    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return ", ".join(map(excerpt, names[:3])) + more
+    return some(names, spell=excerpt)
 
 
 def load_weights(

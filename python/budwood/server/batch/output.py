@@ -4,7 +4,6 @@ Rows are appended in input order, so whatever stops the job leaves a prefix of t
 begins with the format's version, its index, and a fingerprint of the job and of the input row.
 """
 
-import fcntl
 import hashlib
 import json
 import os
@@ -14,7 +13,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from budwood.errors import OverwriteError, StateError, WriteError
+from budwood.errors import OverwriteError, WriteError
+from budwood.io.atomic import lock
 from budwood.server.batch.source import Row
 
 VERSION = 1
@@ -127,22 +127,15 @@ class Output:
 
 @contextmanager
 def open_output(path: Path, overwrite: bool) -> Iterator[Output]:
-    """Open the file, and keep every other job out of it. The lock dies with the process."""
+    """Open the file, and keep every other job out of it."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         file = path.open("ab", buffering=0)
     except OSError as error:
         raise WriteError(f"cannot write {path}: {error.strerror}; name another output") from error
     with file:
-        try:
-            if path.is_file():
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise StateError(
-                f"another job is writing {path}; let it finish, or name another output"
-            ) from None
-        except OSError:
-            pass  # some cluster file systems have no locks
+        if path.is_file():
+            lock(file.fileno(), f"another job is writing {path}; let it finish, or name another output")
         if overwrite and path.is_file():
             file.truncate(0)
         yield Output(path, file)

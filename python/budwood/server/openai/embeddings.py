@@ -14,6 +14,7 @@ from budwood.server.encoders import EncodingRequest, ServedEncoders
 from budwood.server.errors import ApiError, invalid, too_many
 from budwood.server.schema import Array, Range, Schema
 from budwood.server.writer import Json
+from budwood.wording import counted
 
 
 class EncoderRequest(Schema):
@@ -32,9 +33,7 @@ class EncoderRequest(Schema):
         tokens, cut = sum(len(text.ids) for text in texts), sum(text.cut for text in texts)
         if cut and not self.truncate:
             limit = pipeline.tokenizer.max_length
-            message = (
-                f"{param} has {cut:,} text{'s' * (cut > 1)} beyond the model's limit of {limit:,} tokens"
-            )
+            message = f"{param} has {counted(cut, 'text')} beyond the model's limit of {limit:,} tokens"
             raise ApiError(message, param, "context_length_exceeded")
         if tokens > limits.MAX_INPUT_TOKENS:
             raise too_many(param, tokens, "tokens", limits.MAX_INPUT_TOKENS)

@@ -7,7 +7,7 @@ from budwood.chat.replies.formats.llama3 import Llama3
 from budwood.chat.replies.formats.mistral import Mistral
 from budwood.chat.replies.formats.pythonic import Lfm2
 from budwood.chat.replies.formats.qwen3_xml import Qwen3Xml
-from budwood.checks import refusal
+from budwood.checks import one_of
 
 __all__ = ["FORMATS", "CallFormat", "Hermes", "find_format", "recognize"]
 
@@ -31,11 +31,9 @@ _SIGNS: list[tuple[tuple[str, ...], str | None]] = [
 ]
 
 
-def find_format(name: object, option: str = "format") -> CallFormat:
+def find_format(name: str, option: str = "format") -> CallFormat:
     """The format of this name."""
-    if not isinstance(name, str) or name not in FORMATS:
-        raise refusal(option, f"one of {', '.join(FORMATS)}", name)
-    return FORMATS[name]
+    return FORMATS[one_of(option, name, FORMATS)]
 
 
 def recognize(text: str) -> CallFormat | None:
