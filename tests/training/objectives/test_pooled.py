@@ -97,12 +97,17 @@ def test_a_classifier_replaces_an_embedding_model(bert, tmp_path):
     assert bw.Encoder(tmp_path).labels and not (tmp_path / "modules.json").exists()
 
 
-def test_an_embedding_adapter_can_be_baked(bert, tmp_path):
-    out = finetune(bert, TRIPLETS, tmp_path / "out", objective="embed", lr=0.01, steps=2, **QUIET).path
-    bw.lora.bake(out, bert, tmp_path / "baked")
-    assert bw.Encoder(tmp_path / "baked").embed("bud") == pytest.approx(
-        bw.Encoder(out).embed("bud"), abs=1e-5
-    )
+@pytest.mark.parametrize("body", ["bert", "classifier", "llama"])
+@pytest.mark.parametrize(("objective", "call"), [("embed", "embed"), ("classify", "logits")])
+def test_an_adapter_can_be_checked_and_baked(bert, body, objective, call, tmp_path):
+    others = {"classifier": lambda folder: make_bert(folder, labels=["no", "yes"]), "llama": make_model}
+    model = others[body](tmp_path / "model") if body in others else bert
+    out = finetune(model, LABELLED, tmp_path / "out", objective=objective, lr=0.01, steps=2, **QUIET).path
+    assert not bw.lora.check(out, base=model).problems
+    bw.lora.bake(out, model, tmp_path / "baked")
+    baked, adapted = bw.Encoder(tmp_path / "baked"), bw.Encoder(out)
+    assert (baked.labels, baked.max_length) == (adapted.labels, adapted.max_length)
+    assert getattr(baked, call)("bud") == pytest.approx(getattr(adapted, call)("bud"), abs=1e-5)
 
 
 def test_rows_that_teach_a_classifier_nothing(bert, tmp_path):

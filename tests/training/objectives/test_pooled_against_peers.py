@@ -98,12 +98,15 @@ def test_the_peers_load_the_results(family, full, tmp_path):
     assert abs(vectors - bw.Encoder(folder).embed(TEXTS)).max() > 0.01
 
     out = finetune(folder, LABELLED, tmp_path / "classify", objective="classify", **settings).path
-    if full:
-        peer = Classifier.from_pretrained(out)
-        assert tuple(peer.config.id2label.values()) == bw.Encoder(out).labels
-    else:
-        peer = peft.PeftModel.from_pretrained(Classifier.from_pretrained(folder, num_labels=3), out)
-    assert_allclose(bw.Encoder(out).logits(TEXTS), peer_logits(peer, out, TEXTS).detach(), atol=1e-4)
+    whole = out if full else bw.lora.bake(out, folder, tmp_path / "baked").path
+    peers = [Classifier.from_pretrained(whole)]
+    assert tuple(peers[0].config.id2label.values()) == bw.Encoder(out).labels
+    for adapter in () if full else (out, bw.lora.convert(out, tmp_path / "converted").path):
+        peers.append(
+            peft.PeftModel.from_pretrained(Classifier.from_pretrained(folder, num_labels=3), adapter)
+        )
+    for peer in peers:
+        assert_allclose(bw.Encoder(out).logits(TEXTS), peer_logits(peer, out, TEXTS).detach(), atol=1e-4)
 
 
 @pytest.mark.parametrize(("objective", "rows"), [("classify", LABELLED), ("embed", TRIPLETS)])

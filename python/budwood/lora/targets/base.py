@@ -22,8 +22,9 @@ from budwood.lora.algebra.lazy import LazyTensor, lazy_tensors
 from budwood.lora.algebra.module import Module
 from budwood.lora.algebra.reshaping import with_shape
 from budwood.lora.names import Target, local_if_file, parse_target, text_model_name
+from budwood.lora.targets.classifier import Head
 from budwood.lora.targets.layouts import diffusers_parts
-from budwood.lora.targets.prefixes import Prefix, find_prefix
+from budwood.lora.targets.prefixes import Prefix, find_prefix, with_prefix
 from budwood.lora.targets.vocabulary import Vocabulary, resized
 from budwood.lora.text import dimensions
 
@@ -128,6 +129,8 @@ class Base:
         layers: Every weight, by its own name.
         tied: The embedding that also serves as the head, if one does.
         resized: The tables that `accommodate` gave another number of tokens.
+        head: The classifier's head that `accommodate` took from an adapter.
+        body_prefix: What a bare body's keys gain under that head.
     """
 
     def __init__(self, path: Path) -> None:
@@ -143,9 +146,13 @@ class Base:
             self._index(component, checkpoint)
         self.tied = self._tie_head()
         self.resized: list[Layer] = []
+        self.head: Head | None = None
+        self.body_prefix = ""
 
     def accommodate(self, adapter: Adapter) -> Adapter:
-        """Take on the adapter's number of tokens, and spell out its changes to their tables."""
+        """Take on the adapter's head and number of tokens, and spell out its changes to their tables."""
+        if adapter.config.get("task_type") in ("SEQ_CLS", "FEATURE_EXTRACTION"):
+            adapter = self._take_head(adapter)
         embedding = next((name for name in self.layers if _INPUT_EMBEDDING.search(name)), None)
         if not embedding or HEAD not in self.layers or adapter.convention != "peft":
             return adapter
@@ -157,6 +164,15 @@ class Base:
                 self.layers[name] = self._by_name[layer.target.flat] = layer
         self.tied = self.tied and self.layers[embedding]
         return vocabulary.resolve(adapter)
+
+    def _take_head(self, adapter: Adapter) -> Adapter:
+        """A body's names have a prefix under a head and none without, so the base's may differ in that."""
+        self.head, adapter = Head.split(adapter, self.config)
+        body, _, rest = next(iter(adapter.modules), "").partition(".")
+        if self.head and f"{rest}.weight" in self.checkpoints[0]:
+            self.body_prefix = f"{body}."
+        prefix = self.fitting_prefix([self.match(module) for module in adapter.modules.values()])
+        return with_prefix(adapter, prefix and f"{prefix.old}={prefix.new}")
 
     def match(self, module: Module) -> Match:
         """Find a module's layer by its name, or else by what diffusers calls both."""

@@ -27,6 +27,7 @@ from budwood.lora.formats.output import DType, check_output, output_folder, roun
 from budwood.lora.formats.reading import load
 from budwood.lora.names import FILE_SUFFIXES
 from budwood.lora.targets.base import HEAD, Base, Match, Placement, open_base, require_float
+from budwood.lora.targets.classifier import CLASSIFIER, architecture, with_labels
 from budwood.lora.targets.prefixes import with_prefix
 from budwood.lora.targets.vocabulary import resized
 from budwood.lora.text import counted, percent, some, table, with_notes, wrapped
@@ -118,7 +119,7 @@ def bake(
 
     Sums are made in f32 and rounded once, to `dtype` or else to each tensor's own type; "smallest"
     chooses the narrowest that loses under 2% of the change. Every module must match. A tied head is untied if
-    the adapter changes it or the embedding.
+    the adapter changes it or the embedding. A classifier's head is written whole, whatever the strength.
     """
     if not math.isfinite(strength):
         raise InvalidArgumentError(f"the strength must be finite, not {strength}")
@@ -216,13 +217,19 @@ class _Baker:
             if checkpoint.path.name.endswith(INDEX_SUFFIX):
                 name = _safetensors_name(checkpoint.path.name.removesuffix(INDEX_SUFFIX)) + INDEX_SUFFIX
                 write_json(home / name, {"metadata": {"total_size": size}, "weight_map": weight_map})
-        if base.config and (self.untied or self._dtype or base.resized):
-            write_json(folder / "config.json", self._updated(base.config))
+        if base.config and (self.untied or self._dtype or base.resized or base.head):
+            config = with_labels(base.config, base.head.labels) if base.head else base.config
+            write_json(folder / "config.json", self._updated(config))
+        if base.head and not architecture(base.config).endswith(CLASSIFIER):  # it embeds no longer
+            for path in [path for pattern in SENTENCE_FILES for path in folder.glob(pattern)]:
+                path.unlink()
         return [f"did not copy other forms of the weights: {some(skipped)}"] if skipped else []
 
     def write_file(self, checkpoint: Checkpoint, file: TensorFile, path: Path) -> dict[str, int]:
         """Write one file, and return the bytes of each of its tensors."""
-        sources = {key: key for key in file.entries}
+        prefix, added = self._base.body_prefix, self._base.head.tensors if self._base.head else {}
+        sources = {key: key for key in file.entries if prefix + key not in added}
+        added = added if file is checkpoint.files[-1] else {}
         tied, head = self._base.tied, self._head
         if self.untied and tied and head and tied.key in file and head.key not in checkpoint:
             sources[head.key] = tied.key
@@ -230,22 +237,25 @@ class _Baker:
         for key, source in sources.items():
             own, shape, _ = file.entries[source]
             shape = self._shapes.get(key, shape)
-            entries[key] = (self._dtype if self._dtype and is_float(own) else own, shape)
+            entries[prefix + key] = (self._dtype if self._dtype and is_float(own) else own, shape)
+        entries |= {key: (self._dtype or "F32", tensor.shape) for key, tensor in added.items()}
         metadata = file.metadata if file.format == "safetensors" else {}
         metadata = {"format": "pt"} | {k: v for k, v in metadata.items() if k != "modelspec.hash_sha256"}
         with stream_tensors(path, entries, metadata) as writer:
             for key, source in sources.items():
-                dtype = entries[key][0]
+                dtype, shape = entries[name := prefix + key]
                 if work := self._work.get((checkpoint, key)):
-                    writer.write(key, self._changed(key, self._stored(file, key, source), work, dtype))
-                elif entries[key] == file.entries[source][:2]:
-                    writer.write(key, file.raw(source))
+                    writer.write(name, self._changed(key, self._stored(file, key, source), work, dtype))
+                elif (dtype, shape) == file.entries[source][:2]:
+                    writer.write(name, file.raw(source))
                 else:
-                    writer.write(key, rounded(self._stored(file, key, source), dtype, key))
+                    writer.write(name, rounded(self._stored(file, key, source), dtype, key))
                 file.release()
                 self._done += key == source
                 if self._progress:
                     self._progress("Baking", self._done, self._total)
+            for key, tensor in added.items():
+                writer.write(key, rounded(tensor.read(), entries[key][0], key))
         return {key: math.prod(shape) * ELEMENTS[dtype].bits // 8 for key, (dtype, shape) in entries.items()}
 
     def _stored(self, file: TensorFile, key: str, source: str) -> Array:
