@@ -229,7 +229,7 @@ def test_yarn_lengthens_the_context(tmp_path):
 
 
 def test_options_are_checked(tmp_path):
-    with pytest.raises(InvalidArgumentError, match="auto, f32, int8, int4, not 'q4'"):
+    with pytest.raises(InvalidArgumentError, match="'auto', 'f32', 'int8' or 'int4', not 'q4'"):
         load_model(tmp_path, "q4")
     with pytest.raises(InvalidArgumentError, match="int8 weights cannot be trained"):
         load_model(tmp_path, "int8", trainable=True)
