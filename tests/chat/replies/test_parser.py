@@ -115,7 +115,7 @@ def test_unmarked_json_is_a_call_only_of_a_tool_on_offer():
 
 
 def test_an_unknown_format_is_refused_with_the_known_ones():
-    with pytest.raises(bw.errors.InvalidArgumentError, match="hermes, qwen3_xml"):
+    with pytest.raises(bw.errors.InvalidArgumentError, match="'hermes', 'qwen3_xml'"):
         bw.parse_reply("", "glm")
 
 
