@@ -23,6 +23,7 @@ from budwood.lora.adapter import Adapter
 from budwood.lora.algebra.lazy import LazyTensor
 from budwood.lora.algebra.module import Module
 from budwood.lora.names import Target
+from budwood.lora.targets.classifier import CLASSIFIER, architecture, with_labels
 from budwood.models.base import PreTrainedModel
 from budwood.models.heads import PooledHead
 from budwood.models.layers.placeholders import frozen
@@ -36,7 +37,6 @@ from budwood.models.loading.weights import Slot, find_slots, listing
 from budwood.models.pooling import Pooling
 from budwood.nn.parameter import dense
 
-_CLASSIFIER = "ForSequenceClassification"
 _MAX_LABELS = 1 << 20
 # The heads of every task, and buffers that older versions of transformers saved.
 _NOT_BODY = re.compile(
@@ -70,7 +70,7 @@ def embedding_head(model: PreTrainedModel, adapter: Adapter | None = None) -> Po
     """What sentence-transformers makes of a folder. Unless told, it pools a language model's last token."""
     head = read_sentence_head(sentence_folder(model, adapter), model.width)
     causal = model.is_decoder and not model.config.flag("use_bidirectional_attention")
-    generates = causal and _architecture(model).endswith("ForCausalLM")
+    generates = causal and architecture(model.config).endswith("ForCausalLM")
     return head or PooledHead(Pooling(("lasttoken",) if generates else ("mean",)))
 
 
@@ -174,13 +174,9 @@ def save_pooled(model: PreTrainedModel, folder: Path, pad_token: int | None) -> 
         tensors |= {stored_name(model, name): source.float32(name) for name in poolers}
     write_tensors(folder / "model.safetensors", tensors, {"format": "pt"}, {})
 
-    family = re.sub(r"(For[A-Z]\w*|(LMHead)?Model)$", "", _architecture(model)) or type(model).__name__
-    config = {name: value for name, value in model.config.items() if name not in ("id2label", "label2id")}
-    config.pop("num_labels", None)
-    config |= {"architectures": [family + (_CLASSIFIER if labels else "Model")]}
+    config = with_labels(model.config, labels, type(model).__name__)
     config |= {"torch_dtype": "float32", "dtype": "float32"}
     if labels:
-        config |= {"id2label": dict(enumerate(labels)), "label2id": {x: i for i, x in enumerate(labels)}}
         config |= {"problem_type": "single_label_classification"}
         if not model.config.has("pad_token_id"):  # or transformers classifies only one text at a time
             config["pad_token_id"] = pad_token
@@ -206,14 +202,9 @@ def _values(slot: Slot) -> NDArray[np.float32]:
     return values
 
 
-def _architecture(model: PreTrainedModel) -> str:
-    listed = model.config.get("architectures")
-    return str(listed[0]) if isinstance(listed, list) and listed else ""
-
-
 def _model_labels(model: PreTrainedModel) -> tuple[str, ...] | None:
-    config, architecture = model.config, _architecture(model)
-    if not (architecture.endswith(_CLASSIFIER) if architecture else config.has("id2label")):
+    config, named = model.config, architecture(model.config)
+    if not (named.endswith(CLASSIFIER) if named else config.has("id2label")):
         return None
     if not config.has("id2label"):
         return _numbered(config.count("num_labels", 2, most=_MAX_LABELS))
