@@ -55,6 +55,11 @@ def test_each_option_is_a_keyword_with_the_same_default(commands, command):
         assert option.default == OTHER_DEFAULTS.get((command, option.name), default), option.name
 
 
+def test_progress_is_a_flag_wherever_a_command_has_a_function():
+    for function in (run_batch, embed_table, bw.finetune, bw.evaluate, bw.export, bw.quantize):
+        assert isinstance(inspect.signature(function).parameters["progress"].default, bool)
+
+
 def test_an_option_has_the_same_spellings_everywhere(commands):
     spellings = {frozenset(option.opts) for command in PYTHON for option in commands[command].params}
     assert sum(map(len, spellings)) == len(frozenset().union(*spellings))

@@ -23,11 +23,9 @@ def command(
     import shlex
 
     from budwood.conversion.exporting import export
-    from budwood.progress import show_progress
     from budwood.terminal import printable
     from budwood.wording import file_size
 
-    with show_progress(delay=1) as progress:
-        result = export(model, out, adapter, type, progress=progress)
+    result = export(model, out, adapter, type)
     print(printable(f"wrote {result.path} ({type}, {file_size(result.size)})"))
     print(printable(f"for Ollama: ollama create NAME -f {shlex.quote(str(result.modelfile))}"))

@@ -27,14 +27,10 @@ def command(
     import json
 
     from budwood.conversion.quantizing import quantize
-    from budwood.progress import show_progress
     from budwood.terminal import printable
     from budwood.wording import file_size
 
-    with show_progress(delay=1) as progress:
-        result = quantize(
-            model, out, weights, calibration, adapter, tokens=tokens, seed=seed, progress=progress
-        )
+    result = quantize(model, out, weights, calibration, adapter, tokens=tokens, seed=seed)
     if as_json:
         print(json.dumps(vars(result), default=str))
         return

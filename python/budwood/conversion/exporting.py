@@ -28,7 +28,7 @@ from budwood.lora.names import text_model_name
 from budwood.models.causal_lm import CausalLM
 from budwood.models.config import generation_defaults
 from budwood.models.tokenizer import Tokenizer
-from budwood.progress import ProgressCallback
+from budwood.progress import show_progress
 from budwood.terminal import printable
 
 ExportType = Literal["f16", "bf16", "q8_0", "q4_0"]
@@ -58,7 +58,7 @@ def export(
     adapter: StrPath | None = None,
     type: ExportType = "q8_0",
     *,
-    progress: ProgressCallback | None = None,
+    progress: bool = True,
 ) -> Exported:
     """Write a whole model as a GGUF file, with an Ollama Modelfile beside it.
 
@@ -67,7 +67,7 @@ def export(
         out: The file to write.
         adapter: An adapter to bake in, before the weights are rounded.
         type: The matrices' type. Under "q4_0", the embedding and the head are Q8_0.
-        progress: Called as tensors are written.
+        progress: Report on stderr.
     """
     if not isinstance(type, str) or type.lower() not in _FILE_TYPES:
         raise refusal("type", f"one of {', '.join(_FILE_TYPES)}", type)
@@ -93,7 +93,8 @@ def export(
         **_tokenizer_fields(source.tokenizer, source.model.vocab_size, architecture, printable(path.stem)),
         **_template_fields(source.tokenizer),
     }
-    write_file(path, architecture.name, fields, tensors, progress)
+    with show_progress(progress, delay=1) as report:
+        write_file(path, architecture.name, fields, tensors, report)
     recipe = _modelfile_path(path)
     write_text(recipe, _HEADING + modelfile(path.name, source.tokenizer, sampling))
     return Exported(path, path.stat().st_size, recipe)

@@ -27,7 +27,7 @@ from budwood.models.layers.experts import Router, SparseMLP
 from budwood.models.loading.weights import HEAD, Slot
 from budwood.models.pretrained import load_model
 from budwood.nn.parameter import Weight, dense, pack
-from budwood.progress import ProgressCallback
+from budwood.progress import ProgressCallback, show_progress
 from budwood.tensors import Tensor, from_numpy, no_grad
 from budwood.training.data.sources import Data
 
@@ -72,7 +72,7 @@ def quantize(
     *,
     tokens: int = DEFAULT_TOKENS,
     seed: int = 0,
-    progress: ProgressCallback | None = None,
+    progress: bool = True,
 ) -> Quantized:
     """Write a quantised model's folder, which opens without being quantised again.
 
@@ -84,18 +84,23 @@ def quantize(
         adapter: An adapter to bake in, before the weights are rounded.
         tokens: How many to calibrate on. An eighth as many again are held out.
         seed: Chooses the rows and the samples.
-        progress: Called as text is sampled and as matrices are rounded.
+        progress: Report on stderr.
     """
     if weights not in ("int4", "int8"):
         raise refusal("weights", "int4 or int8", weights)
     tokens, seed = whole_number("tokens", tokens, 64, _MAX_TOKENS), whole_number("seed", seed, 0)
     tokens, held = tokens if weights == "int4" else 0, tokens // HELD_OUT_SHARE
-    with atomic_folder(out) as folder, no_grad(), explain_memory("quantising", "fewer --tokens take less"):
+    with (
+        atomic_folder(out) as folder,
+        no_grad(),
+        explain_memory("quantising", "fewer --tokens take less"),
+        show_progress(progress, delay=1) as report,
+    ):
         own = [] if calibration is None else read_rows(model, adapter, calibration, tokens + held, seed)
-        text = gather_text(model, adapter, own, tokens, held, seed, progress)
+        text = gather_text(model, adapter, own, tokens, held, seed, report)
         source = Source(model, adapter)
         original = _Predictions(source.model, text.held_out, _frozen_adapter(source))
-        _Rounder(source, progress).run(text.calibration)
+        _Rounder(source, report).run(text.calibration)
         _save(source, folder)
         saved = load_model(folder)
         kl = original.divergence(_Predictions(saved, text.held_out, None))
