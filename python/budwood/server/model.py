@@ -1,7 +1,9 @@
 """The served model, and the one kind of request that every dialect's bodies become."""
 
+import threading
 import time
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +19,8 @@ from budwood.server.errors import ApiError, invalid, shown
 from budwood.server.store import ResponseStore
 
 _API_DEFAULTS = GenerateConfig(temperature=1.0)  # where OpenAI's differ from `GenerateConfig`'s
+_LONG_TEXT_CHARACTERS = 1 << 17
+_long_text_lock = threading.Lock()
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,6 +143,11 @@ class Target:
     def name(self) -> str:
         """What responses call it."""
         return self.adapter or self.model.name
+
+    def tokenize(self, text: str, special: bool) -> list[int]:
+        """All of a text's ids. Long texts take turns, as a tokenizer needs hundreds of times their size."""
+        with _long_text_lock if len(text) > _LONG_TEXT_CHARACTERS else nullcontext():
+            return self.tokenizer.encode(text, special)
 
     def token_ids(self, param: str, ids: list[Any]) -> list[int]:
         """`ids`, which must all be in the vocabulary."""

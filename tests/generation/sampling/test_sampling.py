@@ -183,3 +183,11 @@ def test_a_request_keeps_its_own_copy_of_the_prompt_and_config():
     request = scheduler.submit(prompt, config)
     prompt[0], config.max_tokens, config.logit_bias[5] = 7, 9, 99
     assert drain(scheduler)[request][0].token_ids == [1, 2]
+
+
+def test_many_samples_draw_what_a_few_do(llm):
+    settings = {"max_tokens": 2, "temperature": 1, "seed": 0, "repetition_penalty": 1.1}
+    many = llm.generate("a", n=300, **settings)
+    assert many[:257] == llm.generate("a", n=257, **settings)
+    assert many[:256] == llm.generate("a", n=256, **settings)
+    assert len({tuple(sample.token_ids) for sample in many[256:]}) > 1

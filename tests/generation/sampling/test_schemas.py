@@ -11,7 +11,7 @@ import pytest
 
 from budwood.errors import BudwoodError, UnsupportedError
 from budwood.generation import LLM
-from budwood.generation.sampling.constraint import GrammarCompiler
+from budwood.generation.sampling.constraint import GrammarCompiler, schema_text
 from support.serving import BOUNDED_SCHEMA
 from support.tiny_models import END_ID, VOCAB_SIZE, make_model
 
@@ -107,3 +107,8 @@ def test_the_generate_command_takes_a_schema(folder, tmp_path):
     command = [sys.executable, "-m", "budwood", "generate", "Hi", "--model", folder, "--json-schema", path]
     output = subprocess.run(command, capture_output=True, check=True, timeout=120).stdout
     jsonschema.validate(json.loads(output), BOUNDED_SCHEMA)
+
+
+def test_a_tools_schema_is_held_to_the_limits_whatever_its_length():
+    with pytest.raises(ValueError, match="the limit is 262,144"):
+        schema_text({"description": "x" * 262_144})

@@ -100,3 +100,9 @@ def test_batch_rows_get_the_calls_that_llm_makes(tmp_path):
         json.loads(Response.model_validate(response["response"]["body"]).output[-1].arguments)
         == call.arguments
     )
+
+
+def test_too_many_calls_are_refused(scripted):
+    made = [{"role": "assistant", "tool_calls": [{"name": "f"}] * 4097}]
+    error = scripted.request("/v1/chat/completions", {"messages": made}).json["error"]
+    assert (error["param"], error["code"]) == ("messages", "limit_exceeded")

@@ -104,7 +104,7 @@ class Executor:
     def _sample(self, logits: Tensor, pending: list[tuple[Sample, int, list[int]]]) -> None:
         free = [sample.sampling_input(row) for sample, row, _ in pending if sample.forced is None]
         drawn = iter(sample_tokens(logits, free))
-        tokens = [next(drawn) if sample.forced is None else sample.upcoming[0] for sample, _, _ in pending]
+        tokens = [next(drawn) if sample.forced is None else sample.upcoming(1)[0] for sample, _, _ in pending]
         scored, queries = [], []
         for (sample, row, _), token in zip(pending, tokens, strict=True):
             try:

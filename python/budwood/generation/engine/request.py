@@ -109,15 +109,15 @@ class Sample:
         return len(self.tokens) - self.computed
 
     @property
-    def upcoming(self) -> list[int]:
-        """The forced tokens that are still to come."""
-        return (self.forced or [])[len(self.tokens) - len(self.request.prompt) :]
-
-    @property
     def first_wanted(self) -> int:
         """The first token whose logits are needed. All before it may come from the prefix cache."""
         request, last = self.request, len(self.tokens) - 1
         return min(request.scored, last) if request.scores and request.scored < len(request.prompt) else last
+
+    def upcoming(self, most: int) -> list[int]:
+        """The next of the forced tokens."""
+        start = len(self.tokens) - len(self.request.prompt)
+        return (self.forced or [])[start : start + most]
 
     def sampling_input(self, row: int) -> SamplingInput:
         """What the sampler needs to take the next token from this row of logits."""

@@ -1,7 +1,7 @@
 """Deciding what each step computes: admission, chunked prefill and preemption."""
 
 import itertools
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -73,7 +73,8 @@ class Scheduler:
         self.waiting: deque[Request] = deque()
         self.active: set[Request] = set()
         self._running: list[Sample] = []
-        self._preempted: deque[Sample] = deque()  # without a context; they go before `waiting`
+        # Samples without a context, which go before `waiting`. A request may have thousands.
+        self._preempted: OrderedDict[Sample, None] = OrderedDict()
         self._long: list[Sample] = []  # the running samples that are prefilling a long prompt, oldest first
         self._budget = StepBudget.of(runner.model, limits.max_step_tokens)
         self.runner = runner
@@ -113,7 +114,8 @@ class Scheduler:
             child.context = parent.context.fork()
         place = self._running.index(parent.sample) + 1
         self._running[place:place] = children[:free]
-        self._preempted.extendleft(reversed(children[free:]))
+        for child in reversed(children[free:]):
+            self._wait_first(child)
         return children
 
     def record_acceptance(self, item: ScheduledSample) -> None:
@@ -130,7 +132,7 @@ class Scheduler:
     def next_waiting(self) -> Sample | None:
         """The sample that is admitted next."""
         if self._preempted:
-            return self._preempted[0]
+            return next(iter(self._preempted))
         return self.waiting[0].samples[0] if self.waiting else None
 
     def release(self, sample: Sample) -> None:
@@ -143,8 +145,8 @@ class Scheduler:
             sample.context = None
             if self._proposer:
                 self._proposer.release(sample)
-        elif sample in self._preempted:
-            self._preempted.remove(sample)
+        else:
+            self._preempted.pop(sample, None)
 
     def remove(self, request: Request) -> None:
         """Forget a request, wherever it stands."""
@@ -198,7 +200,8 @@ class Scheduler:
         """Start waiting samples in order, while there is room. Those that wait for long ones are passed."""
         # Other threads append to `waiting`, so it is indexed and not iterated.
         requests = [self.waiting[place] for place in range(min(_LOOKAHEAD, len(self.waiting)))]
-        for sample in [*self._preempted, *(request.samples[0] for request in requests)]:
+        preempted = itertools.islice(self._preempted, self._limits.max_running + _LOOKAHEAD)
+        for sample in [*preempted, *(request.samples[0] for request in requests)]:
             if sum(1 + len(other.request.unforked) for other in self._running) >= self._limits.max_running:
                 return
             if any(_will_cache(leader, sample) for leader in self._long) and self.runner.caches_prefixes:
@@ -225,7 +228,7 @@ class Scheduler:
         request, sample.context = sample.request, context
         self._running.append(sample)
         if request in self.active:
-            self._preempted.remove(sample)
+            del self._preempted[sample]
         else:
             self.active.add(request)
             self.waiting.remove(request)
@@ -238,9 +241,10 @@ class Scheduler:
         drafts = []
         for item in decoding:  # tokens that are only scored are a draft that is sure to be accepted
             if item.sample.forced is not None:
-                drafts.append((item, item.sample.upcoming[:-1][: min(self._token_budget, self._row_budget)]))
-                self._token_budget -= len(drafts[-1][1])
-                self._row_budget -= len(drafts[-1][1])
+                draft = item.sample.upcoming(min(self._token_budget, self._row_budget) + 1)[:-1]
+                drafts.append((item, draft))
+                self._token_budget -= len(draft)
+                self._row_budget -= len(draft)
         if self._proposer:
             free = [item for item in decoding if item.sample.forced is None]
             drafts += zip(
@@ -258,8 +262,12 @@ class Scheduler:
     def _preempt(self) -> None:
         sample = self._running[-1]
         self.release(sample)
-        self._preempted.appendleft(sample)
+        self._wait_first(sample)
         self.stats.preemptions += 1
+
+    def _wait_first(self, sample: Sample) -> None:
+        self._preempted[sample] = None
+        self._preempted.move_to_end(sample, last=False)
 
 
 def _will_cache(leader: Sample, sample: Sample) -> bool:

@@ -167,9 +167,8 @@ def _choices(choices: Any) -> str:
     listed = isinstance(choices, Sequence) and not isinstance(choices, str) and choices
     if not listed or not all(isinstance(choice, str) and choice for choice in choices):
         raise refusal("choices", "a list of one or more strings, none of them empty", choices)
-    return "start: CHOICE\nCHOICE: " + " | ".join(
-        json.dumps(choice, ensure_ascii=False) for choice in choices
-    )
+    alternatives = json.dumps(list(choices), ensure_ascii=False, separators=(" | ", ""))[1:-1]
+    return f"start: CHOICE\nCHOICE: {alternatives}"
 
 
 def _check_size(schema: dict[str, Any]) -> None:

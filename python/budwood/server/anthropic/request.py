@@ -90,7 +90,10 @@ def count_tokens(model: ServedModel, body: Any) -> Json:
     with under_names(_NAMES):
         request = MessagesRequest.parse(body).to_chat()
         target = model.target(request.model)
-        return {"input_tokens": len(target.tokenizer.encode_prompt(request.render(target)[0]))}
+        is_plain = (
+            not target.tokenizer.templates.format.chat_template
+        )  # or the template places special tokens
+        return {"input_tokens": len(target.tokenize(request.render(target)[0], special=is_plain))}
 
 
 def _tool(tool: Json) -> Json:

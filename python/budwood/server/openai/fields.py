@@ -39,6 +39,13 @@ class ConversationFields(Schema):
     reasoning_effort: str | None = None
     thinking_token_budget: Annotated[int, Range(0)] | None = None
 
+    @model_validator(mode="after")
+    def _check_calls(self) -> Self:
+        lists = (message.get("tool_calls") for message in self.messages if isinstance(message, dict))
+        if (count := sum(len(calls) for calls in lists if isinstance(calls, list))) > limits.MAX_MESSAGES:
+            raise too_many("messages", count, "tool calls", limits.MAX_MESSAGES)
+        return self
+
     def to_prompt(self, target: Target, config: GenerateConfig) -> Prompt:
         """The tokens of the prompt, which must fit the context."""
         text, plan = self.render(target)

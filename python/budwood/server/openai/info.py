@@ -35,7 +35,7 @@ def tokenize(model: ServedModel, body: Any) -> Json:
     else:
         request = _TokenizePromptRequest.parse(body)
         text = request.prompt
-    tokens = model.target(request.model).tokenizer.encode(text, special=request.add_special_tokens)
+    tokens = model.target(request.model).tokenize(text, special=request.add_special_tokens)
     return {"count": len(tokens), "max_model_len": model.max_length, "tokens": tokens}
 
 
