@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from budwood.errors import DTypeError, ShapeError
-from budwood.tensors import as_tensor, stack, tensor
+from budwood.tensors import Tensor, as_tensor, stack, tensor
 
 
 def default_convert(data: Any) -> Any:
@@ -28,7 +28,7 @@ def default_collate(batch: Sequence[Any]) -> Any:
     if isinstance(first, (int, float, np.generic)):
         return tensor(batch)
     if hasattr(first, "__dlpack__"):
-        return stack([as_tensor(item) for item in batch])
+        return stack([item if isinstance(item, Tensor) else as_tensor(item) for item in batch])
     if isinstance(first, Mapping):
         if any(item.keys() != first.keys() for item in batch):
             raise ShapeError(

@@ -228,10 +228,15 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors of one shape along a new dimension."""
     parts = _parts("stack", tensors)
+    shape = parts[0].shape
     for part in parts:
-        if part.shape != parts[0].shape:
-            raise ShapeError(f"stack: shapes {parts[0].shape} and {part.shape} differ")
-    return _core.cat([unsqueeze(part, dim) for part in parts], dim)
+        if part.shape != shape:
+            raise ShapeError(f"stack: shapes {shape} and {part.shape} differ")
+    axis = axis_of("stack", dim, len(shape) + 1)
+    if axis == len(shape):
+        return _core.cat([_core.reshape(part, (*shape, 1)) for part in parts], axis)
+    # One reshape of the whole, in place of one for each part.
+    return _core.reshape(_core.cat(parts, axis), (*shape[:axis], len(parts), *shape[axis:]))
 
 
 def vstack(tensors: Sequence[Tensor]) -> Tensor:
