@@ -202,7 +202,7 @@ def test_the_plot_and_its_missing_extra(model, data, tmp_path, monkeypatch):
         ({"batch_size": 2.5}, "batch_size must be a whole number"),
         ({"lr": float("nan")}, "lr must be a finite number"),
         ({"dropout": 1}, "below 1"),
-        ({"schedule": "step"}, "linear, cosine, constant"),
+        ({"schedule": "step"}, "'linear', 'cosine' or 'constant'"),
         ({"steps": 1, "epochs": 1}, "not both"),
         ({"full": True, "rank": 4}, "leave out --rank"),
         ({"full": True, "weights": "int8"}, "leave out --weights"),

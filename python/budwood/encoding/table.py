@@ -4,7 +4,6 @@ Vectors are appended to OUTPUT.partial, which takes the output's name once it is
 says what decides them, and how many rows have reached the disk.
 """
 
-import fcntl
 import hashlib
 import io
 import os
@@ -20,7 +19,7 @@ from numpy.lib import format as npy
 from budwood.encoding.encoder import Encoder
 from budwood.encoding.pipeline import Pipeline
 from budwood.errors import BudwoodError, FormatError, OverwriteError, StateError, UnsupportedError
-from budwood.io.atomic import protect_inputs, reporting_writes, write_json
+from budwood.io.atomic import lock, protect_inputs, reporting_writes, write_json
 from budwood.io.paths import StrPath, as_path
 from budwood.io.tables import Table, find_column
 from budwood.io.tables.cells import is_nan
@@ -210,17 +209,12 @@ def _header(rows: int, width: int) -> bytes:
 
 @contextmanager
 def _locked(path: Path) -> Iterator[BinaryIO]:
-    """The file, to append to. The lock dies with the process."""
+    """The file, to append to, with other runs kept out."""
     with reporting_writes(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         file = path.open("ab")
     with reporting_writes(path), file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise StateError(f"another run is writing {path}; name another --output") from None
-        except OSError:
-            pass  # some network file systems have no locks
+        lock(file.fileno(), f"another run is writing {path}; name another --output")
         yield file
 
 

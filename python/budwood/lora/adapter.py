@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from budwood.errors import FormatError, UnsupportedError
 from budwood.lora.algebra.lazy import LazyTensor
 from budwood.lora.algebra.module import Module
-from budwood.lora.text import some
+from budwood.wording import some
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
-from budwood.checks import whole_number
+from budwood.checks import one_of, whole_number
 from budwood.errors import InvalidArgumentError, StateError
 from budwood.generation import GenerateConfig
 from budwood.generation.config import CONSTRAINTS
@@ -149,8 +149,8 @@ def evaluate(
     )
     if config.samples and "max_tokens" in generation:  # it bounds the samples, and asks for no answers
         config = dataclasses.replace(config, max_tokens=generation.pop("max_tokens"))
-    if split is not None and split not in get_args(Split):
-        raise InvalidArgumentError(f"split must be train, valid or test; got {split!r}")
+    if split is not None:
+        one_of("split", split, get_args(Split))
     with (
         join_ranks() as ranks,
         thread_limit(ranks.threads(threads)),

@@ -9,7 +9,7 @@ from budwood.lora.adapter import Problem
 from budwood.lora.algebra.module import Module
 from budwood.lora.formats.patterns import first_end_matches, first_matches
 from budwood.lora.names import ending_in, matching_ends
-from budwood.lora.text import counted, some
+from budwood.wording import counted, some
 
 Config = Mapping[str, Any]
 

@@ -20,8 +20,8 @@ from budwood.lora.adapter import Adapter, Problem
 from budwood.lora.algebra.module import Module
 from budwood.lora.algebra.reshaping import select_rows
 from budwood.lora.names import Target, natural_order
-from budwood.lora.text import some
 from budwood.progress import ProgressCallback, tracked
+from budwood.wording import some
 
 
 def base_config(base: StrPath) -> dict[str, Any]:

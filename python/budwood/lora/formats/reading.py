@@ -21,7 +21,7 @@ from budwood.lora.formats.containers import CONFIG_FILE, WEIGHT_FILES, Container
 from budwood.lora.formats.gguf import with_model_names
 from budwood.lora.formats.keys import EMBEDDED_CONFIG_KEY, PATHS_KEY, PEFT_PREFIX, parse_key
 from budwood.lora.names import Target, local_if_file, natural_order, parse_target
-from budwood.lora.text import counted
+from budwood.wording import counted
 
 ASSUMED = "assumed: no alpha is stored"
 

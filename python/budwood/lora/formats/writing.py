@@ -24,8 +24,9 @@ from budwood.lora.names import FILE_SUFFIXES
 from budwood.lora.targets.base import open_base
 from budwood.lora.targets.family import Family, identify
 from budwood.lora.targets.renaming import with_diffusers_names
-from budwood.lora.text import counted, file_size, some, with_notes, wrapped
+from budwood.lora.text import with_notes, wrapped
 from budwood.progress import ProgressCallback, tracked
+from budwood.wording import counted, file_size, some
 
 Format = Literal["peft", "kohya", "diffusers", "gguf"]
 

@@ -21,8 +21,8 @@ from budwood.lora.report.hashes import file_hashes
 from budwood.lora.report.training_record import read_record, trigger_words
 from budwood.lora.targets.base import Base, Match, open_base
 from budwood.lora.targets.family import identify
-from budwood.lora.text import counted
 from budwood.progress import ProgressCallback, tracked
+from budwood.wording import counted
 
 _LARGEST_F32 = float(np.finfo(np.float32).max)
 

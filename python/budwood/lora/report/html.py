@@ -11,8 +11,9 @@ import numpy as np
 from budwood.lora.algebra.changes import Array
 from budwood.lora.report import summary
 from budwood.lora.report.findings import Findings, Measured
-from budwood.lora.text import counted, file_size, number
+from budwood.lora.text import number
 from budwood.terminal import printable
+from budwood.wording import counted, file_size
 
 # The plotting area of a chart, in the units of its view box.
 _WIDTH, _HEIGHT = 400, 200

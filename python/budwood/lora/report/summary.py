@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 
 from budwood.lora.names import natural_order
 from budwood.lora.report.findings import Findings, Measured
-from budwood.lora.text import counted, dimensions, file_size, number, percent
+from budwood.lora.text import dimensions, number, percent
+from budwood.wording import counted, file_size
 
 Pairs = list[tuple[str, str]]
 Row = tuple[str, ...]

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from budwood.lora.report import summary
 from budwood.lora.report.findings import Findings, Measured
-from budwood.lora.text import counted, fields, number, percent, shorten, table, wrapped
+from budwood.lora.text import fields, number, percent, table, wrapped
+from budwood.wording import counted, shorten
 
 _BAR_WIDTH = 20
 _MOST_GROUPS = 32

@@ -30,8 +30,9 @@ from budwood.lora.targets.base import HEAD, Base, Match, Placement, open_base, r
 from budwood.lora.targets.classifier import CLASSIFIER, architecture, with_labels
 from budwood.lora.targets.prefixes import with_prefix
 from budwood.lora.targets.vocabulary import resized
-from budwood.lora.text import counted, percent, some, table, with_notes, wrapped
+from budwood.lora.text import percent, table, with_notes, wrapped
 from budwood.progress import ProgressCallback
+from budwood.wording import counted, some
 
 # Other copies of the weights, which would be stale beside the baked ones.
 _WEIGHT_SUFFIXES = (*FILE_SUFFIXES, ".h5", ".msgpack", ".onnx", ".ot", ".tflite")

@@ -14,8 +14,9 @@ from budwood.lora.report.findings import Measured
 from budwood.lora.report.hashes import file_hashes
 from budwood.lora.targets.base import Match, open_base
 from budwood.lora.targets.prefixes import Prefix, with_prefix
-from budwood.lora.text import counted, number, percent, table, wrapped
+from budwood.lora.text import number, percent, table, wrapped
 from budwood.progress import ProgressCallback
+from budwood.wording import counted
 
 
 @dataclass(frozen=True)

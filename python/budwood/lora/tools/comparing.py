@@ -13,9 +13,10 @@ from budwood.lora.adapter import Adapter
 from budwood.lora.algebra.changes import Change, Dense
 from budwood.lora.algebra.module import Module
 from budwood.lora.formats.reading import load
-from budwood.lora.text import counted, fields, number, some, table
+from budwood.lora.text import fields, number, table
 from budwood.lora.tools.merging import aligned
 from budwood.progress import ProgressCallback, tracked
+from budwood.wording import counted, some
 
 
 class Pair(NamedTuple):

@@ -14,9 +14,10 @@ from budwood.lora.formats.output import check_output
 from budwood.lora.formats.writing import Options, choose_convention, write_adapter
 from budwood.lora.names import natural_order
 from budwood.lora.targets.base import HEAD, Base, Layer, open_base, require_float
-from budwood.lora.text import counted, dimensions, some
+from budwood.lora.text import dimensions
 from budwood.lora.tools.resizing import Resized, check_limits, truncate
 from budwood.progress import tracked
+from budwood.wording import counted, some
 
 
 def extract(

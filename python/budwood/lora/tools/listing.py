@@ -19,9 +19,10 @@ from budwood.lora.formats.reading import read
 from budwood.lora.names import FILE_SUFFIXES, natural_order
 from budwood.lora.report.training_record import trigger_words
 from budwood.lora.targets.family import Family, by_shapes, with_claims
-from budwood.lora.text import counted, file_size, shorten, table, wrapped
+from budwood.lora.text import table, wrapped
 from budwood.lora.tools.checking import unreadable
 from budwood.progress import ProgressCallback, tracked
+from budwood.wording import counted, file_size, shorten
 
 _METADATA_FIRST = re.compile(r'\{\s*"__metadata__"\s*:\s*')
 _MAGICS = (b"GGUF", b"\x80\x02\x8a\x0a\x6c\xfc")

@@ -21,8 +21,9 @@ from budwood.lora.algebra.reshaping import can_factor, factored_rank, with_produ
 from budwood.lora.formats.writing import Options, open_inputs, write_adapter
 from budwood.lora.targets.base import Match, open_base
 from budwood.lora.targets.renaming import denoiser_of, with_diffusers_names
-from budwood.lora.text import dimensions, some
+from budwood.lora.text import dimensions
 from budwood.lora.tools.resizing import Resized, Truncation, check_limits, truncate
+from budwood.wording import some
 
 
 class _Term(NamedTuple):

@@ -18,8 +18,9 @@ from budwood.lora.algebra.reshaping import can_factor, with_factors
 from budwood.lora.formats.output import rounded, stored_dtype
 from budwood.lora.formats.writing import Options, Written, open_inputs, write_adapter
 from budwood.lora.targets.base import open_base
-from budwood.lora.text import counted, number, percent, table, wrapped
+from budwood.lora.text import number, percent, table, wrapped
 from budwood.progress import tracked
+from budwood.wording import counted
 
 _WORST_SHOWN = 8
 

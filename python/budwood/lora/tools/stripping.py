@@ -20,7 +20,8 @@ from budwood.lora.formats.keys import EMBEDDED_CONFIG_KEY, PATHS_KEY
 from budwood.lora.formats.output import check_output, output_folder
 from budwood.lora.formats.peft import write_config
 from budwood.lora.formats.reading import load
-from budwood.lora.text import counted, some, with_notes, wrapped
+from budwood.lora.text import with_notes, wrapped
+from budwood.wording import counted, some
 
 # Trainers invent keys all the time, so it is the harmless ones that are listed: those that loaders read.
 _NEEDED = (

@@ -1,13 +1,12 @@
 """The folder that a run writes: what it holds, and what must not be lost from it."""
 
-import fcntl
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from budwood.errors import OverwriteError, StateError
-from budwood.io.atomic import atomic_folder, remove_path, remove_temporaries, reporting_writes
+from budwood.errors import OverwriteError
+from budwood.io.atomic import atomic_folder, lock, remove_path, remove_temporaries, reporting_writes
 from budwood.io.companions import COMPANIONS, GENERATION_FILE, PROMPT_FILE, SENTENCE_FILES
 from budwood.training.artifacts.card import CARD, is_own_card
 from budwood.training.config import FinetuneConfig
@@ -64,17 +63,12 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Make the folder, and keep other runs out of it. The lock dies with the process."""
+        """Make the folder, and keep other runs out of it."""
         with reporting_writes(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             descriptor = os.open(self.path, os.O_RDONLY)
         try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise StateError(f"another run is writing in {self.path}; name another --out") from None
-            except OSError:
-                pass  # some network file systems have no locks
+            lock(descriptor, f"another run is writing in {self.path}; name another --out")
             remove_temporaries(self.path)
             yield
         finally:

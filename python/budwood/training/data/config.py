@@ -46,8 +46,8 @@ class DataConfig:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             choices = typing.get_args(field.type) if typing.get_origin(field.type) is Literal else None
-            if choices and getattr(self, field.name) not in choices:
-                raise checks.refusal(field.name, f"one of {', '.join(choices)}", getattr(self, field.name))
+            if choices:
+                checks.one_of(field.name, getattr(self, field.name), choices)
         self._check(checks.whole_number, "max_length", least=2)
         pair = self.prompt_column or self.completion_column
         if sum(map(bool, (self.text_column, self.messages_column, pair))) > 1:

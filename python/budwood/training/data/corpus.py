@@ -15,6 +15,7 @@ from budwood.errors import BudwoodError, FormatError
 from budwood.terminal import printable
 from budwood.training.data.columns import E
 from budwood.training.data.sources import Source
+from budwood.wording import counted
 
 # Tokenising takes far longer than checking, so of more than this only a sample is counted in advance.
 SURVEY_ROWS = 20_000
@@ -68,7 +69,7 @@ class Survey:
         reasons = [f"{self.too_long:,} with no reply within that limit"] * bool(self.too_long)
         reasons += [f"{self.empty:,} {self.empty_rows}"] * bool(self.empty)
         return (
-            f"{self.rows:,} row{'s' * (self.rows != 1)}{sample}: "
+            f"{counted(self.rows, 'row')}{sample}: "
             f"{self.cut:,} cut to {self.max_length:,} tokens, "
             f"{self.skipped:,} skipped{' (' + ', '.join(reasons) + ')' if reasons else ''}; "
             f"{self.tokens:,} tokens, {self.targets:,} with loss, longest row {self.longest:,}"

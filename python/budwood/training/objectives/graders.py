@@ -9,7 +9,6 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from decimal import Decimal
-from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from budwood.chat.messages import Message
@@ -18,6 +17,7 @@ from budwood.errors import FormatError, InvalidArgumentError, import_extra
 from budwood.generation import Completion
 from budwood.generation.engine.detokenizer import Detokenizer
 from budwood.generation.sampling.reply_constraint import mark_tokens
+from budwood.io.paths import as_path
 from budwood.io.tables import find_column
 from budwood.io.tables.cells import parse_cell
 from budwood.io.text import parse_json, read_json_object
@@ -121,7 +121,7 @@ class Grader:
         if argument and name not in ("regex", "json_schema"):
             raise InvalidArgumentError(f"the reward {name} takes no argument; got {argument!r}")
         if argument and name == "json_schema":
-            argument = json.dumps(read_json_object(Path(argument).expanduser()))
+            argument = json.dumps(read_json_object(as_path(argument)))
         self.name = name
         self.identity = f"{name}:{argument}" if argument else name
         self.test_for = functools.partial(GRADERS[name], argument=argument) if argument else GRADERS[name]

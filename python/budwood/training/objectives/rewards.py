@@ -23,6 +23,7 @@ from budwood.chat.messages import Message
 from budwood.checks import real_number, refusal
 from budwood.errors import InvalidArgumentError, NotFoundError, RewardError
 from budwood.generation import Completion
+from budwood.io.paths import as_path
 from budwood.models import Tokenizer
 from budwood.terminal import printable
 from budwood.training.config import RewardChoice
@@ -177,7 +178,7 @@ def _find(choice: RewardChoice) -> Callable[..., Any] | Grader:
             return Grader(name, argument or None)
         file, _, name = choice.rpartition(":")
         if file.endswith(".py"):
-            function: Callable[..., Any] | None = getattr(_import_file(Path(file).expanduser()), name, None)
+            function: Callable[..., Any] | None = getattr(_import_file(as_path(file)), name, None)
             if not callable(function):
                 raise InvalidArgumentError(f"{file} has no function called {name!r}")
             return function
