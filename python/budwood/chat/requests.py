@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from budwood.chat.messages import MessageError, Messages, wrong_value
@@ -94,3 +94,7 @@ class ChatOptions:
                     asked: dict[str, Any] = {"reasoning_effort": effort, **variables}
                     return templates.render(messages, **asked)[0]
         return templates.render(messages, **variables)[0]
+
+
+# The keywords of `LLM.chat`, and the fields of a request's body, that go by these names.
+CHAT_OPTIONS = tuple(option.name for option in fields(ChatOptions) if option.name != "variables")

@@ -18,7 +18,6 @@ from jinja2.visitor import NodeTransformer
 
 from budwood.chat.bounds import MAX_CHARACTERS, LimitError, bounded, bounded_items, check_call, check_operator
 from budwood.errors import FormatError, InvalidArgumentError
-from budwood.terminal import printable
 
 MAX_SECONDS = 10  # of this thread's CPU time, so a busy machine refuses nothing more
 MAX_SOURCE_CHARACTERS = 1 << 18  # the longest published templates have 20,000
@@ -144,10 +143,10 @@ def _compile(source: str) -> jinja2.Template:
     try:
         return environment.from_string(_WithChecks().visit(environment.parse(source)))
     except jinja2.TemplateSyntaxError as error:
-        problem = printable(str(error.message))
-        raise FormatError(f"the chat template is not valid Jinja: line {error.lineno}: {problem}") from error
+        problem = f"line {error.lineno}: {error.message}"
+        raise FormatError(f"the chat template is not valid Jinja: {problem}") from error
     except (RecursionError, SyntaxError) as error:
-        raise FormatError(f"the chat template cannot be compiled: {printable(str(error))}") from error
+        raise FormatError(f"the chat template cannot be compiled: {error}") from error
 
 
 def render(source: str, variables: Mapping[str, Any]) -> tuple[str, list[tuple[int, int]]]:
@@ -164,14 +163,12 @@ def render(source: str, variables: Mapping[str, Any]) -> tuple[str, list[tuple[i
             f"the chat template {error}; shorten the conversation, or mend the template"
         ) from None
     except _RefusalError as error:
-        raise InvalidArgumentError(
-            f"the chat template refuses these messages: {printable(str(error))}"
-        ) from None
+        raise InvalidArgumentError(f"the chat template refuses these messages: {error}") from None
     except SecurityError as error:
-        raise FormatError(f"the chat template tried to leave its sandbox: {printable(str(error))}") from error
+        raise FormatError(f"the chat template tried to leave its sandbox: {error}") from error
     except Exception as error:  # a template is someone else's program, and can raise anything
         raise InvalidArgumentError(
-            f"the chat template failed on these messages ({type(error).__name__}: {printable(str(error))}); "
+            f"the chat template failed on these messages ({type(error).__name__}: {error}); "
             "check that each has the fields it expects, usually a role and a string as content"
         ) from error
     return "".join(pieces), output.spans

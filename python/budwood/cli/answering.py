@@ -10,6 +10,7 @@ import typer
 
 from budwood.cli.options import Generation
 from budwood.terminal import WordWrapper, printable
+from budwood.wording import counted
 
 if TYPE_CHECKING:
     from budwood.generation import LLM, Completion, Update
@@ -51,4 +52,4 @@ def speed_report(result: "Completion") -> str:
     # The first token comes with the prompt, so the rate is that of the others, if there are any.
     rate = (new - 1) / (result.seconds - result.first_token_seconds) if new > 1 else new / result.seconds
     cut = ", cut at the length limit" if result.finish_reason == "length" else ""
-    return "; ".join([*parts, f"answer: {new} token{'s' * (new != 1)}{cut}, {rate:.1f} tokens/s"])
+    return "; ".join([*parts, f"answer: {counted(new, 'token')}{cut}, {rate:.1f} tokens/s"])

@@ -11,7 +11,7 @@ from typing import Any, Literal, cast, overload
 
 from budwood.chat.prompt_format import PromptFormat
 from budwood.chat.replies.formats import find_format
-from budwood.chat.requests import ChatOptions
+from budwood.chat.requests import CHAT_OPTIONS, ChatOptions
 from budwood.checks import instance_or_default, refusal, whole_number
 from budwood.errors import DownloadError, InvalidArgumentError, NotFoundError
 from budwood.generation.batch_scheduler import BatchScheduler
@@ -29,8 +29,6 @@ from budwood.models.loading.weights import WeightFormat
 from budwood.models.tokenizer import Messages, Tokenizer
 from budwood.nn.parameter import Compute
 from budwood.tensors.threads import thread_limit
-
-_CHAT_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "thinking_token_budget")
 
 
 class LLM:
@@ -221,9 +219,7 @@ class LLM:
         given: Any = prompt
         if _is_chat(prompt):
             given = self._chat_prompt(given, _take_chat_options(settings, chat_template_kwargs), adapter)
-        elif (
-            needless := {"chat_template_kwargs"} if chat_template_kwargs else settings.keys() & _CHAT_OPTIONS
-        ):
+        elif needless := {"chat_template_kwargs"} if chat_template_kwargs else settings.keys() & CHAT_OPTIONS:
             raise InvalidArgumentError(f"{min(needless)} needs a list of messages, not a plain prompt")
         return self._loop.submit([(given, adapter)], with_settings(config, settings), stream=True).updates()
 
@@ -243,9 +239,7 @@ class LLM:
         """The prompt that `chat` would continue. `options` are those for tools and reasoning."""
         chosen = _take_chat_options(options, chat_template_kwargs)
         if options:
-            raise InvalidArgumentError(
-                f"encode_chat takes {', '.join(_CHAT_OPTIONS)}, and not {min(options)}"
-            )
+            raise InvalidArgumentError(f"encode_chat takes {', '.join(CHAT_OPTIONS)}, and not {min(options)}")
         tokenizer = self.tokenizer_for(adapter)
         return tokenizer.encode_prompt(chosen.render(tokenizer.templates, messages)[0])
 
@@ -292,7 +286,7 @@ def _take_chat_options(settings: dict[str, Any], chat_template_kwargs: Any) -> C
         isinstance(name, str) and name not in ("messages", "self") for name in variables
     ):
         raise refusal("chat_template_kwargs", "a mapping of the template's own variables", variables)
-    given = {name: value for name in _CHAT_OPTIONS if (value := settings.pop(name, None)) is not None}
+    given = {name: value for name in CHAT_OPTIONS if (value := settings.pop(name, None)) is not None}
     return ChatOptions(**given, variables=variables)
 
 

@@ -9,6 +9,7 @@ from budwood.progress import ProgressDisplay
 from budwood.server.batch.output import Output
 from budwood.server.batch.source import Row
 from budwood.server.batch.worker import Result, Worker
+from budwood.wording import counted
 
 _ROUND_SECONDS = 0.25  # between two exchanges among the ranks, and two writes
 _WINDOW_BATCHES = 16  # how far work may run ahead of a slow row; a kill costs at most that much
@@ -57,7 +58,7 @@ class Coordinator:
         self._progress("row", output.rows + len(self._waiting), self._total, tokens=tokens)
         if output.rows < self._total:
             return self._assign([room for _, room in reports])
-        self._progress.say(f"{output.rows} rows written, {output.errors} of them with an error")
+        self._progress.say(f"{counted(output.rows, 'row')} written, {output.errors} of them with an error")
         if output.first_error:
             self._progress.say(f"the first error: {output.first_error}")
         return BatchSummary(output.rows, self._resumed, output.errors, output.first_error)

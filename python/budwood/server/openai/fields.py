@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from budwood.chat.messages import MessageError, check_template_kwargs, normalize_messages
 from budwood.chat.replies.plan import ReplyPlan
-from budwood.chat.requests import ChatOptions
+from budwood.chat.requests import CHAT_OPTIONS, ChatOptions
 from budwood.generation.config import GenerateConfig, with_defaults
 from budwood.io.text import parse_json
 from budwood.server import limits
@@ -58,24 +58,13 @@ class ConversationFields(Schema):
             if "audio" in message:
                 problem = "cannot be honoured: Budwood has no audio input; leave it out"
                 raise MessageError(f"messages[{index}].audio", problem, unsupported=True)
-        if (
-            self.continue_final_message
-            and self.add_generation_prompt
-            and "add_generation_prompt" in self.model_fields_set
-        ):
+        asks_for_turn = self.add_generation_prompt and "add_generation_prompt" in self.model_fields_set
+        if self.continue_final_message and asks_for_turn:
             problem = "continue_final_message and add_generation_prompt cannot both be true"
             raise ApiError(problem, "continue_final_message", "invalid_value")
-        variables = {
-            name: getattr(self, name) for name in ("add_generation_prompt", "continue_final_message")
-        }
-        options = ChatOptions(
-            tools=self.tools,
-            tool_choice=self.tool_choice,
-            parallel_tool_calls=self.parallel_tool_calls,
-            reasoning_effort=self.reasoning_effort,
-            thinking_token_budget=self.thinking_token_budget,
-            variables=variables | check_template_kwargs(self.chat_template_kwargs),
-        )
+        variables = self.model_dump(include={"add_generation_prompt", "continue_final_message"})
+        variables |= check_template_kwargs(self.chat_template_kwargs)
+        options = ChatOptions(**{name: getattr(self, name) for name in CHAT_OPTIONS}, variables=variables)
         return options.render(target.tokenizer.templates, messages)
 
 
