@@ -1,7 +1,7 @@
 """Layers that only pass their settings to a function, declared as dataclasses of those settings."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 from budwood.nn.module import Module
@@ -38,9 +38,11 @@ def calling(function: Callable[..., Any]) -> Callable[[type[_Layer]], type[_Laye
     """
 
     def decorate(cls: Any) -> Any:
-        dataclass(eq=False, repr=False)(cls)
         cls._function = function
-        cls._keywords = tuple(each.name for each in fields(cls) if each.name != "inplace")
+        if cls.__annotations__:  # else its base's constructor serves, and writing one would slow the import
+            dataclass(eq=False, repr=False)(cls)
+        names = [each.name for each in fields(cls)] if is_dataclass(cls) else []
+        cls._keywords = tuple(name for name in names if name != "inplace")
         return cls
 
     return decorate
