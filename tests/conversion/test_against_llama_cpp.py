@@ -209,6 +209,8 @@ def test_gemmas_tokenizers(tmp_path, architecture, kind):
     theirs, ids = llama_cpp(path, vocab_only=True), load_tokenizer(base).encode("<|tool_call>    ", False)
     assert ids == [tokenizer.token_to_id(token) for token in ("<|tool_call>", "▁▁▁▁")]
     assert llama_cpp_text(theirs, ids) == ("<|tool_call>    " if kind == "gemma4" else "    ")
+    no_start = rewrite(path, tmp_path / "no start.gguf", {"tokenizer.ggml.add_bos_token": False})
+    assert_same_tokens(no_start, load_tokenizer(no_start))
 
 
 def test_gemma_4_with_tokens_that_span_lines_is_written_as_sentencepiece(tmp_path):

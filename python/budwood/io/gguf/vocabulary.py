@@ -138,10 +138,12 @@ def read_vocabulary(metadata: Metadata, model_name: str) -> tuple[Fields, dict[s
         for token, index in vocabulary.items()
         if types[index] in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
     ]
-    starts = kind != "gpt2" or tokenizer["model"]["ignore_merges"]
+    # llama.cpp starts each of Gemma 4's texts with that token, even where the file says not to.
+    by_default = kind != "gpt2" or tokenizer["model"]["ignore_merges"]
+    starts = kind == "gemma4" or metadata.get("add_bos_token", bool, by_default)
     before, after = (
-        [(named[role], ids[role])] if role in named and metadata.get(f"add_{role}", bool, default) else []
-        for role, default in (("bos_token", starts), ("eos_token", False))
+        [(named[role], ids[role])] if added and role in named else []
+        for role, added in (("bos_token", starts), ("eos_token", metadata.get("add_eos_token", bool, False)))
     )
     return tokenizer | {"version": "1.0", "post_processor": _surrounding(before, after)}, named
 

@@ -54,15 +54,16 @@ class Delimited(NamedTuple):
         if repeated := [name for name, count in names.items() if count > 1]:
             raise RowError(self.header_line, f"two columns are called {repeated[0]!r}; rename one")
         lines = cursor.lines()
-        for _ in range(self.header_line):
-            next(lines)
+        above = [next(lines) for _ in range(self.header_line)]
+        # Joined files repeat the header, and a table copied from Markdown ends as it began.
+        no_rows = [self.header, *(["```"] for line in above if line.startswith("```"))]
         start = cursor.position
         try:
             for cells in self._reader(lines):
                 if self.quoted and not self.trusts_quotes and self._swallowed_tabs(cells):
                     raise csv.Error("it runs over whole rows")
                 bare = [cell.lstrip("\ufeff").strip() for cell in cells]
-                if any(bare) and bare != self.header:  # joined files repeat the header
+                if any(bare) and bare not in no_rows:
                     yield start
                 start = cursor.position
         except csv.Error as error:
