@@ -16,9 +16,10 @@ from budwood.models import Tokenizer
 from budwood.models.adapters import adapter_tokenizer, bind_adapter
 from budwood.models.base import PreTrainedModel
 from budwood.models.heads import PooledHead, unit_vectors
-from budwood.models.loading.pooled import find_head, in_model_paths, load_head, sentence_folder, with_body_of
+from budwood.models.loading.pooled import find_head, in_model_paths, load_head, sentence_folder
 from budwood.models.loading.sentence_files import TextSettings
 from budwood.models.pooling import TextBatch, TextTokens
+from budwood.models.replacing import share_weights
 from budwood.tensors import from_numpy, no_grad
 
 Rows = NDArray[np.float32]
@@ -60,7 +61,8 @@ class Pipeline:
     ) -> Self:
         """A loaded body under the head that the adapter brings, or else under its own."""
         head = find_head(body, adapter)
-        model, bound = with_body_of(body, head), None
+        model, bound = share_weights(body), None
+        model.set_head(head)
         load_head(model, adapter)
         if adapter:
             tokenizer = adapter_tokenizer(adapter, tokenizer)

@@ -26,6 +26,15 @@ def replaces_weights(module: Module) -> bool:
     return not module.is_product or module.changes_bias or "base" in module.tensors
 
 
+def share_weights(model: M) -> M:
+    """A second model on the same weights. Each may be given a head or an adapter of its own."""
+    twin, slots = model.with_config(model.config), find_slots(model)
+    for name, slot in find_slots(twin).items():
+        if name in slots:  # a body alone has no head
+            setattr(slot.module, slot.attribute, slots[name].value)
+    return twin.eval()
+
+
 def with_replacements(model: M, adapter: Adapter) -> tuple[M, Adapter]:
     """The model with the adapter's whole weights for its own, and the low-rank changes that remain."""
     if not any(map(replaces_weights, adapter.modules.values())):

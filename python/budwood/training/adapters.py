@@ -12,13 +12,11 @@ from budwood.lora.adapter import Adapter
 from budwood.lora.algebra.module import Module
 from budwood.lora.formats.peft import save_peft
 from budwood.lora.names import ending_in
-from budwood.models import CausalLM
 from budwood.models.adapters import check_adapter, in_own_names
 from budwood.models.base import PreTrainedModel
 from budwood.models.config import WRAPPER
 from budwood.models.layers import SparseMLP
 from budwood.models.loading.pooled import as_saved_adapter
-from budwood.models.loading.weights import find_slots
 from budwood.models.replacing import replaces_weights
 from budwood.tensors.random import keyed
 from budwood.training.config import FinetuneConfig
@@ -77,14 +75,6 @@ def continue_adapter(model: PreTrainedModel, config: FinetuneConfig, adapter: Ad
                 parameter.detach().numpy()[...] = values
                 digest.update(values.tobytes())
     return {"adapter": digest.hexdigest()}
-
-
-def share_weights(model: CausalLM) -> CausalLM:
-    """A second model on the same weights, which an adapter attached to the first leaves as it is."""
-    twin, slots = model.with_config(model.config), find_slots(model)
-    for name, slot in find_slots(twin).items():
-        setattr(slot.module, slot.attribute, slots[name].value)
-    return twin
 
 
 def save_adapter(

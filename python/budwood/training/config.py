@@ -164,7 +164,7 @@ class FinetuneConfig(DataConfig):
         self._check(real_number, "beta", "sft_weight", least=0)
         self._check(_positive, "temperature")
         self._check(whole_number, "max_tokens", least=1)
-        self._check(whole_number, "num_generations", least=2)
+        self._check(whole_number, "num_generations", least=2, most=1 << 16)
         if self.objective == "dpo" and self.beta == 0:
             raise refusal("beta", "above 0", self.beta)
         if self.objective == "distill" and (self.beta or 0) > 1:

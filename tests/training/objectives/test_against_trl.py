@@ -2,8 +2,8 @@
 
 import pytest
 
+from budwood.models.replacing import share_weights
 from budwood.training import finetune
-from budwood.training.adapters import share_weights
 from budwood.training.objectives import Objective
 from budwood.training.objectives.rollouts import OnPolicy
 from support.objective_runs import make_pairs

@@ -106,7 +106,7 @@ def test_a_number_is_read_as_spreadsheets_write_it(answer, reply):
     assert grade("final_number", {"answer": answer}, reply) == 1
 
 
-@pytest.mark.parametrize("answer", ["2,5", "1.234,5", "0,125", "(3)", "3-"])
+@pytest.mark.parametrize("answer", ["2,5", "1.234,5", "0,125", "(3)", "3-", "12 345"])
 def test_an_ambiguous_number_is_refused(answer):
     with pytest.raises(BudwoodError, match="needs a number"):
         grade("final_number", {"answer": answer})
@@ -121,3 +121,8 @@ def test_an_empty_cell_is_no_answer():
 def test_true_is_not_the_argument_1():
     made = ({"name": "add", "arguments": {"a": a, "b": 2}} for a in (1.0, True))
     assert [grade("tool_call", {"answer": repr([CALL])}, calls=[call]) for call in made] == [1, 0]
+
+
+def test_a_blank_prompt_is_skipped(model):
+    rows = [{"prompt": "3 + 4?", "answer": 7}, {"prompt": "", "answer": 7}]
+    assert preview_data(model, rows, objective="grpo", reward="final_number").train.empty == 1

@@ -109,17 +109,6 @@ def set_values(slot: Slot, values: NDArray[Any]) -> None:
     setattr(slot.module, slot.attribute, frozen(values))
 
 
-def with_body_of(model: PreTrainedModel, head: PooledHead) -> PreTrainedModel:
-    """A model that shares this one's body, under another head whose weights are still to be loaded."""
-    copy, slots = model.with_config(model.config), find_slots(model)
-    copy.set_head(head)
-    own = head_slots(copy)
-    for name, slot in find_slots(copy).items():
-        if name not in own:
-            setattr(slot.module, slot.attribute, slots[name].value)
-    return copy.eval()
-
-
 def in_model_paths(model: PreTrainedModel, adapter: Adapter) -> Adapter:
     """An adapter's modules under the model's paths, without the head's weights, which `load_head` takes."""
     assert model.pooled_head

@@ -8,12 +8,13 @@ from pathlib import Path
 from budwood.errors import OverwriteError
 from budwood.io.atomic import atomic_folder, lock, remove_path, remove_temporaries, reporting_writes
 from budwood.io.companions import COMPANIONS, GENERATION_FILE, PROMPT_FILE, SENTENCE_FILES
+from budwood.lora.formats.containers import CONFIG_FILE
 from budwood.training.artifacts.card import CARD, is_own_card
 from budwood.training.config import FinetuneConfig
 
 # A loader takes a folder for an adapter or a model once one of these is there, so they arrive last.
-_CONFIGS = ("adapter_config.json", "config.json")
-_ADAPTER_FILES = ("adapter_config.json", "adapter_model.*")
+_CONFIGS = (CONFIG_FILE, "config.json")
+_ADAPTER_FILES = (CONFIG_FILE, "adapter_model.*")
 _MODEL_WEIGHTS = ("model.safetensors*", "model-*.safetensors", "pytorch_model*")
 
 

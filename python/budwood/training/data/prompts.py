@@ -40,7 +40,9 @@ class Task(NamedTuple):
         return "" if self.answer is None else text_of(self.answer).strip()
 
     def encode(self, renderer: Renderer) -> Encoding:
-        """The prompt's tokens, unless they leave no room for a reply."""
+        """The prompt's tokens, unless it is blank or they leave no room for a reply."""
+        if isinstance(self.prompt, str) and not self.prompt.strip():
+            return Encoding([])
         tokens = renderer.prompt(self.conversation, None)
         cut = len(tokens) >= renderer.max_length
         return Encoding([TokenRow(tokens, [])] if tokens and not cut else [], cut)

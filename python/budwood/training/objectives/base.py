@@ -19,34 +19,28 @@ from budwood.generation.engine.runner import BoundAdapter
 from budwood.generation.loop import EngineLoop
 from budwood.io.atomic import write_text
 from budwood.io.companions import LABELS_FILE, copy_companions
-from budwood.io.hub import find_model, find_model_and_adapter
 from budwood.io.paths import StrPath
 from budwood.io.tables import Split, find_split
 from budwood.io.text import read_text
 from budwood.lora.adapter import Adapter
-from budwood.models import CausalLM, Tokenizer, load_model
-from budwood.models.adapters import adapter_tokenizer, bind_adapter, load_for_model
+from budwood.models import CausalLM, load_model
+from budwood.models.adapters import bind_adapter
 from budwood.models.architectures import build
 from budwood.models.base import PreTrainedModel
 from budwood.models.config import read_config, save_end_tokens
 from budwood.models.loading.weights import WeightFormat
+from budwood.models.replacing import share_weights
 from budwood.mpi import Ranks
 from budwood.progress import ProgressDisplay
 from budwood.tensors import Tensor
-from budwood.training.adapters import (
-    add_adapter,
-    choose_layers,
-    continue_adapter,
-    save_adapter,
-    share_weights,
-)
+from budwood.training.adapters import add_adapter, choose_layers, continue_adapter, save_adapter
 from budwood.training.answers import Judgement, Prediction, judge_answers
 from budwood.training.config import FinetuneConfig
 from budwood.training.data.columns import E, RowParser
 from budwood.training.data.corpus import Corpus, EncodedRow
 from budwood.training.data.sources import Data, Source, open_files, open_source
 from budwood.training.data.steps import Shard
-from budwood.training.objectives.policy import SecondModel
+from budwood.training.objectives.policy import SecondModel, find_parts
 
 Metrics: TypeAlias = Mapping[str, tuple[float, float]]  # each is a sum, and the count that makes it a mean
 
@@ -99,15 +93,9 @@ class Objective(ABC, Generic[E]):
         self, model: StrPath, config: FinetuneConfig, now: datetime | None = None, ranks: Ranks | None = None
     ) -> None:
         """`now` is the time that a chat template prints."""
-        base, named = find_model_and_adapter(model)
-        if named and (config.adapter or config.full):
-            raise InvalidArgumentError(f"{model} is an adapter already; name its base, {base}, as the model")
-        self.name = os.fspath(base)
-        self.folder = folder = find_model(base)
+        self.name, self.folder, self.start, tokenizer = find_parts(model, config.adapter, whole=config.full)
         self.config = config
         self.ranks = ranks or Ranks()
-        self.start = load_for_model(path, folder) if (path := named or config.adapter) else None
-        tokenizer = adapter_tokenizer(self.start, Tokenizer(folder)) if self.start else Tokenizer(folder)
         format = config.prompt_format(tokenizer.templates.format)
         format = dataclasses.replace(
             format, chat_template=format.chat_template and tokenizer.has_chat_template

@@ -31,8 +31,8 @@ _NUMBER = re.compile(
     r"((?<![\w)])[-\u2212])?\$?"
     r"((?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3}\b)?)"
 )
-# A whole cell as spreadsheets write -3 or 2.5 in some places, which is something else in others.
-_AMBIGUOUS = re.compile(r"\([\d.,]+\)|[\d.,]+-|-?\d[\d. ]*,(\d\d?|\d{4,})|-?0,\d+")
+# A whole cell as spreadsheets write -3, 2.5 or 1234 in some places, which is something else in others.
+_AMBIGUOUS = re.compile(r"\([\d.,]+\)|[\d.,]+-|-?\d[\d. ]*,(\d\d?|\d{4,})|-?0,\d+|-?\d+(\s\d{3})+[.,\d]*")
 
 
 class Written(NamedTuple):

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,6 +13,7 @@ from budwood import _core
 from budwood.errors import InvalidArgumentError
 from budwood.io.hub import find_model, find_model_and_adapter
 from budwood.io.paths import StrPath
+from budwood.lora.adapter import Adapter
 from budwood.models import CausalLM, Tokenizer, load_model
 from budwood.models.adapters import adapter_tokenizer, bind_adapter, load_for_model
 from budwood.models.loading.weights import WeightFormat
@@ -112,6 +114,19 @@ def _linearized(head: Score, hidden: Tensor, rows: slice) -> Scores:
     return Scores(_with_gradient_of((hidden * slopes).sum(-1), values), figures)
 
 
+def find_parts(
+    model: StrPath, adapter: StrPath | None = None, *, whole: bool = False
+) -> tuple[str, Path, Adapter | None, Tokenizer]:
+    """A base's name and folder, its adapter and its tokenizer. Unless `whole`, `model` may be an adapter."""
+    base, named = find_model_and_adapter(model)
+    if named and (adapter or whole):
+        raise InvalidArgumentError(f"{model} is an adapter already; name its base, {base}, as the model")
+    folder = find_model(base)
+    loaded = load_for_model(path, folder) if (path := named or adapter) else None
+    own = Tokenizer(folder)
+    return os.fspath(base), folder, loaded, adapter_tokenizer(loaded, own) if loaded else own
+
+
 class SecondModel:
     """A teacher or a reference, which reads the tokens of the model that is trained. It may be an adapter.
 
@@ -120,11 +135,7 @@ class SecondModel:
 
     def __init__(self, role: str, name: StrPath, tokenizer: Tokenizer) -> None:
         self.role = role
-        base, adapter = find_model_and_adapter(name)
-        self.folder = find_model(base)
-        self.adapter = load_for_model(adapter, self.folder) if adapter else None
-        own = Tokenizer(self.folder)
-        self.tokenizer = adapter_tokenizer(self.adapter, own) if self.adapter else own
+        _, self.folder, self.adapter, self.tokenizer = find_parts(name)
         if self.tokenizer.fingerprint != tokenizer.fingerprint:
             raise InvalidArgumentError(
                 f"the {role} {os.fspath(name)} has another tokenizer than the model "
