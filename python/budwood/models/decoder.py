@@ -66,7 +66,6 @@ class Decoder(Renamable):
     def __init__(self, spec: DecoderSpec, layer_class: Callable[..., nn.Module]) -> None:
         super().__init__({"norm": self.norm_name})
         self.spec = spec
-        self.embedding_scale = spec.embedding_scale
         self.embed_tokens = embedding(spec.vocab_size, spec.width)
         self.layers = nn.ModuleList([layer_class(spec, index) for index in range(spec.layers)])
         self.norm = spec.norm()
@@ -74,7 +73,7 @@ class Decoder(Renamable):
     def embed(self, ctx: ForwardContext) -> Tensor:
         """The first layer's input."""
         x = nn.embed_tokens(self.embed_tokens, ctx.batch)
-        return x if self.embedding_scale is None else x * self.embedding_scale
+        return x if self.spec.embedding_scale is None else x * self.spec.embedding_scale
 
     def forward(self, ctx: ForwardContext) -> Tensor:
         """The hidden state of each logit row."""

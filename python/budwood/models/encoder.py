@@ -8,9 +8,10 @@ import numpy as np
 from budwood import _core, nn
 from budwood.models.base import PreTrainedModel
 from budwood.models.config import Config
+from budwood.models.heads import Dense, PooledHead
 from budwood.models.layers import ACTIVATIONS, MAX_LAYERS, MAX_WIDTH, ForwardContext, embedding, linear
 from budwood.models.layers.placeholders import place
-from budwood.models.pooling import TextBatch
+from budwood.models.pooling import Pooling, TextBatch
 from budwood.tensors import Tensor
 
 
@@ -158,9 +159,11 @@ class EncoderBody(nn.Module):
 
 
 class EncoderModel(PreTrainedModel):
-    """An `EncoderBody`. A subclass gives `model_type`, `body_name`, `describe` and `classifier_head`."""
+    """An `EncoderBody`. A subclass gives `model_type`, `body_name`, `describe` and `classifier_paths`."""
 
     body_class: ClassVar[type[EncoderBody]] = EncoderBody
+    classifier_paths: ClassVar[tuple[str, str]]  # of its hidden layer and its output
+    classifier_activation: ClassVar[_core.Unary] = _core.Unary.tanh
 
     def __init__(self, config: Config, folder: Path) -> None:
         self.spec = spec = self.describe(config)
@@ -170,6 +173,15 @@ class EncoderModel(PreTrainedModel):
         super().__init__(config, folder, spec.layers, spec.positions - reserved)
         self.embedding_path = f"{self.body_name}.embeddings.word_embeddings"
         setattr(self, self.body_name, self.body_class(spec))
+
+    def classifier_head(self, labels: tuple[str, ...]) -> PooledHead:
+        """The first token, through a hidden layer."""
+        hidden, output = self.classifier_paths
+        steps = (
+            Dense(hidden, self.width, self.width, activation=self.classifier_activation),
+            Dense(output, self.width, len(labels)),
+        )
+        return PooledHead(Pooling(("cls",)), steps, labels=labels)
 
     @staticmethod
     def describe(config: Config) -> EncoderSpec:

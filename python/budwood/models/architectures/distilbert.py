@@ -3,8 +3,6 @@
 from budwood import _core
 from budwood.models.config import Config
 from budwood.models.encoder import EncoderModel, EncoderSpec, LayerPaths
-from budwood.models.heads import Dense, PooledHead
-from budwood.models.pooling import Pooling
 
 _PATHS = LayerPaths(
     query="attention.q_lin",
@@ -23,6 +21,8 @@ class DistilBert(EncoderModel):
 
     model_type = "distilbert"
     body_name = "distilbert"
+    classifier_paths = "pre_classifier", "classifier"
+    classifier_activation = _core.Unary.relu
     defaults = Config.defaults(n_layers=6, vocab_size=30_522)
 
     @staticmethod
@@ -37,9 +37,3 @@ class DistilBert(EncoderModel):
             hidden_act="activation",
         )
         return spec._replace(norm_eps=1e-12, layers_path="transformer.layer", paths=_PATHS)
-
-    def classifier_head(self, labels: tuple[str, ...]) -> PooledHead:
-        """The first token, through a layer with a ReLU."""
-        hidden = Dense("pre_classifier", self.width, self.width, activation=_core.Unary.relu)
-        steps = hidden, Dense("classifier", self.width, len(labels))
-        return PooledHead(Pooling(("cls",)), steps, labels=labels)
