@@ -20,6 +20,7 @@
 #include "ops/tensor/reduce.h"
 #include "ops/tensor/softmax.h"
 #include "ops/tensor/views.h"
+#include "tensor/calibrated.h"
 #include "tensor/ggml.h"
 #include "tensor/prequantized.h"
 
@@ -81,7 +82,7 @@ void bind_layers(py::module_& m) {
             return PackedWeight(shape, parse_format(format));
           },
           "shape"_a, "format"_a)
-      .def_static("from_int4", from_int4, "codes"_a, "multipliers"_a, "zeros"_a, "scales"_a)
+      .def_static("calibrated_int4", calibrated_int4, "weight"_a, "order"_a, "lower"_a, "costs"_a)
       .def_static(
           "from_ggml",
           [](const Tensor& rows, std::string_view type, std::string_view format) {

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <string>
@@ -16,10 +17,16 @@ extern const Kernels kTable;
 namespace avx2 {
 extern const Kernels kTable;
 }
+namespace avx_vnni {
+extern const Kernels kTable;
+}
 namespace avx512 {
 extern const Kernels kTable;
 }
 namespace avx512_vnni {
+extern const Kernels kTable;
+}
+namespace avx512_bf16 {
 extern const Kernels kTable;
 }
 namespace neon {
@@ -31,7 +38,8 @@ extern const Kernels kTable;
 
 namespace {
 
-constexpr std::string_view kOptIn = "avx512";  // its tests have yet to pass on a real CPU
+// These have run only under emulation, so they must be asked for.
+bool is_opt_in(std::string_view name) { return name == "avx_vnni" || name == "avx512_bf16"; }
 
 const Kernels& choose_kernels() {
   const char* setting = std::getenv("BUDWOOD_ISA");
@@ -40,7 +48,7 @@ const Kernels& choose_kernels() {
   std::string names;
   for (const Kernels* const* table = available_kernels(); *table != nullptr; ++table) {
     const std::string_view name = (*table)->name;
-    if (wanted.empty() ? name != kOptIn : name == wanted) chosen = *table;
+    if (wanted.empty() ? !is_opt_in(name) : name == wanted) chosen = *table;
     names.append(names.empty() ? "" : ", ").append(name);
   }
   if (chosen == nullptr)
@@ -51,17 +59,23 @@ const Kernels& choose_kernels() {
 }  // namespace
 
 const Kernels* const* available_kernels() {
-  static const std::array<const Kernels*, 5> tables = {
-      &portable::kTable,
+  static const auto tables = [] {
+    std::array<const Kernels*, 7> all = {
+        &portable::kTable,
 #if defined(__x86_64__)
-      cpu_has_avx2() ? &avx2::kTable : nullptr,
-      cpu_has_avx512() ? &avx512::kTable : nullptr,
-      cpu_has_avx512_vnni() ? &avx512_vnni::kTable : nullptr,
+        cpu_has_avx2() ? &avx2::kTable : nullptr,
+        cpu_has_avx_vnni() ? &avx_vnni::kTable : nullptr,
+        cpu_has_avx512() ? &avx512::kTable : nullptr,
+        cpu_has_avx512_vnni() ? &avx512_vnni::kTable : nullptr,
+        cpu_has_avx512_bf16() ? &avx512_bf16::kTable : nullptr,
 #elif defined(__aarch64__)
-      &neon::kTable,
-      cpu_has_neon_dot() ? &neon_dot::kTable : nullptr,
+        &neon::kTable,
+        cpu_has_neon_dot() ? &neon_dot::kTable : nullptr,
 #endif
-  };
+    };
+    std::ranges::fill(std::ranges::remove(all, nullptr), nullptr);
+    return all;
+  }();
   return tables.data();
 }
 

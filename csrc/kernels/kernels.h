@@ -54,6 +54,16 @@ struct Epilogue {
   const RowAdapter* adapters;  // one per row, or null
 };
 
+// The 32 columns of one int4 block of a panel, in the order in which they are rounded.
+struct FeedbackGroup {
+  const float* exact;     // [32][W] weights, in units of their output's scale
+  const float* targets;   // the same, with the errors of earlier groups fed back
+  const float* feedback;  // [later][earlier]: how much of one column's error another takes up
+  int64_t feedback_stride;
+  const float* shares;   // of the group's cost; they add up to 1
+  const int64_t* order;  // each one's column in the matrix
+};
+
 // One head of one layer, within a sequence's pages.
 struct PagedHead {
   std::byte* const* pages;
@@ -159,8 +169,10 @@ struct Kernels {
   void (*pack_tile)(const MatrixView& rows, float* tile);
   void (*quantize_tile)(const MatrixView& rows, float* tile, float* scales);  // needs column_stride 1
   void (*quantize_byte_tile)(const MatrixView& rows, Format weights, float* tile, float* scales);  // likewise
+  void (*round_tile)(const MatrixView& rows, float* tile);  // to bf16; likewise
   void (*pack_panel)(const MatrixView& depth_by_outputs, int64_t padded_depth, float* panel);
   void (*encode_panel)(const float* panel, Format format, int64_t blocks, std::byte* out, float* scales);
+  void (*round_with_feedback)(const FeedbackGroup& group, float* errors, std::byte* block);
   void (*decode_panel)(const Panel& panel, float* out);
   void (*expand_panel)(const Panel& panel, std::byte* int16_panel);  // null where it would not pay
 

@@ -23,8 +23,10 @@
 // fits an int32. It is therefore exact, in any order and at any depth.
 //
 // A product is a pair: the Format in which weights are stored, and the TileFormat in which activations are
-// prepared for them. Under Compute::kFast, integer weights may meet 8-bit activations:
+// prepared for them. Under Compute::kFast, bf16 weights may meet bf16 activations, two steps at a time, and
+// integer weights 8-bit ones:
 //
+//   bf16 tile    [block][row][16] bf16
 //   byte tile    [block][row] ByteGroup; then the remainders, in order of place; then a place of UINT32_MAX
 //
 // A few channels are far larger than the rest, and coarsen their block's scale. Such a block gets a second
@@ -40,11 +42,11 @@ namespace budwood {
 enum class Format : uint8_t {
   kF32, kBF16, kF16,
   kScaled2, kScaled3, kScaled4, kScaled5, kScaled6, kScaled8, kTable4,
-  kInt8, kInt4, kInt16, kBytes,
+  kInt8, kInt4, kInt16, kBytes, kBF16Pairs,
 };
 // clang-format on
 
-enum class TileFormat : uint8_t { kF32, kInt16, kInt8 };
+enum class TileFormat : uint8_t { kF32, kBF16, kInt16, kInt8 };
 
 // Whether a product may round its activations further, where that is faster.
 enum class Compute : uint8_t { kPrecise, kFast };
@@ -91,8 +93,13 @@ inline constexpr float kTableLevels[16] = {-127, -104, -83, -65, -49, -35, -22, 
 
 // The bytes that one output takes in one block.
 [[gnu::always_inline]] constexpr int64_t block_bytes(Format format) {
-  constexpr int64_t kBytes[] = {64, 32, 32, 7, 8, 10, 13, 14, 18, 10, 33, 18, 64, 16};
+  constexpr int64_t kBytes[] = {64, 32, 32, 7, 8, 10, 13, 14, 18, 10, 33, 18, 64, 16, 32};
   return kBytes[static_cast<int>(format)];
+}
+
+// The steps in a block. Read as pairs, a block of bf16 takes half as many.
+[[gnu::always_inline]] constexpr int64_t block_steps(Format format) {
+  return format == Format::kBF16Pairs ? kBlockSteps / 2 : kBlockSteps;
 }
 
 // The 32 activations of one block of one row.
@@ -108,8 +115,8 @@ inline constexpr int64_t kMaxByteTileRows = 64;  // decoding a block costs what 
 
 // The room that one row takes in a tile. Fewer than half of its blocks have a remainder.
 [[gnu::always_inline]] constexpr int64_t row_words(TileFormat format, int64_t blocks) {
-  return format == TileFormat::kInt8 ? (blocks + blocks / 2 + 2) * int64_t{sizeof(ByteGroup) / 4}
-                                     : blocks * kBlockSteps;
+  if (format == TileFormat::kInt8) return (blocks + blocks / 2 + 2) * int64_t{sizeof(ByteGroup) / 4};
+  return blocks * block_steps(format == TileFormat::kBF16 ? Format::kBF16Pairs : Format::kF32);
 }
 
 // Where word `step` of a row lies in a tile of `rows` rows.

@@ -6,6 +6,7 @@
 #include "kernels/loops/attention.h"
 #include "kernels/loops/bidirectional.h"
 #include "kernels/loops/cells.h"
+#include "kernels/loops/feedback.h"
 #include "kernels/loops/gemm.h"
 #include "kernels/loops/gemv.h"
 #include "kernels/loops/layers.h"
@@ -29,8 +30,10 @@ constinit const Kernels kTable = {
     .pack_tile = pack_tile,
     .quantize_tile = quantize_tile,
     .quantize_byte_tile = quantize_byte_tile,
+    .round_tile = round_tile,
     .pack_panel = pack_panel,
     .encode_panel = encode_panel,
+    .round_with_feedback = round_with_feedback,
     .decode_panel = decode_panel,
     .expand_panel = kSplitsInt16 ? nullptr : expand_panel,
     .gemm = gemm,

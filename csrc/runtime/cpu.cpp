@@ -1,11 +1,14 @@
 #include "runtime/cpu.h"
 
 #include <sched.h>
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
 #include <algorithm>
+#include <array>
 #include <filesystem>
 #include <fstream>
 #include <limits>
@@ -98,6 +101,16 @@ bool cpu_has_avx2() {
 #endif
 }
 
+bool cpu_has_avx_vnni() {
+#if defined(__x86_64__)
+  std::array<unsigned, 4> r{};  // not every compiler's __builtin_cpu_supports knows this one
+  return cpu_has_avx2() && __get_cpuid_count(7, 1, r.data(), &r[1], &r[2], &r[3]) != 0 &&
+         (r[0] & 1 << 4) != 0;
+#else
+  return false;
+#endif
+}
+
 bool cpu_has_avx512() {
 #if defined(__x86_64__)
   return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
@@ -110,6 +123,14 @@ bool cpu_has_avx512() {
 bool cpu_has_avx512_vnni() {
 #if defined(__x86_64__)
   return cpu_has_avx512() && __builtin_cpu_supports("avx512vnni");
+#else
+  return false;
+#endif
+}
+
+bool cpu_has_avx512_bf16() {
+#if defined(__x86_64__)
+  return cpu_has_avx512_vnni() && __builtin_cpu_supports("avx512bf16");
 #else
   return false;
 #endif

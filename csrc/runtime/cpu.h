@@ -6,9 +6,11 @@
 
 namespace budwood {
 
-bool cpu_has_avx2();    // with FMA and F16C
+bool cpu_has_avx2();  // with FMA and F16C
+bool cpu_has_avx_vnni();
 bool cpu_has_avx512();  // F, BW, DQ and VL
 bool cpu_has_avx512_vnni();
+bool cpu_has_avx512_bf16();
 bool cpu_has_neon_dot();
 
 // The cores allowed by affinity and by cgroup quotas (v1 or v2), whose files are read under `root`.

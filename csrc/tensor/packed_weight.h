@@ -41,6 +41,7 @@ class PackedWeight {
   std::span<const std::byte> memory() const { return {memory_.get(), static_cast<size_t>(bytes())}; }
   std::byte* data() const { return memory_.get(); }
   Panel panel(int64_t index) const;
+  float* scales_of(std::byte* panel) const;  // null unless the format is an integer one
 
   // The same memory, for products of another precision.
   PackedWeight with_compute(Compute compute) const;
@@ -54,8 +55,6 @@ class PackedWeight {
   void transposed_panel(int64_t output, int64_t count, int64_t input, float* panel) const;
 
  private:
-  float* scales_of(std::byte* panel) const;
-
   int64_t outputs_;
   int64_t inputs_;
   Format format_;

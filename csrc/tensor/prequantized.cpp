@@ -1,7 +1,6 @@
 #include "tensor/prequantized.h"
 
 #include <algorithm>
-#include <atomic>
 #include <memory>
 
 #include "runtime/arithmetic.h"
@@ -11,16 +10,6 @@
 
 namespace budwood {
 namespace {
-
-constexpr int64_t kInt4Depth = block_depth(Format::kInt4);
-
-Tensor checked_part(const char* name, const Tensor& part, DType dtype, const Dims& shape) {
-  require(part.dtype() == dtype, Fault::kDType, "from_int4: ", name, " must be ", dtype, ", not ",
-          part.dtype());
-  require(part.shape() == shape, Fault::kShape, "from_int4: ", name, " must have the shape ", shape, ", not ",
-          part.shape());
-  return dense(part, dtype);
-}
 
 // Copies one output's fields between panels of different widths.
 void move_output(Format format, int64_t blocks, int64_t bytes, const std::byte* source, int64_t source_width,
@@ -81,40 +70,6 @@ void PanelRow::put_int4(int64_t block, const uint8_t* codes, uint8_t multiplier,
     for (int i = 0; i < 8; ++i) nibbles |= (codes[8 * quad + i] & 15U) << (i / 2 * 4 + i % 2 * 16);
     put(start + 2 + 4 * quad, nibbles);
   }
-}
-
-PackedWeight from_int4(const Tensor& codes, const Tensor& multipliers, const Tensor& zeros,
-                       const Tensor& scales) {
-  const PackedWeight weight(codes.shape(), Format::kInt4);
-  const int64_t inputs = weight.inputs();
-  const int64_t blocks = ceil_div(inputs, kInt4Depth);
-  const Tensor q = checked_part("codes", codes, DType::kUInt8, codes.shape());
-  const Tensor m = checked_part("multipliers", multipliers, DType::kUInt8, {weight.outputs(), blocks});
-  const Tensor z = checked_part("zeros", zeros, DType::kUInt8, {weight.outputs(), blocks});
-  const Tensor s = checked_part("scales", scales, DType::kFloat32, {weight.outputs()});
-  std::atomic<bool> fits = true;
-  parallel_ranges(weight.outputs(), static_cast<double>(inputs), [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      const PanelRow out(weight, row);
-      int64_t squares = 0;
-      for (int64_t block = 0; block < blocks; ++block) {
-        const uint8_t multiplier = m.data<uint8_t>()[row * blocks + block];
-        const uint8_t zero = z.data<uint8_t>()[row * blocks + block];
-        const int64_t count = std::min(kInt4Depth, inputs - block * kInt4Depth);
-        std::array<uint8_t, kInt4Depth> padded{};  // the padding meets only zeros
-        std::copy_n(q.data<uint8_t>() + row * inputs + block * kInt4Depth, count, padded.begin());
-        for (int64_t i = 0; i < count; ++i) {
-          const int64_t value = (padded[i] & 15) * multiplier - (zero * multiplier >> 4);
-          squares += value * value;
-        }
-        out.put_int4(block, padded.data(), multiplier, zero);
-      }
-      out.put_scale(s.data()[row]);
-      if (static_cast<float>(squares) > kWeightNorm * kWeightNorm) fits = false;
-    }
-  });
-  require(fits, Fault::kArgument, "from_int4: an output's integers have a norm above ", kWeightNorm);
-  return weight;
 }
 
 Tensor panels_of(const PackedWeight& weight) {

@@ -37,11 +37,6 @@ class PanelRow {
   std::byte* panel_;
 };
 
-// int4 from its parts: uint8 `codes` [outputs, inputs], uint8 `multipliers` and `zeros` [outputs, blocks],
-// and f32 `scales` [outputs]. Each output's integers must keep within kWeightNorm.
-PackedWeight from_int4(const Tensor& codes, const Tensor& multipliers, const Tensor& zeros,
-                       const Tensor& scales);
-
 // A weight's memory as uint8, which may be saved.
 Tensor panels_of(const PackedWeight& weight);
 

@@ -80,6 +80,8 @@ class TiledRows {
                    switch (format_) {
                      case TileFormat::kF32:
                        return kernels().pack_tile(rows, words(row));
+                     case TileFormat::kBF16:
+                       return kernels().round_tile(rows, words(row));
                      case TileFormat::kInt16:
                        return kernels().quantize_tile(rows, words(row), scales(row));
                      case TileFormat::kInt8:
@@ -140,18 +142,18 @@ void gemm(const Tiles& tiles, Panel panel, const Panel& next, const Epilogue& ep
 // Writes depth [first, first + count) of the panel that starts at `column`.
 using PanelPacker = FunctionRef<void(int64_t first, int64_t count, int64_t column, float* panel)>;
 
-// Under Compute::kFast, each panel is rounded to int8 as it is packed.
-void multiply_packing(const MatrixView& a, int64_t outputs, int64_t slice, PanelPacker pack, Compute compute,
+// Each panel is rounded to `format` as it is packed. Unless that is f32, the product is a fast one.
+void multiply_packing(const MatrixView& a, int64_t outputs, int64_t slice, PanelPacker pack, Format format,
                       Destination to) {
   if (a.rows == 0 || outputs == 0) return;
   const Kernels& k = kernels();
-  const Format format = compute == Compute::kFast ? Format::kInt8 : Format::kF32;
+  const bool rounds = format != Format::kF32;
   const int64_t panels = ceil_div(outputs, k.panel_width);
   for (int64_t first = 0; first == 0 || first < a.columns; first += slice) {
     const int64_t depth = std::min(slice, a.columns - first);
     const int64_t blocks = ceil_div(depth, block_depth(format));
     const int64_t padded_depth = blocks * block_depth(format);
-    const TiledRows rows(column_range(a, first, depth), format, compute, kPlainRowBlockBytes, panels);
+    const TiledRows rows(column_range(a, first, depth), format, Compute::kFast, kPlainRowBlockBytes, panels);
     const double nanoseconds = product_nanoseconds(a.rows, depth, panels * k.panel_width);
     parallel_for(rows.row_blocks() * panels, nanoseconds, [&](int64_t task) {
       const int64_t row_block = task / panels;
@@ -159,13 +161,13 @@ void multiply_packing(const MatrixView& a, int64_t outputs, int64_t slice, Panel
       pack(first, depth, task % panels * k.panel_width, plain.floats());
       Panel panel = {plain.bytes(), format, blocks, nullptr};
 
-      PanelScratch rounded(format, is_quantized(format) ? blocks : 0);
+      PanelScratch rounded(format, rounds ? blocks : 0);
       std::array<float, kMaxPanelWidth> scales;
-      if (is_quantized(format)) {
+      if (rounds) {
         std::fill(plain.floats() + depth * k.panel_width, plain.floats() + padded_depth * k.panel_width,
                   0.0F);
         k.encode_panel(plain.floats(), format, blocks, rounded.bytes(), scales.data());
-        panel = {rounded.bytes(), format, blocks, scales.data()};
+        panel = {rounded.bytes(), format, blocks, is_quantized(format) ? scales.data() : nullptr};
       }
       gemm(rows.row_block(row_block), panel, panel,
            epilogue_for(to, rows.first_row(row_block), task % panels, outputs));
@@ -181,7 +183,7 @@ void multiply_plain(const MatrixView& a, const MatrixView& b, int64_t slice, con
     kernels().pack_panel(column_range(row_range(b, first, count), column, columns),
                          round_up(count, kBlockSteps), panel);
   };
-  multiply_packing(a, b.columns, slice, pack, Compute::kPrecise, to);
+  multiply_packing(a, b.columns, slice, pack, Format::kF32, to);
 }
 
 const PackedWeight* frozen_weight(const WeightProduct& product) {
@@ -295,8 +297,10 @@ void multiply(const MatrixView& a, const PackedWeight& weight, const Destination
   const auto pack = [&](int64_t first, int64_t count, int64_t column, float* panel) {
     weight.transposed_panel(first, count, column, panel);
   };
-  const Compute compute = is_quantized(weight.format()) ? weight.compute() : Compute::kPrecise;
-  multiply_packing(a, weight.inputs(), kDepthSlice, pack, compute, destination);
+  Format format = Format::kF32;
+  if (kernels().tile_format(weight.format(), weight.compute()) == TileFormat::kBF16) format = Format::kBF16;
+  if (is_quantized(weight.format()) && weight.compute() == Compute::kFast) format = Format::kInt8;
+  multiply_packing(a, weight.inputs(), kDepthSlice, pack, format, destination);
 }
 
 }  // namespace budwood

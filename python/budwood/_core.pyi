@@ -301,10 +301,8 @@ class PackedWeight:
         shape: tuple[int, int], format: Literal["f32", "bf16", "f16", "int8", "int4"]
     ) -> PackedWeight: ...
     @staticmethod
-    def from_int4(
-        codes: TensorBase, multipliers: TensorBase, zeros: TensorBase, scales: TensorBase
-    ) -> PackedWeight:
-        """scale * (code * multiplier - (zero * multiplier >> 4)); 32 codes share the last two."""
+    def calibrated_int4(weight: TensorBase, order: TensorBase, lower: TensorBase, costs: TensorBase) -> PackedWeight:
+        """Rounded with error feedback, as in GPTQ. csrc/tensor/calibrated.h describes the factors."""
 
     @staticmethod
     def from_ggml(rows: TensorBase, type: str, format: str) -> PackedWeight:

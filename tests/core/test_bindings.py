@@ -31,10 +31,11 @@ def weights(*shape):
 
 # Arguments that chance would hardly make fit each other. Each is still replaced now and then.
 FITTING = {
-    "from_int4": lambda n: {
-        "codes": bw.ones(n, n, dtype=bw.uint8),
-        **dict.fromkeys(("multipliers", "zeros"), bw.ones(n, -(-n // 32), dtype=bw.uint8)),
-        "scales": bw.ones(n),
+    "calibrated_int4": lambda n: {
+        "weight": bw.ones(n, 30),
+        "order": bw.arange(32),
+        "lower": bw.eye(32),
+        "costs": bw.ones(32),
     },
     "from_ggml": lambda n: {"rows": bw.full((n, 144), 255, dtype=bw.uint8), "type": "Q4_K", "format": "int4"},
     "from_panels": lambda n: {

@@ -68,21 +68,32 @@ def test_q4_0_keeps_its_codes_in_int4():
     assert np.abs(kept - values).max() < 0.1 * 0.02  # of the widest step
 
 
-def test_int4_from_its_parts():
+def test_feedback_rounds_each_column_to_the_level_nearest_its_target():
     rng = np.random.default_rng(0)
-    codes, scales = rng.integers(0, 16, (35, 40), np.uint8), rng.uniform(1, 2, 35).astype(np.float32)
-    multipliers, zeros = rng.integers(0, 256, (2, 35, 2), np.uint8)
-    weight = PackedWeight.from_int4(*map(bw.from_numpy, (codes, multipliers, zeros, scales)))
-    m, z = (part.astype(int).repeat(32, 1)[:, :40] for part in (multipliers, zeros))
-    assert np.array_equal(weight.unpack().numpy(), (codes * m - (z * m >> 4)).astype("f") * scales[:, None])
-    too_long = (
-        bw.full((1, 512), 15, dtype=bw.uint8),
-        *(bw.full((1, 16), n, dtype=bw.uint8) for n in (255, 0)),
-    )
-    with pytest.raises(InvalidArgumentError, match="norm"):
-        PackedWeight.from_int4(*too_long, bw.ones(1))
+    weights = rng.normal(size=(35, 96)).astype("f")
+    order = np.concatenate([32 * group + rng.permutation(32) for group in (2, 0, 1)])
+    lower = (np.eye(96) + np.tril(rng.normal(0, 0.1, (96, 96)), -1)).astype("f")
+    factors = map(bw.from_numpy, (order, lower, np.ones(96, "f")))
+    rounded = PackedWeight.calibrated_int4(bw.from_numpy(weights), *factors).unpack().numpy()[:, order]
+    targets = weights[:, order] + (weights[:, order] - rounded) @ np.tril(lower, -1).T
+    for levels, wanted in zip(rounded.reshape(-1, 32), targets.reshape(-1, 32), strict=True):
+        assert len(set(levels)) <= 16
+        assert np.allclose(abs(wanted - levels), abs(wanted[:, None] - levels).min(1), atol=1e-4)
 
 
+def test_feedback_that_grows_the_weights_cannot_overflow_a_sum():
+    weights = bw.from_numpy(np.random.default_rng(0).normal(size=(3, 2048)).astype("f"))
+    lower = bw.eye(2048) + 32 * bw.from_numpy(np.eye(2048, k=-1024, dtype="f"))
+    packed = PackedWeight.calibrated_int4(weights, bw.arange(2048), lower, bw.ones(2048))
+    rows = packed.unpack()
+    assert rows.norm() > 1.3 * weights.norm()
+    assert bw.allclose(linear(rows, packed, None).diagonal(), (rows * rows).sum(1), rtol=1e-3)
+
+
+@pytest.mark.parametrize("order", [[0] * 64, [*range(1, 64), 0], [*range(63), 64]])
+def test_an_order_that_splits_a_group_is_refused(order):
+    with pytest.raises(InvalidArgumentError, match="each column once"):
+        PackedWeight.calibrated_int4(bw.ones(2, 64), bw.tensor(order), bw.eye(64), bw.ones(64))
 def test_panels_of_this_width_are_not_copied():
     weight = PackedWeight(bw.ones(40, 50), "int4")
     panels = weight.panels().clone()

@@ -134,7 +134,7 @@ def test_bench_names_a_workload_beyond_the_context(folder):
 
 def test_info_shows_the_widest_instruction_set_unless_told_otherwise():
     facts = json.loads(run("info", "--json").stdout)
-    proven = [name for name in facts["available_instruction_sets"] if name != "avx512"]
+    proven = [name for name in facts["available_instruction_sets"] if name not in ("avx_vnni", "avx512_bf16")]
     assert facts["instruction_set"] == (os.getenv("BUDWOOD_ISA") or proven[-1])
     assert re.search(rf"^threads +{bw.get_num_threads()}$", run("info").stdout, re.MULTILINE)
 

@@ -85,8 +85,10 @@ TEST(products_match_a_plain_loop_at_odd_sizes) {
 
 // Where one outlier is all of |x|, its block has steps of |x| / 127, and 31 errors of a step over sqrt(12)
 // add up to 0.013 |x| |w| / sqrt(depth). That bounds the RMS, and six times that each sum.
+// Rounding to bf16 moves an activation by at most 2^-8 of itself.
 void expect_rounded_product(const Tensor& y, const Tensor& x, const Tensor& w, Format format) {
-  const double deviation = (is_quantized(format) ? 0.013 : 1e-6) / std::sqrt(x.size(1));
+  const bool meets_bf16 = kernels().tile_format(format, Compute::kFast) == TileFormat::kBF16;
+  const double deviation = (is_quantized(format) ? 0.013 : meets_bf16 ? 0x1p-8 : 1e-6) / std::sqrt(x.size(1));
   const double rms = expect_product(y, x, w, 6 * deviation);
   EXPECT(rms <= deviation, format_name(format), " misses by ", rms / deviation, " deviations");
 }
@@ -129,7 +131,7 @@ TEST(byte_sums_never_saturate) {
 
 TEST(a_row_has_the_same_bits_in_any_fast_batch) {
   const Tensor x = with_outliers(normal({150, 300}, 7));
-  for (const Format format : {Format::kInt8, Format::kInt4}) {
+  for (const Format format : {Format::kBF16, Format::kInt8, Format::kInt4}) {
     const PackedWeight packed = fast(normal({170, 300}, 8), format);
     const Tensor all = linear(x, packed, {});
     for (const int64_t rows : {1, 2, 3, 4, 5, 7, 12, 13, 47, 60, 61, 121}) {

@@ -2,35 +2,11 @@
 #pragma once
 
 #include "kernels/kernels.h"
+#include "kernels/loops/attention.h"
 #include "kernels/loops/gemm.h"
 #include "kernels/loops/packing.h"
 
 namespace budwood::BUDWOOD_ISA {
-
-// Turns one row's scores [0, count), of which [from, to) are visible, into its row of a tile of unnormalised
-// weights. Returns their sum.
-BUDWOOD_INLINE float weigh_scores(float* scores, int64_t count, int64_t from, int64_t to, int64_t rows,
-                                  float* weights) {
-  Floats peaks = splat(-kInfinity);
-  for (int64_t i = 0; i < count; i += kLanes) {
-    Floats score = load(scores + i);
-    if (i < from || i + kLanes > to) {
-      const Ints key = lanes_from(i);
-      const Ints visible = (key >= static_cast<int32_t>(from)) & (key < static_cast<int32_t>(to));
-      score = visible ? score : splat(-kInfinity);
-      store(scores + i, score);
-    }
-    peaks = max(peaks, score);
-  }
-  const float peak = max_lanes(peaks);
-  Floats sums{};
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const Floats weight = exp(load(scores + i) - peak);
-    store(weights + tile_index(rows, 0, i), weight);
-    sums += weight;
-  }
-  return sum_lanes(sums);
-}
 
 inline void attend_both_ways(const WholeHead& head, float* scratch) {
   const int64_t tokens = head.tokens;
@@ -70,7 +46,7 @@ inline void attend_both_ways(const WholeHead& head, float* scratch) {
     for (int64_t key = 0; key < count; key += kWidth) {
       multiply(queries, rows, keys + (begin + key) * depth, depth, count - key, scores + key, length);
     }
-    float totals[kTileRows];
+    float peaks_and_sums[kTileRows][2];
     for (int64_t row = 0; row < rows; ++row) {
       const int64_t query = first + row;
       float* own = scores + row * length;
@@ -78,15 +54,15 @@ inline void attend_both_ways(const WholeHead& head, float* scratch) {
         const float* bias = head.bias + begin - query;
         for_each_span(end - begin, [&](auto span) { span.write(own, span.read(own) + span.read(bias)); });
       }
-      totals[row] = weigh_scores(own, count, query + 1 - reach - begin, min(end, query + reach) - begin, rows,
-                                 weights + row * kBlockSteps);
+      softmax_partition(own, count, query + 1 - reach - begin, min(end, query + reach) - begin, rows,
+                        weights + row * kBlockSteps, peaks_and_sums[row]);
     }
     for (int64_t feature = 0; feature < head.head_dim; feature += kWidth) {
       const int64_t columns = min(kWidth, head.head_dim - feature);
       multiply(weights, rows, values + feature * length + begin * kWidth, count, columns, scores, kWidth);
       for (int64_t row = 0; row < rows; ++row) {
         float* out = head.out + (first + row) * head.stride + feature;
-        const float share = 1 / totals[row];
+        const float share = 1 / peaks_and_sums[row][1];
         for_each_span(columns, [&](auto span) { span.write(out, span.read(scores + row * kWidth) * share); });
       }
     }

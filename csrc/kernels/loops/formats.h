@@ -38,6 +38,24 @@ struct BlockReader<Format::kBF16> {
   }
 };
 
+// Each lane holds two consecutive bf16 of one output.
+struct BF16Pairs {
+  Words bits;
+};
+
+// A quad has only two parts.
+template <>
+struct BlockReader<Format::kBF16Pairs> {
+  const std::byte* block;
+
+  BUDWOOD_INLINE BF16Pairs read(int64_t quad, int64_t part, int64_t vector) const {
+    const std::byte* steps = block + (4 * quad + 2 * part) * kWidth * 2;
+    const auto even = load<Words>(steps);
+    const auto odd = load<Words>(steps + kWidth * 2);
+    return {vector == 0 ? (even & 0xffff) | odd << 16 : even >> 16 | high_halves(odd)};
+  }
+};
+
 template <>
 struct BlockReader<Format::kBytes> {
   const std::byte* block;

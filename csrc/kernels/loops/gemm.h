@@ -44,6 +44,12 @@ BUDWOOD_INLINE Words add_step(Words sum, Pairs weights, const float* word) {
   return add_pair_products(sum, weights, as<Pairs>(Words{} + load<uint32_t>(word)));
 }
 
+#if defined(BUDWOOD_BF16_DOT)
+BUDWOOD_INLINE Floats add_step(Floats sum, BF16Pairs weights, const float* word) {
+  return add_bf16_products(sum, weights.bits, Words{} + load<uint32_t>(word));
+}
+#endif
+
 BUDWOOD_INLINE Floats value_of(Floats sum) { return sum; }
 BUDWOOD_INLINE Floats value_of(Words sum) { return to_floats(as<Ints>(sum)); }
 
@@ -52,6 +58,7 @@ template <Format kFormat, int kRows, int kVectors>
 void microkernel(const MicrokernelArgs& args) {
   constexpr int64_t kBlockBytes = block_bytes(kFormat) * kWidth;
   constexpr int64_t kQuadLines = ceil_div(kBlockBytes / 4, kCacheLine);
+  constexpr int64_t kSteps = block_steps(kFormat);
   // Integer sums are exact, so a short tile may split them to cover the multiplier's latency.
   constexpr int kChains = is_quantized(kFormat) && kRows <= kTileRows / 6 ? 2 : 1;
   Sum<kFormat> sums[kChains][kRows][kVectors] = {};
@@ -71,12 +78,12 @@ void microkernel(const MicrokernelArgs& args) {
         }
         ahead += prefetch_stride * (kBlockBytes / 4) / kCacheLine;
 #pragma GCC unroll 4
-        for (int64_t part = 0; part < 4; ++part) {
+        for (int64_t part = 0; part < kSteps / 4; ++part) {
           const decltype(reader.read(0, 0, 0)) weights[2] = {reader.read(quad, part, 0),
                                                              reader.read(quad, part, 1)};
 #pragma GCC unroll 12
           for (int64_t row = 0; row < kRows; ++row) {
-            const float* word = words + row * kBlockSteps + 4 * quad + part;
+            const float* word = words + row * kSteps + kSteps / 4 * quad + part;
 #pragma GCC unroll 2
             for (int vector = 0; vector < kVectors; ++vector) {
               auto& sum = sums[part % kChains][row][vector];
@@ -85,7 +92,7 @@ void microkernel(const MicrokernelArgs& args) {
           }
         }
       }
-      words += int64_t{kRows} * kBlockSteps;
+      words += kRows * kSteps;
     }
   }
 
@@ -115,6 +122,9 @@ inline TileKernel tile_kernel(Format format, int64_t rows, int64_t columns = kWi
   // A trainable LoRA factor often fills less than half a panel.
   if (format == Format::kF32 && columns <= kLanes) return tile_kernel<Format::kF32, 1>(rows, kEachHeight);
   if (format == Format::kBytes) return tile_kernel<Format::kBytes, 2>(rows, kEachHeight);
+#if defined(BUDWOOD_BF16_DOT)
+  if (format == Format::kBF16Pairs) return tile_kernel<Format::kBF16Pairs, 2>(rows, kEachHeight);
+#endif
   return visit_format(format, [&](auto tag) { return tile_kernel<tag.kFormat, 2>(rows, kEachHeight); });
 }
 
@@ -177,6 +187,7 @@ BUDWOOD_INLINE void finish_sums(float* sums, const Tiles& tiles, int64_t first_r
 }
 
 inline TileFormat tile_format(Format weights, Compute compute) {
+  if (kHasBF16Dot && weights == Format::kBF16 && compute == Compute::kFast) return TileFormat::kBF16;
   if (!is_quantized(weights)) return TileFormat::kF32;
   const bool has_bytes = kByteCodeBits >= (weights == Format::kInt4 ? 4 : 8);
   return compute == Compute::kFast && has_bytes ? TileFormat::kInt8 : TileFormat::kInt16;
@@ -197,7 +208,8 @@ BUDWOOD_INLINE void multiply_tile(const Tiles& tiles, int64_t first_row, int64_t
   if (panel.format == Format::kInt4) return sdot_microkernel<Format::kInt4>(tile, rows, panel, sums);
 #endif
   const Segment segment = {panel.data, panel.blocks, ahead};
-  tile_kernel(panel.format, rows, epilogue.columns)({tile, &segment, 1, prefetch_stride, sums, kWidth});
+  const Format format = tiles.format == TileFormat::kBF16 ? Format::kBF16Pairs : panel.format;
+  tile_kernel(format, rows, epilogue.columns)({tile, &segment, 1, prefetch_stride, sums, kWidth});
 }
 
 inline void gemm(const Tiles& tiles, const Panel& panel, const Panel& next, const Epilogue& epilogue) {

@@ -13,12 +13,13 @@ inline constexpr int64_t kGemvPrefetchDistance = kWidth * 64;
 
 template <Format kFormat>
 BUDWOOD_INLINE void add_block(const std::byte* block, const float* words, Sum<kFormat> (&sums)[2]) {
+  constexpr int64_t kParts = block_steps(kFormat) / 4;
   const BlockReader<kFormat> reader{block};
 #pragma GCC unroll 16
-  for (int64_t step = 0; step < kBlockSteps; ++step) {
+  for (int64_t step = 0; step < 4 * kParts; ++step) {
 #pragma GCC unroll 2
     for (int64_t vector = 0; vector < 2; ++vector) {
-      sums[vector] = add_step(sums[vector], reader.read(step / 4, step % 4, vector), words + step);
+      sums[vector] = add_step(sums[vector], reader.read(step / kParts, step % kParts, vector), words + step);
     }
   }
 }
@@ -71,7 +72,7 @@ template <Format kFormat>
 void gemv_as(const float* words, const Panel* panels, int64_t count, float* out) {
   Sum<kFormat> sums[kMaxStreams][2];
   for (int64_t i = 0; i < count; ++i) sums[i][0] = sums[i][1] = Sum<kFormat>{};
-  for (int64_t index = 0; index < panels[0].blocks; ++index, words += kBlockSteps) {
+  for (int64_t index = 0; index < panels[0].blocks; ++index, words += block_steps(kFormat)) {
     for (int64_t i = 0; i < count; ++i) {
       Sum<kFormat> held[2] = {sums[i][0], sums[i][1]};
       add_block<kFormat>(stream_block<kFormat>(panels[i], index), words, held);
@@ -103,6 +104,10 @@ inline void gemv(const Tiles& tile, const Panel* panels, const Epilogue* epilogu
   if (tile.format == TileFormat::kInt8) {
     visit_byte_format(panels[0].format,
                       [&](auto tag) { byte_gemv_as<tag.kFormat>(tile, panels, count, sums); });
+#if defined(BUDWOOD_BF16_DOT)
+  } else if (tile.format == TileFormat::kBF16) {
+    gemv_as<Format::kBF16Pairs>(tile.words, panels, count, sums);
+#endif
   } else {
     visit_any_format(panels[0].format,
                      [&](auto tag) { gemv_as<tag.kFormat>(tile.words, panels, count, sums); });

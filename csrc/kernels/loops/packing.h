@@ -72,6 +72,18 @@ BUDWOOD_INLINE Words round_to_bf16(Floats x) {
   return (x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000) & 0xffff0000;
 }
 
+inline void round_tile(const MatrixView& rows, float* tile) {
+  const int64_t depth = rows.columns;
+  for (int64_t row = 0; row < rows.rows; ++row) {
+    const float* x = rows.data + row * rows.row_stride;
+    for (int64_t i = 0; i < round_up(depth, kBlockSteps); i += kLanes) {
+      const Floats v = load_first(x + min(i, depth), clamp<int64_t>(depth - i, 0, kLanes));
+      store(tile + tile_index(rows.rows, row, i) / 2,
+            __builtin_convertvector(round_to_bf16(v) >> 16, Halves));
+    }
+  }
+}
+
 inline void encode_panel(const float* panel, Format format, int64_t blocks, std::byte* out, float* scales) {
   const int64_t count = blocks * block_depth(format) * kWidth;
   if (is_quantized(format)) {

@@ -54,6 +54,18 @@ BUDWOOD_INLINE Floats nearest_level(Floats weight, Floats base, Floats inverse_s
   return clamp(round(fma(weight, inverse_step, -base * inverse_step)), Floats{}, splat(15));
 }
 
+// `header` holds the multiplier, and above it the zero.
+BUDWOOD_INLINE void store_int4(const Floats (&codes)[kGroup], Words header, int64_t vector,
+                               std::byte* block) {
+  store(block + vector * kLanes * 2, __builtin_convertvector(header, Halves));
+  for (int64_t quad = 0; quad < 4; ++quad) {
+    Words nibbles{};
+    for (int i = 0; i < 8; ++i)
+      nibbles |= (round_to_words(codes[8 * quad + i]) & 15) << (i / 2 * 4 + i % 2 * 16);
+    store(block + 2 * kWidth + (quad * kWidth + vector * kLanes) * 4, nibbles);
+  }
+}
+
 inline void encode_int4(const Group& group, int64_t vector, std::byte* block) {
   const Grid grid = GridSearch(group).best();
   const Floats step = clamp(round(grid.step), splat(1), splat(255));
@@ -63,21 +75,15 @@ inline void encode_int4(const Group& group, int64_t vector, std::byte* block) {
   const Floats stored_base = -to_floats(as<Ints>(zero * multiplier >> 4));
 
   const Floats inverse = 1 / step;
+  Floats codes[kGroup];
   Floats error{};
-  for (int64_t quad = 0; quad < 4; ++quad) {
-    Words nibbles{};
-    for (int i = 0; i < 8; ++i) {
-      const Floats weight = group.weights[8 * quad + i];
-      const Floats q = nearest_level(weight, stored_base, inverse);
-      const Floats miss = fma(q, step, stored_base) - weight;
-      error = fma(miss, miss, error);
-      nibbles |= (round_to_words(q) & 15) << (i / 2 * 4 + i % 2 * 16);
-    }
-    store(block + 2 * kWidth + (quad * kWidth + vector * kLanes) * 4, nibbles);
+  for (int64_t i = 0; i < kGroup; ++i) {
+    codes[i] = nearest_level(group.weights[i], stored_base, inverse);
+    const Floats miss = fma(codes[i], step, stored_base) - group.weights[i];
+    error = fma(miss, miss, error);
   }
-  const Words header =
-      error < group.squares ? multiplier | zero << 8 : Words{};  // never worse than all zeros
-  store(block + vector * kLanes * 2, __builtin_convertvector(header, Halves));
+  // Never worse than all zeros.
+  store_int4(codes, error < group.squares ? multiplier | zero << 8 : Words{}, vector, block);
 }
 
 inline void quantize_panel(const float* panel, Format format, int64_t blocks, std::byte* out, float* scales) {

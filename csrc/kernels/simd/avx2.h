@@ -1,4 +1,4 @@
-// AVX2 with FMA and F16C. portable.h says what each function means.
+// AVX2 with FMA and F16C, compiled with AVX-VNNI and without. portable.h says what each function means.
 #pragma once
 
 #include <immintrin.h>
@@ -6,7 +6,7 @@
 #define BUDWOOD_VECTOR_BYTES 32
 #include "kernels/simd/types.h"
 
-namespace budwood::avx2 {
+namespace budwood::BUDWOOD_ISA {
 
 inline constexpr int kTileRows = 6;  // 12 sums, 2 weights, an activation and a temporary fill 16 registers
 
@@ -24,13 +24,27 @@ BUDWOOD_INLINE Floats add_products(Floats sums, Floats a, Floats b) {
   asm("vfmadd231ps %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
   return sums;
 }
+
+inline constexpr int kByteVectors = 1;
+inline constexpr uint32_t kInt8CodeOffset = 128;
+
+#if defined(__AVXVNNI__)
+// Without {vex}, the assembler would choose AVX-512's encoding.
+BUDWOOD_INLINE Words add_pair_products(Words sums, Pairs a, Pairs b) {
+  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+  return sums;
+}
+
+inline constexpr int kByteCodeBits = 8;
+BUDWOOD_INLINE Words add_quad_products(Words sums, Words codes, Words x) {
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(codes), "x"(x));
+  return sums;
+}
+#else
 BUDWOOD_INLINE Words add_pair_products(Words sums, Pairs a, Pairs b) {
   asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16(as<__m256i>(a), as<__m256i>(b))));
   return sums;
 }
-
-inline constexpr int kByteVectors = 1;
-inline constexpr uint32_t kInt8CodeOffset = 128;
 
 // vpmaddubsw saturates on wider codes, and avoiding that takes as many instructions as int16 does.
 inline constexpr int kByteCodeBits = 4;
@@ -38,6 +52,7 @@ BUDWOOD_INLINE Words add_quad_products(Words sums, Words codes, Words x) {
   asm("vpaddw %1, %0, %0" : "+x"(sums) : "x"(_mm256_maddubs_epi16(as<__m256i>(codes), as<__m256i>(x))));
   return sums;
 }
+#endif
 
 BUDWOOD_INLINE Words interleave_bytes(Words a, Words b, int64_t half) {
   const __m256i x = _mm256_permute4x64_epi64(as<__m256i>(a), 0b11'01'10'00);
@@ -76,4 +91,4 @@ BUDWOOD_INLINE Floats load_f16(const void* source) {
 }
 BUDWOOD_INLINE Halves to_f16(Floats x) { return as<Halves>(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
-}  // namespace budwood::avx2
+}  // namespace budwood::BUDWOOD_ISA

@@ -1,4 +1,5 @@
-// AVX-512 (F, BW, DQ, VL), compiled with VNNI and without. portable.h says what each function means.
+// AVX-512 (F, BW, DQ, VL), compiled plain, with VNNI, and with BF16 too. portable.h says what each function
+// means.
 #pragma once
 
 // GCC 12 warns of the undefined vectors that its own intrinsics start from.
@@ -34,6 +35,15 @@ BUDWOOD_INLINE Words add_pair_products(Words sums, Pairs a, Pairs b) {
   return sums;
 }
 
+#if defined(__AVX512BF16__)
+#define BUDWOOD_BF16_DOT
+// Adds to each lane the dot product of its two pairs of bf16.
+BUDWOOD_INLINE Floats add_bf16_products(Floats sums, Words a, Words b) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
+#endif
+
 inline constexpr int kByteVectors = 2;
 inline constexpr uint32_t kInt8CodeOffset = 128;
 
@@ -51,7 +61,7 @@ BUDWOOD_INLINE Words add_quad_products(Words sums, Words codes, Words x) {
 }
 #endif
 
-// The unpacking instructions work within 16 bytes, so the halves are first dealt out among those.
+// The unpacking instructions work within 16 bytes, so the halves are first spread over those.
 BUDWOOD_INLINE Words interleave_bytes(Words a, Words b, int64_t half) {
   const __m512i order = _mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7);
   const __m512i x = _mm512_permutexvar_epi64(order, as<__m512i>(a));

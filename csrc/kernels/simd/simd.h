@@ -16,6 +16,12 @@ inline constexpr bool kSplitsInt16 = true;
 inline constexpr bool kSplitsInt16 = false;
 #endif
 
+#if defined(BUDWOOD_BF16_DOT)
+inline constexpr bool kHasBF16Dot = true;
+#else
+inline constexpr bool kHasBF16Dot = false;
+#endif
+
 inline constexpr int64_t kCacheLine = 64;
 
 inline constexpr int kFirstLevel = 3;  // of the caches, as __builtin_prefetch numbers them
