@@ -8,9 +8,9 @@
 //
 //   tile    [block][row][16 words]
 //   f32     [block][16][W], and f16 likewise
-//   bytes   [block][16][W] int8, read as floats                 the KV cache only, which has its own scales
 //   bf16    [block][16][W/2] words: output j in the low half, output j + W/2 in the high half
 //   int16   [block][16][W][2]                                   scratch only: what the next two decode to
+//   bytes   [block][16][W][2] int8                              the KV cache only, which has its own scales
 //   int8    [block]{W multipliers m; [16][W][2] codes q}        weight = q * m
 //   int4    [block]{W pairs (m, z); [4][W][2] x 4 nibbles q}    weight = q * m - (z * m >> 4)
 //   scaled   [block]{W f16 scales s; W zeros z, if any; planes} weight = s * (q - z), or s * kTableLevels[q]
@@ -63,7 +63,7 @@ inline constexpr float kActivationNorm = 32'600;  // also leaves room to split o
 inline constexpr float kWeightNorm = 65'000;
 
 [[gnu::always_inline]] constexpr bool is_quantized(Format format) {
-  return format >= Format::kInt8 && format <= Format::kInt16;
+  return format >= Format::kInt8 && format <= Format::kBytes;
 }
 
 [[gnu::always_inline]] constexpr int64_t block_depth(Format format) {
@@ -93,7 +93,7 @@ inline constexpr float kTableLevels[16] = {-127, -104, -83, -65, -49, -35, -22, 
 
 // The bytes that one output takes in one block.
 [[gnu::always_inline]] constexpr int64_t block_bytes(Format format) {
-  constexpr int64_t kBytes[] = {64, 32, 32, 7, 8, 10, 13, 14, 18, 10, 33, 18, 64, 16, 32};
+  constexpr int64_t kBytes[] = {64, 32, 32, 7, 8, 10, 13, 14, 18, 10, 33, 18, 64, 32, 32};
   return kBytes[static_cast<int>(format)];
 }
 
@@ -127,14 +127,14 @@ inline constexpr int64_t kMaxByteTileRows = 64;  // decoding a block costs what 
 // A KV page holds, for each layer and head, its keys and then its values, both as panels:
 //   keys    [32 tokens / W][head_dim][W]     the outputs are tokens
 //   values  [head_dim / W][32 tokens][W]     the outputs are features
-// with head_dim padded to a multiple of 32. As bytes, they are followed by a float scale for each key and
-// then for each value. Such keys are stored after a Hadamard rotation, which spreads their few large
-// channels.
+// with head_dim padded to a multiple of 32. As bytes, they pair up consecutive steps, and are followed by a
+// float scale for each key and then for each value. Such keys are stored after a Hadamard rotation, which
+// spreads their few large channels.
 inline constexpr int64_t kPageTokens = 32;
 
 [[gnu::always_inline]] constexpr int64_t head_page_bytes(Format format, int64_t padded_dim) {
   return 2 * kPageTokens *
-         (padded_dim * block_bytes(format) / kBlockSteps + (format == Format::kBytes ? 4 : 0));
+         (padded_dim * block_bytes(format) / block_depth(format) + (format == Format::kBytes ? 4 : 0));
 }
 
 // Online softmax: each partition of this many keys yields its own maximum, sum and output; they merge in

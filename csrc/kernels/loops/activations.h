@@ -84,6 +84,9 @@ BUDWOOD_INLINE void for_each_tangent(Activation function, const float* x, int64_
 [[gnu::flatten]] inline void activate(Activation f, const float* x, const float* up, int64_t count,
                                       float* y) {
   for_each_tangent(f, x, count, [=](auto span, Tangent t) {
+    span.fetch_ahead(x);
+    span.fetch_ahead(y);
+    if (up != nullptr) span.fetch_ahead(up);
     span.write(y, up != nullptr ? t.value * span.read(up) : t.value);
   });
 }

@@ -54,8 +54,9 @@ inline void attend_both_ways(const WholeHead& head, float* scratch) {
         const float* bias = head.bias + begin - query;
         for_each_span(end - begin, [&](auto span) { span.write(own, span.read(own) + span.read(bias)); });
       }
-      softmax_partition(own, count, query + 1 - reach - begin, min(end, query + reach) - begin, rows,
-                        weights + row * kBlockSteps, peaks_and_sums[row]);
+      softmax_partition(own, count, query + 1 - reach - begin, min(end, query + reach) - begin,
+                        peaks_and_sums[row],
+                        [&](int64_t i, Floats weight) { store(weights + tile_index(rows, row, i), weight); });
     }
     for (int64_t feature = 0; feature < head.head_dim; feature += kWidth) {
       const int64_t columns = min(kWidth, head.head_dim - feature);

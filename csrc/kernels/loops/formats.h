@@ -60,8 +60,8 @@ template <>
 struct BlockReader<Format::kBytes> {
   const std::byte* block;
 
-  BUDWOOD_INLINE Floats read(int64_t quad, int64_t part, int64_t vector) const {
-    return to_floats(load_int8(block + (4 * quad + part) * kWidth + vector * kLanes));
+  BUDWOOD_INLINE Pairs read(int64_t quad, int64_t part, int64_t vector) const {
+    return load_int8_pairs(block + ((4 * quad + part) * kWidth + vector * kLanes) * 2);
   }
 };
 

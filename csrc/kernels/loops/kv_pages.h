@@ -10,17 +10,22 @@ namespace budwood::BUDWOOD_ISA {
 // Addresses within one head's part of the pages.
 template <class Element>
 struct HeadPanels {
+  static constexpr bool kBytes = sizeof(Element) == 1;
+  static constexpr int64_t kStep = kBytes ? 2 : 1;  // elements of one output that lie together
+  static constexpr int64_t kBlockDepth = kStep * kBlockSteps;
+
   PagedHead head;
 
   // The column of this token, in its panel of keys.
   Element* keys(int64_t token) const {
     const int64_t slot = token % kPageTokens;
-    return page(token) + slot / kWidth * kWidth * head.padded_dim + slot % kWidth;
+    return page(token) + slot / kWidth * kWidth * head.padded_dim + slot % kWidth * kStep;
   }
-  // This token's row, in the panel of values that holds `feature`.
+  // The step that has this token, in the panel of values that holds `feature`.
   Element* values(int64_t token, int64_t feature) const {
     const int64_t panel = head.padded_dim + feature / kWidth * kWidth;
-    return page(token) + panel * kPageTokens + token % kPageTokens * kWidth + feature % kWidth;
+    return page(token) + panel * kPageTokens +
+           (token % kPageTokens / kStep * kWidth + feature % kWidth) * kStep;
   }
   // Of bytes. The scale of the token's value lies kPageTokens further.
   float* key_scale(int64_t token) const {
@@ -95,14 +100,15 @@ BUDWOOD_INLINE void copy_padded(const PagedHead& head, const float* x, float fac
   }
 }
 
-// Calls write(i, codes) along x, and returns the codes' scale, which is NaN if any of x is.
+// Calls write(i, codes) along x, for integers up to `limit`. Returns their scale, which is NaN if any of x
+// is.
 template <class Write>
-BUDWOOD_INLINE float round_to_bytes(const float* x, int64_t size, Write write) {
+BUDWOOD_INLINE float round_to_integers(const float* x, int64_t size, float limit, Write write) {
   auto peaks = as<Ints>(splat(1e-30F));
   for (int64_t i = 0; i < size; i += kLanes) peaks = max(peaks, as<Ints>(abs(load(x + i))));
-  const float scale = as<float>(fold_lanes(peaks, [](Ints a, Ints b) { return max(a, b); })) / 127;
+  const float scale = as<float>(fold_lanes(peaks, [](Ints a, Ints b) { return max(a, b); })) / limit;
   const float factor = 1 / scale;
-  for (int64_t i = 0; i < size; i += kLanes) write(i, low_bytes(round_to_words(load(x + i) * factor)));
+  for (int64_t i = 0; i < size; i += kLanes) write(i, round_to_words(load(x + i) * factor));
   return scale;
 }
 
@@ -115,15 +121,20 @@ inline void store_kv_as(const HeadPanels<uint8_t> panels, int64_t position, cons
     float* scales = panels.key_scale(token);
     copy_padded(panels.head, keys.data + (token - position) * keys.row_stride, 1, row);
     hadamard(row, dim);
-    scales[0] = round_to_bytes(row, dim, [column = panels.keys(token)](int64_t first, Bytes codes) {
-      for (int64_t i = 0; i < kLanes; ++i) column[(first + i) * kWidth] = codes[i];
+    scales[0] = round_to_integers(row, dim, 127, [column = panels.keys(token)](int64_t first, Words codes) {
+      const Bytes bytes = low_bytes(codes);
+      for (int64_t i = 0; i < kLanes; i += 2)
+        __builtin_memcpy(column + (first + i) * kWidth, reinterpret_cast<const uint8_t*>(&bytes) + i, 2);
     });
     copy_padded(panels.head, values.data + (token - position) * values.row_stride, 1, row);
-    scales[kPageTokens] = round_to_bytes(
-        row, dim, [&](int64_t first, Bytes codes) { store(panels.values(token, first), codes); });
+    scales[kPageTokens] = round_to_integers(row, dim, 127, [&](int64_t first, Words codes) {
+      uint8_t* pairs = panels.values(token, first);
+      const Halves own = __builtin_convertvector(codes, Halves);
+      store(pairs, token % 2 == 0 ? own : (load<Halves>(pairs) & 0xff) | own << 8);
+    });
   }
   // Stale bytes are harmless, but a stale scale may be NaN.
-  for (int64_t token = end; token < round_up(end, kBlockSteps); ++token)
+  for (int64_t token = end; token < round_up(end, kPageTokens); ++token)
     panels.key_scale(token)[kPageTokens] = 0;
 }
 

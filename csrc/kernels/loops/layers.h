@@ -28,6 +28,8 @@ inline void normalize(const Norm& norm, const float* x, float* y) {
   const Moments m = moments_of(norm, x);
   for_each_span(norm.size, [=](auto span) {
     const Floats v = (span.read(x) - m.mean) * m.inverse_deviation * (span.read(norm.weight) + norm.offset);
+    span.fetch_ahead(x);
+    span.fetch_ahead(y);
     span.write(y, norm.bias != nullptr ? v + span.read(norm.bias) : v);
   });
 }

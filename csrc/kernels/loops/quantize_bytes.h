@@ -79,6 +79,9 @@ inline float quantize_row(const float* x, int64_t depth, Format weights, ByteGro
 
     Words sums[kLanes];
     for (int64_t i = 0; i < kLanes; ++i) {
+      // What the next round reads, which is likely to have left the nearest caches.
+      for (int64_t line = 0; line < kGroup * 4; line += kCacheLine)
+        prefetch(reinterpret_cast<uintptr_t>(x) + (first + count + i) * kGroup * 4 + line);
       sums[i] = i < count ? ActivationBlock(x, depth, first + i).encode(factors[i], groups[i * stride].codes)
                           : Words{};
     }

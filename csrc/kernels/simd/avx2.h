@@ -77,9 +77,6 @@ BUDWOOD_INLINE Words high_halves(Words x) {
 BUDWOOD_INLINE Pairs load_int8_pairs(const void* source) {
   return as<Pairs>(_mm256_cvtepi8_epi16(_mm_loadu_si128(static_cast<const __m128i*>(source))));
 }
-BUDWOOD_INLINE Ints load_int8(const void* source) {
-  return as<Ints>(_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(source))));
-}
 BUDWOOD_INLINE Words load_uint8(const void* source) {
   return as<Words>(_mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(source))));
 }

@@ -76,9 +76,6 @@ BUDWOOD_INLINE Words high_halves(Words x) { return x & 0xffff0000; }
 BUDWOOD_INLINE Pairs load_int8_pairs(const void* source) {
   return as<Pairs>(_mm512_cvtepi8_epi16(_mm256_loadu_si256(static_cast<const __m256i*>(source))));
 }
-BUDWOOD_INLINE Ints load_int8(const void* source) {
-  return as<Ints>(_mm512_cvtepi8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(source))));
-}
 BUDWOOD_INLINE Words load_uint8(const void* source) {
   return as<Words>(_mm512_cvtepu8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(source))));
 }

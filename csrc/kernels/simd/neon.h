@@ -52,9 +52,6 @@ BUDWOOD_INLINE Words high_halves(Words x) { return x & 0xffff0000; }
 BUDWOOD_INLINE Pairs load_int8_pairs(const void* source) {
   return as<Pairs>(vmovl_s8(load<int8x8_t>(source)));
 }
-BUDWOOD_INLINE Ints load_int8(const void* source) {
-  return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(source)))));
-}
 BUDWOOD_INLINE Words load_uint8(const void* source) {
   return vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(source)))));
 }

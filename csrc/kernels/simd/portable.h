@@ -67,12 +67,6 @@ BUDWOOD_INLINE Pairs load_int8_pairs(const void* source) {
   return __builtin_convertvector(load<Codes>(source), Pairs);
 }
 
-// One int8 for each lane.
-BUDWOOD_INLINE Ints load_int8(const void* source) {
-  using Codes = int8_t __attribute__((vector_size(4)));
-  return __builtin_convertvector(load<Codes>(source), Ints);
-}
-
 // One unsigned integer for each lane, zero-extended.
 BUDWOOD_INLINE Words load_uint8(const void* source) {
   return __builtin_convertvector(load<Bytes>(source), Words);

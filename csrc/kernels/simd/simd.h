@@ -159,6 +159,8 @@ BUDWOOD_INLINE void store_first(float* target, Floats v, int64_t count) {
 }
 #endif
 
+inline constexpr int64_t kStreamDistance = 2048;  // bytes
+
 // One vector's place in an array. A tail goes through the same arithmetic as a whole vector.
 template <bool kWhole>
 struct Span {
@@ -170,6 +172,10 @@ struct Span {
   }
   BUDWOOD_INLINE void write(float* array, Floats v) const {
     kWhole ? store(array + start, v) : store_first(array + start, v, count);
+  }
+  // Asks for what lies further along. The CPU's own prefetcher starts afresh every 4 KiB.
+  BUDWOOD_INLINE void fetch_ahead(const float* array) const {
+    prefetch(reinterpret_cast<uintptr_t>(array) + start * sizeof(float) + kStreamDistance);
   }
   // Replaces the lanes past the array's end.
   BUDWOOD_INLINE Floats pad(Floats v, float filler) const {
