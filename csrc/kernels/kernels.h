@@ -34,7 +34,7 @@ struct Tiles {
   TileFormat format;
 };
 
-// What a frozen adapter adds to one row: sums = (sums + hidden . up) * gain.
+// What an adapter adds to one row: sums = (sums + hidden . up) * gain.
 struct RowAdapter {
   const float* hidden;  // [rank]; null if the row has no adapter
   const float* up;      // [panel][rank][W]
@@ -51,7 +51,8 @@ struct Epilogue {
   float alpha;
   const float* bias;           // or null
   const float* residual;       // or null; may be `out`
-  const RowAdapter* adapters;  // one per row, or null
+  const RowAdapter* adapters;  // frozen; one per row, or null
+  const RowAdapter* loras;     // trainable; likewise
 };
 
 // The 32 columns of one int4 block of a panel, in the order in which they are rounded.
@@ -180,6 +181,7 @@ struct Kernels {
   void (*gemm)(const Tiles& tiles, const Panel& panel, const Panel& next, const Epilogue& epilogue);
   void (*gemv)(const Tiles& tile, const Panel* panels, const Epilogue* epilogues, int64_t count);
   void (*dot_rows)(const float* x, const float* matrix, int64_t rows, int64_t depth, float* out);
+  void (*dot_table)(const MatrixView& x, const float* matrix, int64_t rows, float* out);  // dot_rows of each
 
   // Attention. `attend` leaves the state of spans [first, last) for each row; `merge_attention` appends one.
   void (*store_kv)(const PagedHead& head, int64_t position, const MatrixView& keys, const MatrixView& values);

@@ -6,6 +6,7 @@
 #include "kernels/loops/attention.h"
 #include "kernels/loops/bidirectional.h"
 #include "kernels/loops/cells.h"
+#include "kernels/loops/dots.h"
 #include "kernels/loops/feedback.h"
 #include "kernels/loops/gemm.h"
 #include "kernels/loops/gemv.h"
@@ -39,6 +40,7 @@ constinit const Kernels kTable = {
     .gemm = gemm,
     .gemv = gemv,
     .dot_rows = dot_rows,
+    .dot_table = dot_table,
     .store_kv = store_kv,
     .attend = attend,
     .merge_attention = merge_attention,

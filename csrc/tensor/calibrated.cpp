@@ -110,7 +110,7 @@ class FeedbackRounder {
       }
       const Panel earlier = {errors.data(), Format::kF32, start / kBlockSteps, nullptr};
       k.gemm({tiles_of(start), nullptr, kGroupColumns, k.tile_rows, TileFormat::kF32}, earlier, earlier,
-             {targets.data(), width, 0, width, 1, nullptr, exact.data(), nullptr});
+             {targets.data(), width, 0, width, 1, nullptr, exact.data(), nullptr, nullptr});
 
       float* own = errors.data<float>() + start * width;
       const float* feedback = lower_.data + start * lower_.row_stride + start;

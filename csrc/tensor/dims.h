@@ -43,6 +43,8 @@ class Dims {
     return changed;
   }
 
+  Dims with_last(int64_t value) const { return with(size_ - 1, value); }
+
   int64_t product() const {
     int64_t product = 1;
     for (const int64_t value : *this) product *= value;

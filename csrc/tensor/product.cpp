@@ -119,7 +119,8 @@ Epilogue epilogue_for(const Destination& to, int64_t row, int64_t panel, int64_t
           .alpha = to.alpha,
           .bias = to.bias,
           .residual = to.residual != nullptr ? to.residual + row * to.stride : nullptr,
-          .adapters = to.adapters != nullptr ? to.adapters + row : nullptr};
+          .adapters = to.adapters != nullptr ? to.adapters + row : nullptr,
+          .loras = to.loras != nullptr ? to.loras + row : nullptr};
 }
 
 void gemm(const Tiles& tiles, Panel panel, const Panel& next, const Epilogue& epilogue) {
@@ -173,6 +174,7 @@ void multiply_packing(const MatrixView& a, int64_t outputs, int64_t slice, Panel
            epilogue_for(to, rows.first_row(row_block), task % panels, outputs));
     });
     to.bias = nullptr;
+    to.loras = nullptr;
     to.residual = to.out;
   }
 }
@@ -291,6 +293,12 @@ void multiply_by_weights(const MatrixView& x, std::span<const WeightProduct> pro
 
 void multiply(const MatrixView& a, const MatrixView& b, const Destination& destination) {
   multiply_plain(a, b, kDepthSlice, destination);
+}
+
+Tensor outer_products(const Tensor& a, const Tensor& b, float alpha) {
+  Tensor out = Tensor::empty({a.size(-1), b.size(-1)});
+  multiply(transposed(rows_of(a)), rows_of(b), {.out = out.data(), .stride = b.size(-1), .alpha = alpha});
+  return out;
 }
 
 void multiply(const MatrixView& a, const PackedWeight& weight, const Destination& destination) {

@@ -17,7 +17,8 @@ struct Destination {
   float alpha = 1;
   const float* bias = nullptr;
   const float* residual = nullptr;
-  const RowAdapter* adapters = nullptr;  // one per row
+  const RowAdapter* adapters = nullptr;  // frozen; one per row
+  const RowAdapter* loras = nullptr;     // trainable; likewise
 };
 
 inline Destination into(const Tensor& out) { return {out.data(), out.size(-1)}; }
@@ -38,6 +39,9 @@ void multiply_by_weights(const MatrixView& x, std::span<const WeightProduct> pro
 
 // a b, for any strides.
 void multiply(const MatrixView& a, const MatrixView& b, const Destination& destination);
+
+// a^T b, the gradient of a weight, for contiguous tensors with the same rows.
+Tensor outer_products(const Tensor& a, const Tensor& b, float alpha = 1);
 
 // a W, which carries a gradient back through x W^T. a's columns must be contiguous.
 void multiply(const MatrixView& a, const PackedWeight& weight, const Destination& destination);

@@ -301,7 +301,9 @@ class PackedWeight:
         shape: tuple[int, int], format: Literal["f32", "bf16", "f16", "int8", "int4"]
     ) -> PackedWeight: ...
     @staticmethod
-    def calibrated_int4(weight: TensorBase, order: TensorBase, lower: TensorBase, costs: TensorBase) -> PackedWeight:
+    def calibrated_int4(
+        weight: TensorBase, order: TensorBase, lower: TensorBase, costs: TensorBase
+    ) -> PackedWeight:
         """Rounded with error feedback, as in GPTQ. csrc/tensor/calibrated.h describes the factors."""
 
     @staticmethod
@@ -343,13 +345,16 @@ class Rows(enum.Enum):
 
 def project(
     x: TensorBase,
-    projections: Sequence[tuple[_Weight, TensorBase | None, int]],
+    projections: Sequence[
+        tuple[_Weight, TensorBase | None, int, tuple[TensorBase, TensorBase, float] | None]
+    ],
     residual: TensorBase | None = None,
     batch: Batch | None = None,
     rows: Rows | None = None,
 ) -> list[Tensor]:
-    """Several linear layers (weight, bias, adapter site) of one input, in one launch. *Replayable*.
+    """Several linear layers (weight, bias, adapter site, LoRA) of one input, in one launch. *Replayable*.
 
+    A LoRA is the down, up and scale of `add_low_rank`.
     `residual` is added to a single projection's output. With a batch, `x` has a row per token or a row per
     logit row, as `rows` says, and each row gets its sequence's `Adapter` (without gradients only).
     """

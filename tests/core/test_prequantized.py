@@ -94,6 +94,8 @@ def test_feedback_that_grows_the_weights_cannot_overflow_a_sum():
 def test_an_order_that_splits_a_group_is_refused(order):
     with pytest.raises(InvalidArgumentError, match="each column once"):
         PackedWeight.calibrated_int4(bw.ones(2, 64), bw.tensor(order), bw.eye(64), bw.ones(64))
+
+
 def test_panels_of_this_width_are_not_copied():
     weight = PackedWeight(bw.ones(40, 50), "int4")
     panels = weight.panels().clone()

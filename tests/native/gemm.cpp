@@ -163,12 +163,12 @@ TEST(weights_in_one_launch_give_a_row_the_bits_that_each_gives_alone) {
   for (const Format format : kFormats) {
     for (int64_t outputs = 3; outputs < 100; outputs += 8) {
       const std::vector<Projection> projections = {
-          {PackedWeight(normal({outputs, 70}, 13), format), normal({outputs}, 14), -1},
-          {PackedWeight(normal({20, 70}, 15), Format::kInt8), normal({20}, 17), -1},
-          {PackedWeight(normal({45, 70}, 16), format), normal({45}, 18), -1}};
+          {PackedWeight(normal({outputs, 70}, 13), format), normal({outputs}, 14), -1, {}},
+          {PackedWeight(normal({20, 70}, 15), Format::kInt8), normal({20}, 17), -1, {}},
+          {PackedWeight(normal({45, 70}, 16), format), normal({45}, 18), -1, {}}};
       const Tensors together = project(slice(x, 0, 0, 1, 1), projections, {}, nullptr);
       for (size_t i = 0; i < projections.size(); ++i) {
-        const auto& [weight, bias, site] = projections[i];
+        const auto& [weight, bias, site, lora] = projections[i];
         EXPECT(same_bits(together[i], slice(linear(x, weight, bias), 0, 0, 1, 1)), outputs);
       }
     }

@@ -95,12 +95,15 @@ def test_packed_linear_and_project(format, rows, inputs, outputs):
     x, bias, residual = leaf(rows, inputs), leaf(outputs), leaf(rows, outputs)
     twins = [
         (lambda x, b, r: F.linear(x[None], first, b), lambda x, b, r: x[None] @ w1 + b),
-        (lambda x, b, r: _core.project(x, [(first, b, 0)], r), lambda x, b, r: x @ w1 + b + r),
+        (lambda x, b, r: _core.project(x, [(first, b, 0, None)], r), lambda x, b, r: x @ w1 + b + r),
         (
-            lambda x, b, r: _core.project(x, [(first, b, 0), (second, None, 1)]),
+            lambda x, b, r: _core.project(x, [(first, b, 0, None), (second, None, 1, None)]),
             lambda x, b, r: [x @ w1 + b, x @ w2],
         ),
-        (lambda x, b, r: _core.project(x, [(first, b, 0), (second, None, 1)])[1], lambda x, b, r: x @ w2),
+        (
+            lambda x, b, r: _core.project(x, [(first, b, 0, None), (second, None, 1, None)])[1],
+            lambda x, b, r: x @ w2,
+        ),
     ]
     for fused, composed in twins:
         assert_twins(fused, composed, x, bias, residual, tolerance=tolerance(format))
@@ -117,10 +120,38 @@ def test_a_row_s_product_does_not_depend_on_the_other_rows(format):
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), SHAPES)
 def test_trainable_project(rows, inputs, outputs):
     assert_twins(
-        lambda x, w, b, r: _core.project(x, [(w, b, 0)], r),
+        lambda x, w, b, r: _core.project(x, [(w, b, 0, None)], r),
         lambda x, w, b, r: (x[:, None] * w).sum(-1) + b + r,
         *(leaf(rows, inputs), leaf(outputs, inputs), leaf(outputs), leaf(rows, outputs)),
     )
+
+
+@pytest.mark.parametrize("rank", [1, 8, 19])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [*SHAPES, (5, 9, 1100)])
+def test_project_with_loras(rank, rows, inputs, outputs):
+    frozen = _core.PackedWeight(bw.randn(outputs, inputs), "bf16")
+    assert_twins(
+        lambda x, w, b, *factors: _core.project(
+            x, [(frozen, b, 0, (*factors[:2], 0.7)), (frozen, None, 1, None), (w, None, 2, (*factors[2:], 2))]
+        ),
+        lambda x, w, b, *factors: [
+            x @ (frozen.unpack() + 0.7 * factors[1] @ factors[0]).T + b,
+            x @ frozen.unpack().T,
+            x @ (w + 2 * factors[3] @ factors[2]).T,
+        ],
+        *(leaf(rows, inputs), leaf(outputs, inputs), leaf(outputs)),
+        *(leaf(rank, inputs), leaf(outputs, rank), leaf(3, inputs), leaf(outputs, 3)),
+    )
+
+
+def test_a_lora_gives_the_same_bits_frozen_and_in_any_batch():
+    weight, x = _core.PackedWeight(bw.randn(67, 130), "int8"), bw.randn(29, 130)
+    down, up = bw.randn(11, 130), bw.randn(67, 11)
+    batch = _core.Batch([[0] * 29], adapters=[_core.Adapter([(0, down, up * 0.3, None)])])
+    (frozen,) = _core.project(x, [(weight, None, 0, None)], None, batch)
+    for start, stop in [(0, 29), (28, 29), (3, 8)]:
+        (live,) = _core.project(x[start:stop], [(weight, None, 0, (down, up, 0.3))])
+        assert bw.equal(live, frozen[start:stop])
 
 
 @pytest.mark.parametrize("rank", [1, 8, 19])

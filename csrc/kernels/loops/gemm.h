@@ -156,12 +156,18 @@ inline void adapt_sums(float* sums, int64_t rows, const RowAdapter* adapters, in
   for (int64_t row = 0; row < rows; ++row, sums += kWidth) {
     const RowAdapter adapter = adapters[row];
     if (adapter.hidden == nullptr) continue;
-    for_each_span(columns, [&](auto span) {
-      const float* up = adapter.up + column * adapter.rank + span.start;
-      Floats y = span.read(sums);
-      for (int64_t r = 0; r < adapter.rank; ++r) y = fma(load(up + r * kWidth), splat(adapter.hidden[r]), y);
-      span.write(sums, adapter.gain != nullptr ? y * span.read(adapter.gain + column) : y);
-    });
+    const float* up = adapter.up + column * adapter.rank;
+    Floats y[2] = {load(sums), load(sums + kLanes)};
+#pragma GCC unroll 4
+    for (int64_t r = 0; r < adapter.rank; ++r) {
+      y[0] = fma(load(up + r * kWidth), splat(adapter.hidden[r]), y[0]);
+      y[1] = fma(load(up + r * kWidth + kLanes), splat(adapter.hidden[r]), y[1]);
+    }
+    store(sums, y[0]);
+    store(sums + kLanes, y[1]);
+    if (adapter.gain == nullptr) continue;
+    for_each_span(columns,
+                  [&](auto span) { span.write(sums, span.read(sums) * span.read(adapter.gain + column)); });
   }
 }
 
@@ -183,6 +189,8 @@ BUDWOOD_INLINE void finish_sums(float* sums, const Tiles& tiles, int64_t first_r
   if (panel.scales != nullptr) scale_sums(sums, rows, tiles.scales + first_row, panel.scales);
   if (epilogue.adapters != nullptr)
     adapt_sums(sums, rows, epilogue.adapters + first_row, epilogue.first_column, epilogue.columns);
+  if (epilogue.loras != nullptr)
+    adapt_sums(sums, rows, epilogue.loras + first_row, epilogue.first_column, epilogue.columns);
   write_sums(sums, first_row, rows, epilogue);
 }
 
@@ -230,28 +238,6 @@ inline void gemm(const Tiles& tiles, const Panel& panel, const Panel& next, cons
     multiply_tile(tiles, row, rows, panel, epilogue, ahead, prefetch_stride, sums);
     finish_sums(sums, tiles, row, rows, panel, epilogue);
     ahead += share;
-  }
-}
-
-// out[r] = x . matrix[r], for products too narrow to fill a panel.
-inline void dot_rows(const float* x, const float* matrix, int64_t rows, int64_t depth, float* out) {
-  constexpr int64_t kTogether = 8;  // independent chains, to cover the FMA's latency
-  int64_t row = 0;
-  for (; row + kTogether <= rows; row += kTogether) {
-    Floats sums[kTogether] = {};
-    for_each_span(depth, [&](auto span) {
-#pragma GCC unroll 8
-      for (int64_t i = 0; i < kTogether; ++i) {
-        sums[i] = fma(span.read(x), span.read(matrix + (row + i) * depth), sums[i]);
-      }
-    });
-#pragma GCC unroll 8
-    for (int64_t i = 0; i < kTogether; ++i) out[row + i] = sum_lanes(sums[i]);
-  }
-  for (; row < rows; ++row) {
-    Floats sum{};
-    for_each_span(depth, [&](auto span) { sum = fma(span.read(x), span.read(matrix + row * depth), sum); });
-    out[row] = sum_lanes(sum);
   }
 }
 

@@ -1,7 +1,6 @@
 #include "ops/layers/linear.h"
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 #include "ops/tensor/checks.h"
@@ -13,18 +12,9 @@
 namespace budwood {
 namespace {
 
-Dims with_last(const Dims& shape, int64_t size) { return shape.with(shape.size() - 1, size); }
-
 // Like float_input, but a matrix keeps its strides: the product packs it anyway.
 Tensor matrix_input(const char* operation, const Tensor& x) {
   return x.dtype() == DType::kFloat32 ? x : float_input(operation, x);
-}
-
-// a^T b, the gradient of a weight, for contiguous tensors with the same rows.
-Tensor outer_products(const Tensor& a, const Tensor& b, float alpha = 1) {
-  Tensor out = Tensor::empty({a.size(-1), b.size(-1)});
-  multiply(transposed(rows_of(a)), rows_of(b), {.out = out.data(), .stride = b.size(-1), .alpha = alpha});
-  return out;
 }
 
 // Both have at least two axes, and the same batch axes.
@@ -52,89 +42,64 @@ Tensor batched_product(const Tensor& a, const Tensor& b) {
   return out;
 }
 
-// The frozen adapters of one projection's rows, with the first half of their work done.
-class AdaptedRows {
- public:
-  AdaptedRows(const Batch& batch, int64_t site, const Dims& weight_shape, const MatrixView& x,
-              std::optional<Rows> kind)
-      : changes_(batch.changes_by_row(site, x.rows, kind)), order_(changes_.size()), rows_(changes_.size()) {
-    std::iota(order_.begin(), order_.end(), 0);
-    std::ranges::sort(
-        order_, {}, [&](int64_t row) { return std::pair(reinterpret_cast<uintptr_t>(changes_[row]), row); });
-    int64_t total_rank = 0;
-    for (const LowRank* change : changes_) {
-      if (change == nullptr) continue;
-      change->check_fits(weight_shape[0], weight_shape[1]);
-      total_rank += change->rank();
-    }
-    hidden_.resize(total_rank + 1);
-    const float* hidden = hidden_.data();
-    for (size_t row = 0; row < rows_.size(); ++row) {
-      if (const LowRank* change = changes_[row]) {
-        rows_[row] = {std::exchange(hidden, hidden + change->rank()), change->up.data(), change->gain.data(),
-                      change->rank()};
-      }
-    }
-  }
+// One projection's part in the backward pass.
+struct ProjectionNode {
+  enum Input : uint8_t { kWeight, kBias, kDown, kUp, kInputs };
 
-  const RowAdapter* rows() const { return rows_.data(); }
-  double nanoseconds(int64_t inputs) const {
-    return 0.12 * static_cast<double>(std::ssize(hidden_) * inputs);
-  }
+  std::variant<SavedTensor, PackedWeight> weight;
+  std::optional<AppliedLora> lora;
 
-  // Rows are taken adapter by adapter, so that a factor is read by one thread, and is fetched in one sweep.
-  void project_down(const MatrixView& x, int64_t index) {
-    const int64_t row = order_[index];
-    const LowRank* change = changes_[row];
-    if (change == nullptr) return;
-    const float* down = change->down.data();
-    if (index == 0 || changes_[order_[index - 1]] != change) {
-      for (int64_t i = 0, count = change->down.numel(); i < count; i += 16) __builtin_prefetch(down + i);
+  // Its inputs start at `first`. It adds to the gradient of x, which is input 0.
+  void backward(const Tensor& dy, const Dims& shape, const Tensor& x, size_t first, Gradients& g) const {
+    const auto term = lora ? std::optional(lora->backward(rows_of(dy))) : std::nullopt;
+    if (g.wanted[0]) {
+      Tensor& dx = g.of_inputs[0];
+      Destination to = dx ? adding_to(dx.data(), shape.back()) : into(dx = Tensor::empty(shape));
+      to.loras = term ? term->rows() : nullptr;
+      const auto* frozen = std::get_if<PackedWeight>(&weight);
+      frozen != nullptr ? multiply(rows_of(dy), *frozen, to)
+                        : multiply(rows_of(dy), matrix_of(std::get<SavedTensor>(weight).get()), to);
     }
-    kernels().dot_rows(x.data + row * x.row_stride, down, change->rank(), x.columns,
-                       hidden_.data() + (rows_[row].hidden - hidden_.data()));
+    if (g.wanted[first + kWeight]) g.of_inputs[first + kWeight] = outer_products(dy, x);
+    if (g.wanted[first + kBias]) g.of_inputs[first + kBias] = sum_to(dy, {dy.size(-1)});
+    if (!lora || !term) return;
+    if (g.wanted[first + kDown]) g.of_inputs[first + kDown] = outer_products(term->hidden(), x);
+    if (g.wanted[first + kUp]) g.of_inputs[first + kUp] = lora->up_gradient(dy);
   }
-
- private:
-  std::vector<const LowRank*> changes_;
-  std::vector<int64_t> order_;
-  std::vector<RowAdapter> rows_;
-  std::vector<float> hidden_;
 };
 
-// Inputs: x, the residual, then each projection's weight and bias. Saves x only if a weight is trained.
-void record_projections(const Tensors& outputs, const Tensors& inputs, const Tensor& x,
-                        const std::vector<Projection>& projections) {
-  std::vector<std::variant<SavedTensor, PackedWeight>> weights;
-  bool trains = false;
-  for (const auto& [weight, bias, site] : projections) {
-    if (const Tensor plain = tensor_of(weight)) {
-      weights.emplace_back(inputs[0].requires_grad() ? SavedTensor(as_f32(plain)) : SavedTensor());
-      trains |= plain.requires_grad();
-    } else {
-      weights.emplace_back(std::get<PackedWeight>(weight));
-    }
+// Inputs: x, the residual, then each projection's. `values` is x as dense f32. It is saved only if a weight
+// is trained: for a LoRA, that would add half to what a frozen layer keeps.
+void record_projections(const Tensors& outputs, const Tensor& x, const Tensor& values, const Tensor& residual,
+                        const std::vector<Projection>& projections,
+                        std::vector<std::optional<AppliedLora>> loras) {
+  Tensors inputs = {x, residual};
+  std::vector<ProjectionNode> nodes;
+  bool trains_weight = false;
+  bool trains_lora = false;
+  for (const auto& [weight, bias, site, lora] : projections) {
+    const Tensor plain = tensor_of(weight);
+    const auto [down, up, scale] = lora.value_or(LoraFactors());
+    inputs.insert(inputs.end(), {plain, bias.value_or(Tensor()), down, up});
+    nodes.push_back(
+        {SavedTensor(plain && x.requires_grad() ? as_f32(plain) : Tensor()), std::move(loras[nodes.size()])});
+    if (!plain) nodes.back().weight = std::get<PackedWeight>(weight);
+    trains_weight |= plain && plain.requires_grad();
+    trains_lora |= down && down.requires_grad();
   }
-  record(
-      "linear", outputs, inputs,
-      [weights, shape = x.shape(), saved = SavedTensor(trains ? x : Tensor())](Gradients& g) {
-        Tensor& dx = g.of_inputs[0];
-        g.of_inputs[1] = g.incoming();
-        for (size_t i = 0; i < weights.size(); ++i) {
-          const Tensor dy = dense(g.of_outputs[i]);
-          if (!dy) continue;
-          if (g.wanted[0]) {
-            const Destination to = dx ? adding_to(dx.data(), shape.back()) : into(dx = Tensor::empty(shape));
-            const auto* frozen = std::get_if<PackedWeight>(&weights[i]);
-            frozen != nullptr ? multiply(rows_of(dy), *frozen, to)
-                              : multiply(rows_of(dy), matrix_of(std::get<SavedTensor>(weights[i]).get()), to);
-          }
-          if (g.wanted[2 + 2 * i]) g.of_inputs[2 + 2 * i] = outer_products(dy, saved.get());
-          if (g.wanted[3 + 2 * i]) g.of_inputs[3 + 2 * i] = sum_to(dy, {dy.size(-1)});
-        }
-      });
+  std::function<Tensor()> x_again = [saved = SavedTensor(trains_weight ? values : Tensor())] {
+    return saved.get();
+  };
+  if (trains_lora && !trains_weight) x_again = save_or_recompute(x, values);
+  record("linear", outputs, inputs, [nodes, x_again, shape = x.shape()](Gradients& g) {
+    g.of_inputs[1] = g.incoming();
+    const Tensor input = x_again();
+    for (size_t i = 0; i < nodes.size(); ++i) {
+      if (const Tensor dy = dense(g.of_outputs[i]))
+        nodes[i].backward(dy, shape, input, 2 + i * ProjectionNode::kInputs, g);
+    }
+  });
 }
-
 }  // namespace
 
 Dims shape_of(const Weight& weight) {
@@ -198,7 +163,7 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
 }
 
 Tensor linear(const Tensor& x, const Weight& weight, const std::optional<Tensor>& bias) {
-  return project(x, {{weight, bias, -1}}, std::nullopt, nullptr)[0];
+  return project(x, {{weight, bias, -1, std::nullopt}}, std::nullopt, nullptr)[0];
 }
 
 Tensors project(const Tensor& x, const std::vector<Projection>& projections,
@@ -212,13 +177,15 @@ Tensors project(const Tensor& x, const std::vector<Projection>& projections,
   Tensors converted;  // keeps the f32 weights and biases alive
   std::vector<WeightProduct> products;
   std::vector<AdaptedRows> adapted;
+  std::vector<std::optional<AppliedLora>> loras(projections.size());
+  std::vector<LowRankTerm> terms;
   outputs.reserve(projections.size());
   products.reserve(projections.size());
-  for (const auto& [weight, bias, site] : projections) {
+  for (const auto& [weight, bias, site, lora] : projections) {
     const Dims shape = shape_of(weight);
     require(shape.size() == 2 && x.ndim() >= 1 && x.size(-1) == shape[1], Fault::kShape,
             "linear: an input of shape ", x.shape(), " does not fit a weight of shape ", shape);
-    outputs.push_back(Tensor::empty(with_last(x.shape(), shape[0])));
+    outputs.push_back(Tensor::empty(x.shape().with_last(shape[0])));
     WeightProduct product = {std::get_if<PackedWeight>(&weight), into(outputs.back())};
     if (const Tensor plain = tensor_of(weight)) {
       product.weight = matrix_of(converted.emplace_back(matrix_input("linear", plain)));
@@ -239,6 +206,12 @@ Tensors project(const Tensor& x, const std::vector<Projection>& projections,
       adapted.reserve(projections.size());
       product.destination.adapters = adapted.emplace_back(*batch, site, shape, rows_of(input), kind).rows();
     }
+    if (lora) {
+      terms.reserve(projections.size());
+      AppliedLora& applied = loras[products.size()].emplace(*lora, shape);
+      product.destination.loras = terms.emplace_back(applied.forward(rows_of(input))).rows();
+      tracked |= any_tracked(std::get<0>(*lora), std::get<1>(*lora));
+    }
     products.push_back(product);
   }
   require(adapted.empty() || !tracked, Fault::kAutograd,
@@ -252,50 +225,9 @@ Tensors project(const Tensor& x, const std::vector<Projection>& projections,
   });
   multiply_by_weights(rows, products);
 
-  if (tracked) {
-    Tensors inputs = {x, residual.value_or(Tensor())};
-    for (const auto& [weight, bias, site] : projections)
-      inputs.insert(inputs.end(), {tensor_of(weight), bias.value_or(Tensor())});
-    record_projections(outputs, inputs, input, projections);
-  }
+  if (tracked)
+    record_projections(outputs, x, input, residual.value_or(Tensor()), projections, std::move(loras));
   return outputs;
-}
-
-// Saves both factors and hidden = x down^T [rows, rank]. Saving x too would add half to what a frozen layer
-// keeps.
-Tensor add_low_rank(const Tensor& y, const Tensor& x, const Tensor& down, const Tensor& up, float scale) {
-  require(x.ndim() >= 1 && down.ndim() == 2 && up.ndim() == 2 && down.size(1) == x.size(-1) &&
-              up.size(1) == down.size(0) && y.shape() == with_last(x.shape(), up.size(0)),
-          Fault::kShape, "LoRA: factors of shapes ", down.shape(), " and ", up.shape(), " do not map shape ",
-          x.shape(), " to ", y.shape());
-  const Tensor input = float_input("LoRA", x);
-  const Tensor base = float_input("LoRA", y);
-  const Tensor a = float_input("LoRA", down);
-  const Tensor b = float_input("LoRA", up);
-  const Tensor hidden = Tensor::empty(with_last(x.shape(), a.size(0)));
-  Tensor out = Tensor::empty(y.shape());
-  multiply(rows_of(input), transposed(matrix_of(a)), into(hidden));
-  multiply(rows_of(hidden), transposed(matrix_of(b)),
-           {.out = out.data(), .stride = out.size(-1), .alpha = scale, .residual = base.data()});
-  if (any_tracked(y, x, down, up)) {
-    record("lora", {out}, {y, x, down, up},
-           [hidden, scale, shape = x.shape(), x_again = save_or_recompute(x, input), saved_a = SavedTensor(a),
-            saved_b = SavedTensor(b)](Gradients& g) {
-             const Tensor dy = dense(g.incoming());
-             const Tensor dhidden = Tensor::empty(hidden.shape());
-             multiply(rows_of(dy), matrix_of(saved_b.get()),
-                      {.out = dhidden.data(), .stride = hidden.size(-1), .alpha = scale});
-             g.of_inputs[0] = dy;
-             if (g.wanted[1]) {
-               g.of_inputs[1] = Tensor::empty(shape);
-               multiply(rows_of(dhidden), matrix_of(saved_a.get()), into(g.of_inputs[1]));
-             }
-             if (g.wanted[2]) g.of_inputs[2] = outer_products(dhidden, x_again());
-             // As its transpose, so that the long axis lies across the lanes.
-             if (g.wanted[3]) g.of_inputs[3] = swap_axes(outer_products(hidden, dy, scale), 0, 1);
-           });
-  }
-  return out;
 }
 
 }  // namespace budwood

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "autograd/tape.h"
+#include "ops/layers/low_rank.h"
 #include "ops/step/batch.h"
 #include "tensor/packed_weight.h"
 
@@ -16,8 +17,8 @@ namespace budwood {
 // An [outputs, inputs] matrix, trainable or frozen.
 using Weight = std::variant<Tensor, PackedWeight>;
 
-// A weight, its bias, and the site at which a batch's adapters change it.
-using Projection = std::tuple<Weight, std::optional<Tensor>, int64_t>;
+// A weight, its bias, the site at which a batch's adapters change it, and its own LoRA.
+using Projection = std::tuple<Weight, std::optional<Tensor>, int64_t, std::optional<LoraFactors>>;
 
 Dims shape_of(const Weight& weight);
 
@@ -28,6 +29,4 @@ Tensor matmul(const Tensor& a, const Tensor& b);
 Tensor linear(const Tensor& x, const Weight& weight, const std::optional<Tensor>& bias);
 Tensors project(const Tensor& x, const std::vector<Projection>& projections,
                 const std::optional<Tensor>& residual, const Batch* batch, std::optional<Rows> kind = {});
-Tensor add_low_rank(const Tensor& y, const Tensor& x, const Tensor& down, const Tensor& up, float scale);
-
 }  // namespace budwood

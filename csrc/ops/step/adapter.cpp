@@ -6,8 +6,6 @@
 #include "tensor/strided.h"
 
 namespace budwood {
-namespace {
-
 Tensor as_panels(const Tensor& up) {
   const int64_t width = kernels().panel_width;
   const int64_t outputs = up.size(0);
@@ -19,8 +17,6 @@ Tensor as_panels(const Tensor& up) {
   }
   return panels;
 }
-
-}  // namespace
 
 void LowRank::check_fits(int64_t layer_outputs, int64_t layer_inputs) const {
   require(outputs == layer_outputs && down.size(1) == layer_inputs, Fault::kShape,

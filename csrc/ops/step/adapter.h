@@ -12,6 +12,9 @@
 
 namespace budwood {
 
+// An f32 up factor [outputs, rank] as a RowAdapter reads it.
+Tensor as_panels(const Tensor& up);
+
 // output = (base + x down^T up^T) * gain
 struct LowRank {
   Tensor down;  // [rank, inputs]

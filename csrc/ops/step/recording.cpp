@@ -91,7 +91,11 @@ void Recording::expect_constant(const std::vector<Expert>& experts) {
 }
 
 void Recording::expect_constant(const std::vector<Projection>& projections) {
-  for (const auto& [weight, bias, site] : projections) {
+  for (const auto& [weight, bias, site, lora] : projections) {
+    if (lora) {
+      expect_constant(std::get<0>(*lora));
+      expect_constant(std::get<1>(*lora));
+    }
     expect_constant(weight);
     expect_constant(bias.value_or(Tensor()));
     if (const auto* frozen = std::get_if<PackedWeight>(&weight))

@@ -80,7 +80,9 @@ def _sample(
     progress: ProgressCallback | None,
 ) -> tuple[Rows, Rows]:
     """Text from the model's own distribution, at temperature 1. In int8, it is written twice as fast."""
-    llm = LLM(model, weights="int8", adapters={"baked": adapter} if adapter else None)
+    llm = LLM(
+        model, weights="int8", compute="fast", kv="int8", adapters={"baked": adapter} if adapter else None
+    )
     length = min(_SAMPLE_TOKENS, llm.model.context_length)
     count, held_count = -(-tokens // length), -(-held // length)
     scheduler, rng = llm.scheduler(), random.Random(seed)

@@ -14,6 +14,8 @@ from budwood.tensors import from_numpy
 
 _GROUP = 32  # weights that share a grid
 _DAMPING = 0.01  # of H's mean diagonal
+
+
 class Feedback(NamedTuple):
     """H's factors, for the columns in the order of rounding, padded to whole groups."""
 

@@ -51,6 +51,11 @@ class LoRA(Module):
         self._base_squares = _SquaredNorms(axis=0 if embedding else 1)
         self.magnitude = Parameter(self._base_squares.of(weight).sqrt()) if use_dora else None
 
+    def factors(self) -> tuple[Tensor, Tensor, float] | None:
+        """What a layer's own product can add as it goes; None if DoRA or dropout needs `adapt_linear`."""
+        is_plain = self.magnitude is None and not (self.training and self.dropout)
+        return (self.lora_A, self.lora_B, self.scale) if is_plain else None
+
     def adapt_linear(self, y: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
         """The adapted output, from the layer's own output y = x @ weight.T + bias."""
         kept = dropout(x, self.dropout, self.training)

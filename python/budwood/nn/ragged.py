@@ -26,12 +26,17 @@ def project(
     `x` has a row for each token, or for each logit row, as `rows` says (by default, as its length
     shows). `residual` is added to a single layer's output.
     """
-    projections = [(layer.weight, layer.bias, layer.site) for layer in layers]
-    if all(layer.lora is None for layer in layers):
+    projections = [
+        (layer.weight, layer.bias, layer.site, layer.lora.factors() if layer.lora else None)
+        for layer in layers
+    ]
+    unfused = [
+        None if factors else layer.lora for layer, (*_, factors) in zip(layers, projections, strict=True)
+    ]
+    if not any(unfused):
         return _core.project(x, projections, residual, batch, rows)
-
     # DoRA rescales its layer's output, which must not hold the residual yet.
-    rescaled = any(layer.lora is not None and layer.lora.magnitude is not None for layer in layers)
+    rescaled = any(lora and lora.magnitude is not None for lora in unfused)
     outputs = _core.project(x, projections, None if rescaled else residual, batch, rows)
     source = current_source()
     row_keys = source.row_keys
@@ -39,8 +44,8 @@ def project(
         row_keys = row_keys.index_select(0, batch.logit_rows)
     with KeySource(source.next_key, row_keys):
         outputs = [
-            y if layer.lora is None else layer.lora.adapt_linear(y, x, layer.weight, layer.bias)
-            for layer, y in zip(layers, outputs, strict=True)
+            y if lora is None else lora.adapt_linear(y, x, layer.weight, layer.bias)
+            for layer, lora, y in zip(layers, unfused, outputs, strict=True)
         ]
     return [y + residual for y in outputs] if rescaled and residual is not None else outputs
 
