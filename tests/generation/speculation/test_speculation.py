@@ -5,8 +5,10 @@ import pytest
 
 import budwood as bw
 from budwood import GenerateConfig, SpeculativeConfig
+from budwood.generation.engine.scheduler import Scheduler
 from budwood.generation.speculation.costs import PassCosts
 from budwood.generation.speculation.lookahead import Calibration
+from support.families import make_family
 from support.tiny_models import make_model
 from support.toy_models import Table, Watched, drain, random_tokens
 
@@ -222,3 +224,27 @@ def test_a_loaded_draft_that_doubts_but_is_right_comes_to_be_trusted(model):
     assert result == bw.generate(model, [5], config)
     assert target.rows[1] == 2
     assert max(target.rows[-5:]) == 8
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "lfm2", "qwen3_5_text"])
+@pytest.mark.parametrize("temperature", [0, 0.05])
+def test_a_second_choice_is_verified_beside_the_first(tmp_path, monkeypatch, family, temperature):
+    folder = make_family(tmp_path, family)
+    prompts = [random_tokens(length, length) for length in (3, 30, 61)]
+    settings = {"max_tokens": 70, "temperature": temperature, "seed": 1, "ignore_eos": True, "logprobs": 0}
+    expected = [(each.token_ids, each.logprobs) for each in bw.LLM(folder).generate(prompts, **settings)]
+
+    switches, record = [], Scheduler.record_acceptance
+
+    def watch(scheduler, item):
+        switches.append(item.sample.context is not item.context)
+        record(scheduler, item)
+
+    monkeypatch.setattr(Scheduler, "record_acceptance", watch)
+    monkeypatch.setattr(PassCosts, "row", 0.001)
+    draft = bw.LLM(folder, weights="int4")
+    llm = bw.LLM(folder, draft=draft, speculation=SpeculativeConfig(k=2, draft_cost=0))
+    for _ in ("cold", "from the prefix cache"):
+        assert [(each.token_ids, each.logprobs) for each in llm.generate(prompts, **settings)] == expected
+    assert any(switches)
+    assert llm.stats().kv_pages_used == 0

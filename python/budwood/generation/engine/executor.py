@@ -3,15 +3,38 @@
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import NamedTuple
 
 from budwood.errors import OutOfMemoryError
 from budwood.generation.engine.request import Request, Sample
+from budwood.generation.engine.runner import Chunk
 from budwood.generation.engine.scheduler import ScheduledSample, Scheduler
 from budwood.generation.results import Completion, RequestId, Update
 from budwood.generation.sampling.sampler import sample_tokens, token_logprobs
 from budwood.tensors import Tensor
 
 _PAGES_HELD = "the KV cache is full although nothing is running; the model must take no pages for itself"
+
+
+class _Pending(NamedTuple):
+    """A sample that is to take a token from a row of logits, and what was drafted from there on."""
+
+    sample: Sample
+    row: int
+    draft: list[int]
+    branch: Chunk | None = None  # whose row follows the draft's
+
+    def following(self) -> "_Pending | None":
+        """Once it has: the row after that token, if it was drafted. On a branch, the sample moves there."""
+        sample, row, draft, branch = self
+        if not sample.context or sample.finish_reason:
+            return None
+        if draft and sample.tokens[-1] == draft[0]:
+            return _Pending(sample, row + 1, draft[1:])
+        if branch and sample.tokens[-1] == branch.tokens[-1]:
+            sample.context = branch.context
+            return _Pending(sample, row + len(draft) + 1, [])
+        return None
 
 
 class Executor:
@@ -50,29 +73,34 @@ class Executor:
             for items in by_model.values():
                 self._forward(items, samples)
         finally:
+            for item in batch:
+                self._prune(item)
             for sample in samples:
                 self._commit(sample)
 
     def _forward(self, batch: list[ScheduledSample], samples: list[Sample]) -> None:
         """Run the model. If it fails, run each sample alone, so that only the request at fault fails."""
         start = time.perf_counter()
+        chunks = [chunk for item in batch for chunk in item.chunks()]
         try:
-            logits = self._scheduler.runner.forward([item.chunk() for item in batch])
+            logits = self._scheduler.runner.forward(chunks)
         except Exception as error:
             if len(batch) == 1 and not batch[0].draft:
                 self._fail(batch[0].sample.request, error)
                 return
             for item in batch:
                 item.draft = []
+                self._prune(item)
                 if item.sample.context:
                     self._forward([item], samples)
         else:
             if self._on_decode and all(item.end - item.start == 1 for item in batch):
-                self._on_decode(len(batch), len(logits), time.perf_counter() - start)
+                rows = sum(len(chunk.tokens) for chunk in chunks)
+                self._on_decode(len(batch), rows, time.perf_counter() - start)
             self._process_logits(logits, batch, samples)
 
     def _process_logits(self, logits: Tensor, batch: list[ScheduledSample], samples: list[Sample]) -> None:
-        pending: list[tuple[Sample, int, list[int]]] = []  # each with its row, and its draft from there on
+        pending: list[_Pending] = []
         row = 0
         for item in batch:
             request = item.sample.request
@@ -84,29 +112,25 @@ class Executor:
                 samples += children
                 for sample in (item.sample, *children):
                     if sample.remaining:
-                        pending.append((sample, row - 1, item.draft))
+                        pending.append(_Pending(sample, row - 1, item.draft, item.branch))
                     else:
                         sample.finish("length")
-            row += len(item.draft)
+            row += len(item.draft) + (item.branch is not None)
 
         # The row after a draft token is used only once that token has been sampled, as in plain generation.
         while pending:
             self._sample(logits, pending)
-            pending = [
-                (sample, row + 1, draft[1:])
-                for sample, row, draft in pending
-                if draft and sample.context and not sample.finish_reason and sample.tokens[-1] == draft[0]
-            ]
+            pending = [later for each in pending if (later := each.following())]
         for item in batch:
             if item.draft and item.sample.context and item.sample.forced is None:
                 self._scheduler.record_acceptance(item)
 
-    def _sample(self, logits: Tensor, pending: list[tuple[Sample, int, list[int]]]) -> None:
-        free = [sample.sampling_input(row) for sample, row, _ in pending if sample.forced is None]
+    def _sample(self, logits: Tensor, pending: list[_Pending]) -> None:
+        free = [sample.sampling_input(row) for sample, row, *_ in pending if sample.forced is None]
         drawn = iter(sample_tokens(logits, free))
-        tokens = [next(drawn) if sample.forced is None else sample.upcoming(1)[0] for sample, _, _ in pending]
+        tokens = [next(drawn) if sample.forced is None else sample.upcoming(1)[0] for sample, *_ in pending]
         scored, queries = [], []
-        for (sample, row, _), token in zip(pending, tokens, strict=True):
+        for (sample, row, *_), token in zip(pending, tokens, strict=True):
             try:
                 if isinstance(token, Exception):
                     raise token
@@ -121,6 +145,14 @@ class Executor:
         if scored:
             for sample, logprobs in zip(scored, token_logprobs(logits, queries), strict=True):
                 sample.add_logprobs(*logprobs)
+
+    def _prune(self, item: ScheduledSample) -> None:
+        """Of a context and its branch, close what the sample does not go on with."""
+        if item.branch:
+            for context in (item.context, item.branch.context):
+                if context is not item.sample.context:
+                    self._scheduler.runner.close(context)
+            item.branch = None
 
     def _commit(self, sample: Sample) -> None:
         """After a step, even an interrupted one: keep all but a sample's last token computed, and report."""

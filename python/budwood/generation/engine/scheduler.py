@@ -4,7 +4,7 @@ import itertools
 from collections import OrderedDict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from budwood.generation.engine.budget import StepBudget
 from budwood.generation.engine.limits import SchedulerLimits
@@ -18,10 +18,17 @@ _MAX_LONG_PROMPTS = 4  # prefilled by turns; further ones wait, and hold no page
 _LOOKAHEAD = 64  # waiting requests that are searched for one that can start
 
 
+class Draft(NamedTuple):
+    """A small tree of tokens to verify: a chain, and perhaps a second choice for its first token."""
+
+    tokens: list[int]
+    runner_up: int | None = None
+
+
 class Proposer(Protocol):
     """A source of draft tokens."""
 
-    def propose(self, samples: list[Sample], budget: int) -> list[list[int]]:
+    def propose(self, samples: list[Sample], budget: int) -> list[Draft]:
         """Draft tokens for each sample: at most `budget` in all, and none beyond its last token."""
 
     def record(self, sample: Sample, proposed: int, accepted: int) -> None:
@@ -33,7 +40,10 @@ class Proposer(Protocol):
 
 @dataclass(slots=True)
 class ScheduledSample:
-    """One sample's share of a step: its tokens from `start` to `end`, then any draft tokens."""
+    """One sample's share of a step: its tokens from `start` to `end`, then any draft tokens.
+
+    A `branch` tries another first draft token, on a fork of the context. The step closes one of the two.
+    """
 
     sample: Sample
     context: Context
@@ -41,18 +51,18 @@ class ScheduledSample:
     end: int
     rows: int  # how many of those tokens, counted from the end, need logits
     draft: list[int] = field(default_factory=list)
+    branch: Chunk | None = None
 
     @property
     def reaches_end(self) -> bool:
         """Whether the last row predicts a new token."""
         return self.end == len(self.sample.tokens)
 
-    def chunk(self) -> Chunk:
+    def chunks(self) -> list[Chunk]:
         """What the model is given."""
-        tokens = self.sample.tokens[self.start : self.end]
-        return Chunk(
-            self.context, tokens + self.draft, self.rows + len(self.draft), self.rollback(self.draft)
-        )
+        tokens = self.sample.tokens[self.start : self.end] + self.draft
+        chunk = Chunk(self.context, tokens, self.rows + len(self.draft), self.rollback(self.draft))
+        return [chunk, self.branch] if self.branch else [chunk]
 
     def rollback(self, draft: list[int]) -> int:
         """How many of a draft's tokens may be rejected. Forced ones never are."""
@@ -125,8 +135,8 @@ class Scheduler:
         accepted = sum(token == drafted for token, drafted in zip(sampled, item.draft, strict=False))
         self._proposer.record(item.sample, len(item.draft), accepted)
         for stats in (item.sample.speculation, self.stats.speculation):
-            stats.proposed += len(item.draft)
-            stats.accepted += accepted
+            stats.proposed += len(item.draft) + (item.branch is not None)
+            stats.accepted += accepted + (item.sample.context is not item.context)
             stats.rounds += 1
 
     def next_waiting(self) -> Sample | None:
@@ -238,26 +248,41 @@ class Scheduler:
 
     def _add_drafts(self, batch: list[ScheduledSample]) -> None:
         decoding = [item for item in batch if item.reaches_end and item.end > len(item.sample.request.prompt)]
-        drafts = []
         for item in decoding:  # tokens that are only scored are a draft that is sure to be accepted
             if item.sample.forced is not None:
-                draft = item.sample.upcoming(min(self._token_budget, self._row_budget) + 1)[:-1]
-                drafts.append((item, draft))
-                self._token_budget -= len(draft)
-                self._row_budget -= len(draft)
-        if self._proposer:
-            free = [item for item in decoding if item.sample.forced is None]
-            drafts += zip(
-                free, self._proposer.propose([item.sample for item in free], self._token_budget), strict=True
-            )
-        for item, draft in drafts:
-            context, count = item.context, item.end - item.start
-            if draft := draft[: context.max_length - item.end]:
-                pages = context.pages_needed(count + len(draft), item.rollback(draft))
-                pages -= context.pages_needed(count)
-                if not pages or self.runner.make_room(self._pages + pages):  # a draft preempts no one
-                    self._pages += pages
-                    item.draft = draft
+                self._attach(item, item.sample.upcoming(min(self._token_budget, self._row_budget) + 1)[:-1])
+                self._row_budget -= len(item.draft)
+        if not self._proposer:
+            return
+        free = [item for item in decoding if item.sample.forced is None]
+        drafts = self._proposer.propose([item.sample for item in free], self._token_budget)
+        for item, draft in zip(free, drafts, strict=True):
+            self._attach(item, draft.tokens)
+        for item, draft in zip(free, drafts, strict=True):
+            if item.draft and draft.runner_up is not None and item.end - item.start == 1:
+                self._branch(item, draft.runner_up)
+
+    def _attach(self, item: ScheduledSample, draft: list[int]) -> None:
+        context, count = item.context, item.end - item.start
+        if draft := draft[: context.max_length - item.end]:
+            pages = context.pages_needed(count + len(draft), item.rollback(draft))
+            if self._take_spare(len(draft), pages - context.pages_needed(count)):
+                item.draft = draft
+
+    def _branch(self, item: ScheduledSample, token: int) -> None:
+        fork = item.context.fork()
+        if self._take_spare(2, fork.pages_needed(2, 1)):
+            item.branch = Chunk(fork, [item.sample.tokens[-1], token], 1, 1)
+        else:
+            self.runner.close(fork)
+
+    def _take_spare(self, tokens: int, pages: int) -> bool:
+        """Whether the step has so much left, which is then spent. A draft preempts no one."""
+        if tokens > self._token_budget or (pages and not self.runner.make_room(self._pages + pages)):
+            return False
+        self._token_budget -= tokens
+        self._pages += pages
+        return True
 
     def _preempt(self) -> None:
         sample = self._running[-1]

@@ -18,6 +18,7 @@ from budwood import _core
 from budwood.checks import real_number, whole_number
 from budwood.generation.engine.request import Sample
 from budwood.generation.engine.runner import AutoregressiveModel, Chunk, Context, ModelRunner
+from budwood.generation.engine.scheduler import Draft
 from budwood.generation.sampling.sampler import SamplingInput, sample_tokens, token_logprobs
 from budwood.generation.speculation.costs import PassCosts
 from budwood.generation.speculation.lookahead import Calibration, Lookahead
@@ -25,6 +26,8 @@ from budwood.models.causal_lm import CausalLM
 from budwood.tensors import Tensor
 
 _DRAFT_PRIOR = 0.8
+_RUNNER_UP_PRIOR = 0.4  # that the draft's second choice is right where its first is wrong
+_BRANCH_ROWS = 2.5  # its token, the one before, and a copy of their page
 _PREFILL_SHARE = 0.04  # of the time that the target took over the prompt, which the draft may add to it
 
 # The length of an earlier occurrence of the latest tokens, and how often the text goes on as it did there.
@@ -66,6 +69,8 @@ class _DraftState:
     failed: bool = False
     copies: bool = False  # in this step, by lookup
     probabilities: list[float] = field(default_factory=list)  # that the draft model gave this step's tokens
+    runner_up: int | None = None  # for this step's first token
+    least_branch: float = 0.0  # a second choice pays only if it is this likely to be accepted
     least_reach: float = 0.0  # one more token pays only if all so far are this likely to be accepted
 
     def look_up(self, tokens: list[int]) -> float:
@@ -95,7 +100,7 @@ class Drafter(ABC):
         self.costs = PassCosts(target, draft, config.draft_cost)
         self._states: dict[Sample, _DraftState] = {}
 
-    def propose(self, samples: list[Sample], budget: int) -> list[list[int]]:
+    def propose(self, samples: list[Sample], budget: int) -> list[Draft]:
         """Draft tokens for each sample: at most `budget` in all, and none beyond its last token."""
         if not samples:
             return []
@@ -123,7 +128,7 @@ class Drafter(ABC):
     def _count(self, sample: Sample, most: int, row_cost: float) -> int: ...
 
     @abstractmethod
-    def _propose(self, samples: list[Sample], counts: list[int]) -> list[list[int]]: ...
+    def _propose(self, samples: list[Sample], counts: list[int]) -> list[Draft]: ...
 
 
 class LookupDrafter(Drafter):
@@ -135,8 +140,10 @@ class LookupDrafter(Drafter):
             return 0
         return state.lookahead.choose(most, chance, row_cost) if self._config.adaptive else most
 
-    def _propose(self, samples: list[Sample], counts: list[int]) -> list[list[int]]:
-        return [self._states[s].copy(s.tokens, count) for s, count in zip(samples, counts, strict=True)]
+    def _propose(self, samples: list[Sample], counts: list[int]) -> list[Draft]:
+        return [
+            Draft(self._states[s].copy(s.tokens, count)) for s, count in zip(samples, counts, strict=True)
+        ]
 
 
 class ModelDrafter(Drafter):
@@ -166,12 +173,13 @@ class ModelDrafter(Drafter):
 
     def _count(self, sample: Sample, most: int, row_cost: float) -> int:
         state, cost = self._states[sample], row_cost + self.costs.draft
-        state.copies, state.probabilities = False, []
+        state.copies, state.probabilities, state.runner_up = False, [], None
         plan = state.lookahead.plan(most, _DRAFT_PRIOR, cost)
         chance = state.look_up(sample.tokens) if self._calibration else 0.0
         if chance >= _SURE_LOOKUP and state.lookahead.plan(most, chance, row_cost).speedup > plan.speedup:
             state.copies = True
             return state.lookahead.choose(most, chance, row_cost)
+        state.least_branch = plan.speedup * row_cost * _BRANCH_ROWS
         state.least_reach = plan.speedup * cost / plan.chance
         return self._count_from_model(sample, min(most, self._max_length - len(sample.tokens)), row_cost)
 
@@ -195,7 +203,7 @@ class ModelDrafter(Drafter):
             state.paid = len(sample.tokens) - 1
         return most if count and self._calibration else count  # then the draft's doubts end it
 
-    def _propose(self, samples: list[Sample], counts: list[int]) -> list[list[int]]:
+    def _propose(self, samples: list[Sample], counts: list[int]) -> list[Draft]:
         ends = {s: len(s.tokens) + count for s, count in zip(samples, counts, strict=True) if count}
         drafted = {sample: sample.tokens[:] for sample in ends}
         going = []
@@ -213,7 +221,7 @@ class ModelDrafter(Drafter):
             warnings.warn(
                 f"the draft model failed, so generation goes on without it: {error!r}", stacklevel=1
             )
-        return [drafted.get(sample, [])[len(sample.tokens) :] for sample in samples]
+        return [Draft(drafted.get(s, [])[len(s.tokens) :], self._states[s].runner_up) for s in samples]
 
     def _advance(self, samples: list[Sample], drafted: dict[Sample, list[int]]) -> list[Sample]:
         """One pass of the draft. Returns the samples that gained a draft token, and should go on."""
@@ -241,6 +249,8 @@ class ModelDrafter(Drafter):
                 drafted[sample].append(token)
                 if self._is_promising(self._states[sample], logits, row, token):
                     advanced.append(sample)
+                if len(drafted[sample]) == len(sample.tokens) + 1:
+                    self._states[sample].runner_up = self._runner_up(sample, logits, row, token)
         if all(len(chunk.tokens) <= 2 for chunk in chunks):
             self.costs.time_draft(len(chunks), time.perf_counter() - start)
         return advanced
@@ -252,6 +262,20 @@ class ModelDrafter(Drafter):
         ((logprob, _),) = token_logprobs(logits, [(row, token, 0)])
         state.probabilities.append(math.exp(logprob) if logprob < 0 else 1.0)
         return math.prod(map(self._calibration.chance, state.probabilities)) > state.least_reach
+
+    def _runner_up(self, sample: Sample, logits: Tensor, row: int, token: int) -> int | None:
+        """What the draft would have begun with but for this token, if it doubts that enough."""
+        state = self._states[sample]
+        if not self._calibration:
+            return None
+        if (1 - self._calibration.chance(state.probabilities[0])) * _RUNNER_UP_PRIOR <= state.least_branch:
+            return None
+        others = logits[row : row + 1].clone()
+        others[0, token] = -math.inf
+        (second,) = sample_tokens(
+            others, [SamplingInput(0, sample.tokens, sample.request.params, sample.sampler)]
+        )
+        return second if isinstance(second, int) else None
 
     def _roll_back_rejected(self, context: Context, sample: Sample) -> None:
         length = min(len(context.tokens), len(sample.tokens) - 1)
