@@ -97,7 +97,7 @@ void bind_layers(py::module_& m) {
           "panels"_a, "shape"_a, "format"_a, "panel_width"_a)
       .def("panels", panels_of)
       .def_property_readonly("panel_width", [](const PackedWeight&) { return kernels().panel_width; })
-      .def("fill", &PackedWeight::fill, "first_row"_a, "rows"_a)
+      .def_static("fill", &PackedWeight::fill, "pieces"_a)
       .def_property_readonly("shape", [](const PackedWeight& w) { return shape_of(w); })
       .def_property_readonly("format", [](const PackedWeight& w) { return format_name(w.format()); })
       .def_property_readonly("compute", [](const PackedWeight& w) { return compute_name(w.compute()); })

@@ -233,7 +233,7 @@ void fill_from_values(const PackedWeight& weight, const GgmlType& type, const Te
         }
       }
     });
-    weight.fill(first, values);
+    PackedWeight::fill({{weight, first, values}});
   }
 }
 

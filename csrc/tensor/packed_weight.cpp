@@ -84,7 +84,7 @@ Compute parse_compute(std::string_view name) {
 const char* compute_name(Compute compute) { return compute == Compute::kFast ? "fast" : "precise"; }
 
 PackedWeight::PackedWeight(const Tensor& weight, Format format) : PackedWeight(weight.shape(), format) {
-  fill(0, weight);
+  fill({{*this, 0, weight}});
 }
 
 PackedWeight PackedWeight::temporary(const Tensor& weight) {
@@ -92,7 +92,7 @@ PackedWeight PackedWeight::temporary(const Tensor& weight) {
     const auto buffer = std::make_shared<Buffer>(bytes);
     return std::shared_ptr<std::byte>(buffer, buffer->data());
   });
-  packed.fill(0, weight);
+  fill({{packed, 0, weight}});
   return packed;
 }
 
@@ -114,9 +114,8 @@ PackedWeight::PackedWeight(const Dims& shape, Format format, Allocator allocate)
   memory_ = allocate(bytes());
 }
 
-void PackedWeight::fill(int64_t first_row, const Tensor& rows) const {
-  const Kernels& k = kernels();
-  const int64_t width = k.panel_width;
+void PackedWeight::check_piece(int64_t first_row, const Tensor& rows) const {
+  const int64_t width = kernels().panel_width;
   require(!is_scaled(format_), Fault::kArgument, "pack: only a GGUF file gives ", format_name(format_));
   require(is_floating(rows.dtype()), Fault::kDType, "pack: a weight must hold floats, not ", rows.dtype());
   require(rows.ndim() == 2 && rows.size(1) == inputs_ && first_row >= 0 && first_row % width == 0 &&
@@ -124,16 +123,31 @@ void PackedWeight::fill(int64_t first_row, const Tensor& rows) const {
               (rows.size(0) % width == 0 || first_row + rows.size(0) == outputs_),
           Fault::kShape, "pack: rows of shape ", rows.shape(), " from row ", first_row,
           " are not whole panels of ", width, " in a weight of shape ", Dims{outputs_, inputs_});
-  const Tensor source = readable(rows);
-  const int64_t depth = blocks_ * block_depth(format_);
-  parallel_for(ceil_div(source.size(0), width), static_cast<double>(source.numel()), [&](int64_t index) {
+}
+
+void PackedWeight::fill(const std::vector<Piece>& pieces) {
+  const Kernels& k = kernels();
+  const int64_t width = k.panel_width;
+  std::vector<Tensor> sources;
+  std::vector<std::pair<size_t, int64_t>> panels;  // each one's piece, and its first row there
+  int64_t elements = 0;
+  for (const auto& [weight, first_row, rows] : pieces) {
+    weight.check_piece(first_row, rows);
+    for (int64_t first = 0; first < rows.size(0); first += width) panels.emplace_back(sources.size(), first);
+    sources.push_back(readable(rows));
+    elements += rows.numel();
+  }
+  parallel_for(std::ssize(panels), static_cast<double>(elements), [&](int64_t task) {
+    const auto [piece, first] = panels[task];
+    const auto& [weight, first_row, rows] = pieces[piece];
+    const int64_t depth = weight.blocks_ * block_depth(weight.format_);
     const Buffer scratch = Buffer::of<float>(2 * depth * width);
     auto* plain = scratch.data<float>();
-    const int64_t first = index * width;
-    k.pack_panel(widen_outputs(source, first, std::min(width, source.size(0) - first), plain + depth * width),
-                 depth, plain);
-    std::byte* out = memory_.get() + (first_row + first) / width * panel_bytes_;
-    k.encode_panel(plain, format_, blocks_, out, scales_of(out));
+    k.pack_panel(
+        widen_outputs(sources[piece], first, std::min(width, rows.size(0) - first), plain + depth * width),
+        depth, plain);
+    std::byte* out = weight.data() + (first_row + first) / width * weight.panel_bytes_;
+    k.encode_panel(plain, weight.format_, weight.blocks_, out, weight.scales_of(out));
   });
 }
 

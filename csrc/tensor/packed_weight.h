@@ -5,6 +5,8 @@
 #include <memory>
 #include <span>
 #include <string_view>
+#include <tuple>
+#include <vector>
 
 #include "kernels/kernels.h"
 #include "runtime/function_ref.h"
@@ -23,7 +25,10 @@ class PackedWeight {
 
   // All zeros, to be filled in piece by piece, so that the whole source need never be in memory.
   PackedWeight(const Dims& shape, Format format);
-  void fill(int64_t first_row, const Tensor& rows) const;  // whole panels, but for the last rows
+
+  // A weight, its first row, and rows from there: whole panels, but for its last. All share one launch.
+  using Piece = std::tuple<PackedWeight, int64_t, Tensor>;
+  static void fill(const std::vector<Piece>& pieces);
 
   // Over the caller's memory, which may be filled already.
   using Allocator = FunctionRef<std::shared_ptr<std::byte>(int64_t bytes)>;
@@ -55,6 +60,8 @@ class PackedWeight {
   void transposed_panel(int64_t output, int64_t count, int64_t input, float* panel) const;
 
  private:
+  void check_piece(int64_t first_row, const Tensor& rows) const;
+
   int64_t outputs_;
   int64_t inputs_;
   Format format_;

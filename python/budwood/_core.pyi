@@ -319,8 +319,9 @@ class PackedWeight:
     def panels(self) -> Tensor: ...  # its memory, as uint8
     @property
     def panel_width(self) -> int: ...
-    def fill(self, first_row: int, rows: TensorBase) -> None:
-        """Pack some rows. They must start at a multiple of 32, and end at one or at the last row."""
+    @staticmethod
+    def fill(pieces: Sequence[tuple[PackedWeight, int, TensorBase]]) -> None:
+        """Pack each weight's rows, from a first row. They start at a multiple of 32, and end at one or last."""
 
     @property
     def shape(self) -> tuple[int, int]: ...

@@ -1,6 +1,7 @@
 """What holds for every decoder family. test_families_against_peers.py has the half that needs PyTorch."""
 
 import json
+import pkgutil
 import random
 
 import numpy as np
@@ -12,7 +13,7 @@ from budwood import nn
 from budwood.errors import FormatError, UnsupportedError
 from budwood.lora.formats.peft import save_peft
 from budwood.models import load_model
-from budwood.models.architectures import ARCHITECTURES, WRAPPERS
+from budwood.models.architectures import ARCHITECTURES, ENCODERS, WRAPPERS
 from budwood.models.loading.weights import find_slots
 from budwood.nn.parameter import dense
 from support.families import FAMILIES, LONG_FROM, TEXT_MODELS, make_family, make_family_adapter
@@ -37,7 +38,9 @@ def three_threads():
 
 
 def test_the_suite_has_every_family():
-    assert {architecture.model_type for architecture in ARCHITECTURES} | set(WRAPPERS) == set(FAMILIES)
+    assert set(ARCHITECTURES) | set(WRAPPERS) == set(FAMILIES)
+    for model_type, place in (ARCHITECTURES | ENCODERS).items():
+        assert pkgutil.resolve_name(f"budwood.models.architectures.{place}").model_type == model_type
 
 
 @pytest.mark.usefixtures("three_threads")

@@ -14,6 +14,7 @@ inline void widen(Format format, const void* source, int64_t count, float* out) 
     return;
   }
   for_each_span(count, [&](auto span) {
+    prefetch(reinterpret_cast<uintptr_t>(source) + 2 * span.start + kStreamDistance);
     Halves halves{};
     __builtin_memcpy(&halves, static_cast<const uint16_t*>(source) + span.start, span.count * 2);
     span.write(out, format == Format::kF16 ? load_f16(&halves) : as<Floats>(load_uint16(&halves) << 16));

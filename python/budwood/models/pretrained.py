@@ -1,12 +1,14 @@
 """From a model's name or folder to a model that is ready to run."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal, TypeVar, get_args
 
 from budwood._core import PackedWeight
 from budwood.checks import one_of
-from budwood.errors import InvalidArgumentError, NotFoundError, UnsupportedError, explain_memory
+from budwood.errors import BudwoodError, InvalidArgumentError, NotFoundError, UnsupportedError, explain_memory
 from budwood.io.checkpoint import Checkpoint, open_checkpoint
 from budwood.io.hub import find_adapter, find_model, find_model_and_adapter
 from budwood.io.paths import StrPath
@@ -50,7 +52,10 @@ def load_model_and_tokenizer(
     """`load_model` and `load_tokenizer`, from the same revision."""
     _check_options(weights, trainable, compute)
     folder = find_model(name_or_folder)
-    return _with_compute(_load(folder, weights, trainable), compute), Tokenizer(folder)
+    # Packing the weights needs no GIL, so the tokenizer is read meanwhile.
+    with ThreadPoolExecutor(1) as background:
+        tokenizer = background.submit(_ready_tokenizer, folder)
+        return _with_compute(_load(folder, weights, trainable), compute), tokenizer.result()
 
 
 def load_body(
@@ -88,6 +93,15 @@ def outline_body(folder: Path) -> PreTrainedModel:
     body = build_any(Config({**config, "tie_word_embeddings": False}, config.source), folder)
     body.set_head(None)
     return body
+
+
+def _ready_tokenizer(folder: Path) -> Tokenizer:
+    """With its chat template compiled. What is wrong with that is reported when it is first used."""
+    tokenizer = Tokenizer(folder)
+    if tokenizer.has_chat_template:
+        with suppress(BudwoodError):
+            tokenizer.render_chat([{"role": "user", "content": ""}])
+    return tokenizer
 
 
 def _with_compute(model: M, compute: Compute) -> M:

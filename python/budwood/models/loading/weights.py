@@ -22,7 +22,8 @@ WeightFormat = Literal["auto", "f32", "int8", "int4"]
 _Pieces = Iterator[tuple[int, Tensor]]
 
 HEAD = "lm_head.weight"
-_PIECE_BYTES = 8 << 20  # of a file that are resident at once
+_PIECE_BYTES = 4 << 20
+_RESIDENT_BYTES = 16 << 20  # of a file, before its pages are released
 _ROW_MULTIPLE = 32  # where `PackedWeight.fill` may start
 _AS_STORED: dict[str, PackedFormat] = {"F64": "f32", "F32": "f32", "BF16": "bf16", "F16": "f16"}
 # Causal masks and RoPE frequencies, which older versions of transformers saved beside the weights.
@@ -84,6 +85,7 @@ def load_weights(
     slots, checkpoint = find_slots(model), in_model_layout(model, checkpoint)
     sources = _match(model, slots, checkpoint)
     loaded: dict[str, Weight] = {}
+    packer = _Packer(checkpoint)
     # What reading a tensor costs in memory is best paid early, when little else is resident.
     for name in sorted(slots, key=lambda name: -checkpoint.entries[sources[name]].nbytes):
         slot, source = slots[name], sources[name]
@@ -91,16 +93,43 @@ def load_weights(
             pieces = _pieces(checkpoint, source, slot.transposed)
             if trainable or len(slot.value.shape) != 2:
                 trains = trainable and slot.attribute not in _listed(slot.module, "fixed_weights")
-                loaded[source] = nn.Parameter(_copied(pieces, slot.value.shape), requires_grad=trains)
+                loaded[source] = nn.Parameter(
+                    _copied(checkpoint, pieces, slot.value.shape), requires_grad=trains
+                )
             else:
                 format = _format(weights, checkpoint.entries[source].dtype, name, slot)
                 arrived = checkpoint.packed(source, None if weights == "auto" else format)
-                loaded[source] = arrived or _packed(pieces, slot.value.shape, format)
+                loaded[source] = arrived or packer.add(pieces, slot.value.shape, format)
         setattr(slot.module, slot.attribute, loaded[source])
+    packer.flush()
+
+
+class _Packer:
+    """Packs small matrices several at a time, so that all cores have work and the GIL is seldom needed."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._waiting: list[tuple[_core.PackedWeight, int, Tensor]] = []
+        self._bytes = 0
+
+    def add(self, pieces: _Pieces, shape: tuple[int, ...], format: PackedFormat) -> _core.PackedWeight:
+        """A weight that is whole after the next `flush`."""
+        packed = _core.PackedWeight.empty((shape[0], shape[1]), format)
+        for start, piece in pieces:
+            self._waiting.append((packed, start, piece))
+            self._bytes += piece.numel() * piece.element_size()
+            if self._bytes >= _RESIDENT_BYTES:
+                self.flush()
+        return packed
+
+    def flush(self) -> None:
+        _core.PackedWeight.fill(self._waiting)
+        self._checkpoint.release()
+        self._waiting, self._bytes = [], 0
 
 
 def _pieces(checkpoint: Checkpoint, name: str, transposed: bool) -> _Pieces:
-    """Runs of a tensor's rows in the model, each with its first row. Their pages are released in turn."""
+    """Runs of a tensor's rows in the model, each with its first row."""
     stored = checkpoint.raw(name)
     step = (
         len(stored) if transposed else _ROW_MULTIPLE * max(1, _PIECE_BYTES // stored[:_ROW_MULTIPLE].nbytes)
@@ -112,7 +141,6 @@ def _pieces(checkpoint: Checkpoint, name: str, transposed: bool) -> _Pieces:
         else:  # GPT-2's header has an odd length, so the core must copy what it reads
             piece = _core.from_buffer(stored[start : start + step], dtype)
         yield start, piece.T if transposed else piece
-        checkpoint.release()
 
 
 def _format(weights: WeightFormat, stored_as: str, name: str, slot: Slot) -> PackedFormat:
@@ -124,17 +152,11 @@ def _format(weights: WeightFormat, stored_as: str, name: str, slot: Slot) -> Pac
     )
 
 
-def _packed(pieces: _Pieces, shape: tuple[int, ...], format: PackedFormat) -> _core.PackedWeight:
-    packed = _core.PackedWeight.empty((shape[0], shape[1]), format)
-    for start, piece in pieces:
-        packed.fill(start, piece)
-    return packed
-
-
-def _copied(pieces: _Pieces, shape: tuple[int, ...]) -> Tensor:
+def _copied(checkpoint: Checkpoint, pieces: _Pieces, shape: tuple[int, ...]) -> Tensor:
     values = _core.empty(shape, _core.DType.float32)
     for start, piece in pieces:
         _core.assign(_core.slice(values, 0, start, start + len(piece), 1), piece)
+        checkpoint.release()
     return values
 
 
