@@ -64,6 +64,7 @@ def log_probabilities(score: Scorer, chunk: list[int]) -> NDArray[np.float32]:
     return logits - np.log(np.exp(logits).sum(-1, keepdims=True, dtype=np.float64)).astype(np.float32)
 
 
+@functools.cache
 def divergence_from_f32(folder: Path, text: Path, count: int) -> Callable[[Scorer], float]:
     """A function that gives the mean KL(f32 || candidate) on the start of the text."""
     exact = bw.LLM(folder, kv="f32")  # 16-bit weights are widened exactly

@@ -17,15 +17,15 @@ import llama_cpp as ll
 import numpy as np
 
 import budwood as bw
-from budwood.conversion.calibration import gather_text
 from budwood.generation.timing import Workload, load_for_timing, tokens_per_second
 from budwood.io.gguf.architectures import architecture_of
 from budwood.io.hub import find_model
 from budwood.models.layers import ForwardContext
-from inference import divergence_from_f32, race, weight_bytes
+from inference import CHUNK_TOKENS, divergence_from_f32, race, weight_bytes
 from peer_llama_cpp import LlamaCpp
 
 WORKLOADS = {"prefill": Workload(1, 512, 0), "decode": Workload(1, 1, 64)}
+IMATRIX_TOKENS = 8192
 FIRST_TOKEN = {
     "Budwood": "import budwood; budwood.LLM(sys.argv[1]).generate('Grafting is', max_tokens=1)",
     "llama.cpp": "import llama_cpp; "
@@ -48,9 +48,11 @@ def peer(args: argparse.Namespace, kind: str, importance: ctypes.Array | None = 
     return LlamaCpp(source, kind, args.threads, importance)
 
 
-def importance_matrix(name: str) -> ctypes.Array:
-    """What llama-imatrix gathers, on the text that `quantize` calibrates on: each input's mean square."""
-    rows, model = gather_text(name, None, [], 16_384, 0, 0, None).calibration, bw.models.load_model(name)
+def importance_matrix(args: argparse.Namespace) -> ctypes.Array:
+    """What llama-imatrix gathers: each input's mean square. The end of the test's own text favours it."""
+    model, tokenizer = bw.models.load_model_and_tokenizer(args.model, "int8", compute="fast")
+    tokens = tokenizer.encode(args.text.read_text(encoding="utf-8")[-100_000:])[-IMATRIX_TOKENS:]
+    rows = [tokens[start : start + CHUNK_TOKENS] for start in range(0, len(tokens), CHUNK_TOKENS)]
     paths = {id(layer): path for path, layer in model.adaptable().items()}
     architecture, entries = architecture_of(model.model_type), []
 
@@ -77,7 +79,7 @@ def accuracy(args: argparse.Namespace) -> None:
             f"{name + ' int4':18}{weight_bytes(llm) / 1e6:7.1f} MB  KL {divergence(llm.logits):.4f}",
             flush=True,
         )
-    for label, importance in ((" imatrix", importance_matrix(args.model)), ("", None)):
+    for label, importance in ((" imatrix", importance_matrix(args)), ("", None)):
         with closing(peer(args, args.rival, importance)) as theirs:
             print(
                 f"{args.rival + label:18}{theirs.bytes / 1e6:7.1f} MB  KL {divergence(theirs.logits):.4f}",
