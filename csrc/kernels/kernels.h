@@ -202,7 +202,6 @@ struct Kernels {
                float* square);
 
   // Recurrences. `after` may be `before`, and `out` null. `dstate` goes from after the step to before it.
-  void (*multiply_add)(const float* a, const float* b, int64_t count, float* y);  // y += a * b
   void (*delta_step)(const DeltaStep& step, const float* before, float* after, float* out);
   void (*delta_step_backward)(const DeltaStep& step, const float* before, const float* dout, float* dstate,
                               const DeltaGradients& gradients);

@@ -51,7 +51,6 @@ constinit const Kernels kTable = {
     .normalize_backward = normalize_backward,
     .rotate = rotate,
     .adam = adam,
-    .multiply_add = multiply_add,
     .delta_step = delta_step,
     .delta_step_backward = delta_step_backward,
     .scale = scale,

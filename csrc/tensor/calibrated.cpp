@@ -151,7 +151,11 @@ PackedWeight calibrated_int4(const Tensor& weight, const Tensor& order, const Te
 
   const Tensor values = dense(weight);
   const Tensor factor = dense(lower);
-  const FeedbackRounder rounder(in_turn, matrix_of(factor), dense(costs).data());
+  const Tensor weighing = dense(costs);
+  require(std::all_of(weighing.data(), weighing.data() + depth,
+                      [](float cost) { return cost > 0 && std::isfinite(cost); }),
+          Fault::kArgument, "calibrated_int4: the costs must be positive and finite");
+  const FeedbackRounder rounder(in_turn, matrix_of(factor), weighing.data());
   const int64_t width = kernels().panel_width;
   parallel_for(packed.panels(), 20.0 * static_cast<double>(values.numel()), [&](int64_t index) {
     std::byte* panel = packed.data() + index * (packed.bytes() / packed.panels());

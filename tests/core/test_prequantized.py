@@ -90,6 +90,12 @@ def test_feedback_that_grows_the_weights_cannot_overflow_a_sum():
     assert bw.allclose(linear(rows, packed, None).diagonal(), (rows * rows).sum(1), rtol=1e-3)
 
 
+@pytest.mark.parametrize("cost", [0, -1, np.nan, np.inf])
+def test_a_cost_that_is_not_positive_is_refused(cost):
+    with pytest.raises(InvalidArgumentError, match="positive and finite"):
+        PackedWeight.calibrated_int4(bw.ones(2, 32), bw.arange(32), bw.eye(32), bw.ones(32) * cost)
+
+
 @pytest.mark.parametrize("order", [[0] * 64, [*range(1, 64), 0], [*range(63), 64]])
 def test_an_order_that_splits_a_group_is_refused(order):
     with pytest.raises(InvalidArgumentError, match="each column once"):

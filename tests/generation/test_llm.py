@@ -1,5 +1,6 @@
 import json
 import signal
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -299,3 +300,18 @@ def test_a_saved_top_k_of_minus_one_keeps_everything(tmp_path):
 def test_a_setting_of_the_wrong_kind_is_named(llm, settings):
     with pytest.raises(bw.errors.InvalidArgumentError, match=next(iter(settings))):
         llm.chat([{"role": "user", "content": "hi"}], max_tokens=1, **settings)
+
+
+def test_a_thread_may_load_a_model_after_the_main_thread_has_returned(folder):
+    code = """
+import sys, threading
+
+def load():
+    threading.main_thread().join()
+    import budwood
+    print(len(budwood.LLM(sys.argv[1]).generate("a", max_tokens=2, ignore_eos=True)[0].token_ids))
+
+threading.Thread(target=load).start()
+"""
+    result = subprocess.run([sys.executable, "-c", code, folder], capture_output=True, text=True)
+    assert (result.stdout, result.stderr) == ("2\n", "")

@@ -263,3 +263,19 @@ def test_losses():
     )
     assert_twins(F.mse_loss, lambda a, b: ((a - b) ** 2).mean(), logits, other)
     assert_close(F.cross_entropy(logits + 1000, targets), F.cross_entropy(logits, targets), tolerance=1e-4)
+
+
+def test_a_layer_with_a_lora_gives_the_same_bits_with_and_without_a_batch():
+    layer, x = bw.nn.Linear(40, 50), bw.randn(5, 40)
+    bw.nn.init.normal_(layer.add_lora().lora_B)
+    assert bw.equal(layer(x), bw.nn.project(x, [layer], bw.Batch([[0] * 5]))[0])
+
+
+def test_experts_flush_denormals_however_many_are_in_use():
+    gate, up, down = (_core.PackedWeight(bw.ones(1, 1) * value, "f32") for value in (1e-20, 1e-19, 1e5))
+    x, gates = bw.ones(64, 1), bw.eye(64)
+    mixed = [
+        _core.mix_experts(x[:rows], gates[:rows], [(gate, up, down)] * 64, _core.Unary.silu)
+        for rows in (1, 64)
+    ]
+    assert mixed[0].item() == mixed[1][0].item()

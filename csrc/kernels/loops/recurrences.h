@@ -7,10 +7,6 @@
 
 namespace budwood::BUDWOOD_ISA {
 
-inline void multiply_add(const float* a, const float* b, int64_t count, float* y) {
-  for_each_span(count, [=](auto span) { span.write(y, fma(span.read(a), span.read(b), span.read(y))); });
-}
-
 // One row of a panel of the state, or a vector over that panel's features.
 struct StateRow {
   Floats low{};

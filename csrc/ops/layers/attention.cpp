@@ -211,28 +211,20 @@ class ScratchPages {
     append(sequence.shared, sequence.first_row, sequence.tokens);
   }
 
-  // A KV head's queries are numbered token by token, head by head.
   void attend_tile(const Tensor& q, const Tensor& out, int64_t index, int64_t kv_head, int64_t first) const {
     const SequenceRows& sequence = sequences_[index];
     const int64_t group = shape_.group();
-    const auto offset_of = [&](int64_t row) {
-      const int64_t token = sequence.first_row + (first + row) / group;
-      return (token * shape_.heads + kv_head * group + (first + row) % group) * shape_.head_dim;
-    };
+    const int64_t query = sequence.first_row * group + first;
     const int64_t rows = std::min<int64_t>(kernels().tile_rows, sequence.tokens * group - first);
     QueryTile tile = {{}, {}, rows, shape_.window, shape_.scale};
     for (int64_t row = 0; row < rows; ++row) {
-      tile.queries[row] = q.data() + offset_of(row);
+      tile.queries[row] = q.data() + shape_.offset_of(kv_head, query + row);
       tile.positions[row] = sequence.shared + (first + row) / group;
     }
-    const int64_t begin = shape_.window > 0 ? std::max<int64_t>(0, tile.positions[0] + 1 - shape_.window) : 0;
     alignas(64) std::array<float, kMaxTileRows*(kMaxHeadDim + kAttentionStateTail)> states;
-    kernels().attend(head(index, kv_head), tile, begin / kAttentionPartition,
+    kernels().attend(head(index, kv_head), tile, shape_.first_partition(tile.positions[0]),
                      tile.positions[rows - 1] / kAttentionPartition + 1, states.data());
-    for (int64_t row = 0; row < rows; ++row) {
-      const float* state = states.data() + row * (padded_dim_ + kAttentionStateTail);
-      kernels().scale(state, 1 / state[padded_dim_ + 1], shape_.head_dim, out.data() + offset_of(row));
-    }
+    shape_.write_outputs(states.data(), padded_dim_, kv_head, query, rows, out);
   }
 
   const AttentionShape& shape_;

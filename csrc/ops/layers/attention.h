@@ -34,6 +34,23 @@ struct AttentionShape {
   MatrixView head_of(const Tensor& x, int64_t head, int64_t first_row, int64_t rows) const {
     return column_range(row_range(rows_of(x), first_row, rows), head * head_dim, head_dim);
   }
+
+  // Where a query lies in q and in the output. A KV head's are numbered token by token, head by head.
+  int64_t offset_of(int64_t kv_head, int64_t query) const {
+    return (query / group() * heads + kv_head * group() + query % group()) * head_dim;
+  }
+
+  // The partition of the first key that a token sees.
+  int64_t first_partition(int64_t position) const {
+    return window > 0 ? std::max<int64_t>(0, position + 1 - window) / kAttentionPartition : 0;
+  }
+
+  // Normalises the final states of consecutive queries into the output.
+  void write_outputs(const float* states, int64_t padded_dim, int64_t kv_head, int64_t first, int64_t count,
+                     const Tensor& out) const {
+    for (int64_t query = first; query < first + count; ++query, states += padded_dim + kAttentionStateTail)
+      kernels().scale(states, 1 / states[padded_dim + 1], head_dim, out.data() + offset_of(kv_head, query));
+  }
 };
 
 // The tensors are contiguous f32, and fit the shape and the batch.

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "ops/tensor/checks.h"
+#include "runtime/cpu.h"
 #include "runtime/thread_pool.h"
 #include "tensor/product.h"
 
@@ -66,6 +67,7 @@ struct Routing {
 
   // Threads share out the experts if there are enough, and each expert's panels if not.
   void for_each_group(int64_t weights_each, FunctionRef<void(const Group&)> body) const {
+    const KernelFloatMode mode;  // the same either way
     const int64_t count = std::ssize(groups);
     if (count < 2 * int64_t{launch_width()}) return static_cast<void>(std::ranges::for_each(groups, body));
     const double nanoseconds = static_cast<double>(weights_each) *
@@ -77,13 +79,6 @@ struct Routing {
 WeightProduct product_with(const Weight& weight, const Destination& to) {
   if (const auto* frozen = std::get_if<PackedWeight>(&weight)) return {frozen, to};
   return {matrix_of(std::get<Tensor>(weight)), to};
-}
-
-// Carries a gradient back through x W^T.
-void multiply_back(const Tensor& dy, const Weight& weight, const Destination& to) {
-  const auto* frozen = std::get_if<PackedWeight>(&weight);
-  frozen != nullptr ? multiply(rows_of(dy), *frozen, to)
-                    : multiply(rows_of(dy), matrix_of(std::get<Tensor>(weight)), to);
 }
 
 // An expert's first half, on the rows that use it.
@@ -140,10 +135,7 @@ void mix_experts_backward(const Tensor& x, const Routing& routing, const std::ve
     size_t index = 2 + 3 * group.expert;
     for (const auto& [left, right] :
          {std::pair(dgate, input), std::pair(dup, input), std::pair(dout, hidden.values)}) {
-      if (g.wanted[index]) {
-        g.of_inputs[index] = Tensor::empty({left.size(1), right.size(1)});
-        multiply(transposed(rows_of(left)), rows_of(right), into(g.of_inputs[index]));
-      }
+      if (g.wanted[index]) g.of_inputs[index] = outer_products(left, right);
       ++index;
     }
   });

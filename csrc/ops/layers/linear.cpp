@@ -56,9 +56,8 @@ struct ProjectionNode {
       Tensor& dx = g.of_inputs[0];
       Destination to = dx ? adding_to(dx.data(), shape.back()) : into(dx = Tensor::empty(shape));
       to.loras = term ? term->rows() : nullptr;
-      const auto* frozen = std::get_if<PackedWeight>(&weight);
-      frozen != nullptr ? multiply(rows_of(dy), *frozen, to)
-                        : multiply(rows_of(dy), matrix_of(std::get<SavedTensor>(weight).get()), to);
+      const auto* plain = std::get_if<SavedTensor>(&weight);
+      multiply_back(dy, plain != nullptr ? Weight(plain->get()) : Weight(std::get<PackedWeight>(weight)), to);
     }
     if (g.wanted[first + kWeight]) g.of_inputs[first + kWeight] = outer_products(dy, x);
     if (g.wanted[first + kBias]) g.of_inputs[first + kBias] = sum_to(dy, {dy.size(-1)});
@@ -109,6 +108,12 @@ Dims shape_of(const Weight& weight) {
 
 Tensor tensor_of(const Weight& weight) {
   return std::holds_alternative<Tensor>(weight) ? std::get<Tensor>(weight) : Tensor();
+}
+
+void multiply_back(const Tensor& dy, const Weight& weight, const Destination& to) {
+  const auto* frozen = std::get_if<PackedWeight>(&weight);
+  frozen != nullptr ? multiply(rows_of(dy), *frozen, to)
+                    : multiply(rows_of(dy), matrix_of(std::get<Tensor>(weight)), to);
 }
 
 Tensor matmul(const Tensor& a, const Tensor& b) {

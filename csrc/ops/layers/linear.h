@@ -11,6 +11,7 @@
 #include "ops/layers/low_rank.h"
 #include "ops/step/batch.h"
 #include "tensor/packed_weight.h"
+#include "tensor/product.h"
 
 namespace budwood {
 
@@ -24,6 +25,9 @@ Dims shape_of(const Weight& weight);
 
 // The weight as an input of the tape: undefined if it is frozen.
 Tensor tensor_of(const Weight& weight);
+
+// dy W, which carries a gradient back through x W^T. A plain weight must be f32.
+void multiply_back(const Tensor& dy, const Weight& weight, const Destination& to);
 
 Tensor matmul(const Tensor& a, const Tensor& b);
 Tensor linear(const Tensor& x, const Weight& weight, const std::optional<Tensor>& bias);

@@ -94,27 +94,20 @@ class PagedAttention {
       for (int64_t index = 0; index < tiles; ++index) {
         const int64_t first = first_token * shape_.group() + rows * index / tiles;
         const int64_t count = rows * (index + 1) / tiles - rows * index / tiles;
-        const int64_t earliest = position_of(first);
         const int64_t end = position_of(first + count - 1) + 1;
-        const int64_t begin = shape_.window > 0 ? std::max<int64_t>(0, earliest + 1 - shape_.window) : 0;
-        const int64_t partitions = ceil_div(end, kAttentionPartition) - begin / kAttentionPartition;
+        const int64_t first_partition = shape_.first_partition(position_of(first));
+        const int64_t partitions = ceil_div(end, kAttentionPartition) - first_partition;
+        const int64_t keys = shape_.window > 0 ? std::min(end, shape_.window + count) : end;
         const bool split = tiles <= kSplitUpToTiles && partitions > 1;
         for (int64_t partition = 0; partition < (split ? partitions : 1); ++partition)
           tasks_.push_back({std::ssize(tiles_), partition});
-        tiles_.push_back({&sequence, kv_head, first, count, begin / kAttentionPartition, partitions,
+        tiles_.push_back({&sequence, kv_head, first, count, first_partition, partitions,
                           split ? state_rows_ : -1, partitions});
         if (split) state_rows_ += partitions * count;
-        nanoseconds_ += 300 + static_cast<double>((end - begin) * shape_.head_dim) *
-                                  (0.15 + 0.03 * static_cast<double>(count));
+        nanoseconds_ +=
+            300 + static_cast<double>(keys * shape_.head_dim) * (0.15 + 0.03 * static_cast<double>(count));
       }
     }
-  }
-
-  // Where a tile's row lies in q, and in the output.
-  int64_t offset_of(const Tile& tile, int64_t row) const {
-    const int64_t token = (tile.first + row) / shape_.group();
-    return (token * shape_.heads + tile.kv_head * shape_.group() + (tile.first + row) % shape_.group()) *
-           shape_.head_dim;
   }
 
   void run(const Task& task) {
@@ -122,7 +115,7 @@ class PagedAttention {
     const PagedHead head = cache_.head(tile.sequence->pages, layer_, tile.kv_head);
     QueryTile queries = {{}, {}, tile.rows, shape_.window, shape_.scale};
     for (int64_t row = 0; row < tile.rows; ++row) {
-      queries.queries[row] = q_.data() + offset_of(tile, row);
+      queries.queries[row] = q_.data() + shape_.offset_of(tile.kv_head, tile.first + row);
       queries.positions[row] = position_of(tile.first + row);
     }
     if (tile.first_state < 0) {
@@ -145,10 +138,7 @@ class PagedAttention {
   }
 
   void finish(const Tile& tile, const float* states) const {
-    for (int64_t row = 0; row < tile.rows; ++row, states += state_size()) {
-      kernels().scale(states, 1 / states[layer_.padded_dim + 1], shape_.head_dim,
-                      out_.data() + offset_of(tile, row));
-    }
+    shape_.write_outputs(states, layer_.padded_dim, tile.kv_head, tile.first, tile.rows, out_);
   }
 
   const Tensor& q_;

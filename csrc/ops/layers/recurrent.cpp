@@ -90,8 +90,7 @@ void recur_backward(const Recurrence& r, const Tensor& weight, bool reverse, Gra
     }
     flipped.multiply(dgates.data() + row * r.width(), count, adding_to(dh, r.size));
   });
-  const Tensor dweight = g.wanted[3] ? Tensor::empty(weight.shape()) : Tensor();
-  if (dweight) multiply(transposed(matrix_of(dgates)), matrix_of(r.previous), into(dweight));
+  const Tensor dweight = g.wanted[3] ? outer_products(dgates, r.previous) : Tensor();
   g.of_inputs = {dx, dhidden, dmemory, dweight, g.wanted[4] ? sum_to(dgates, {r.width()}) : Tensor()};
 }
 

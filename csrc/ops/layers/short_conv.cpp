@@ -72,8 +72,8 @@ class ConvBlock {
       if (dbias) k.add_scaled(grad, 1, count_, dbias.data() + first_);
       for (int64_t tap = first_tap(position); tap < taps_; ++tap) {
         const int64_t source = sequence.row_at(position - (taps_ - 1) + tap);
-        k.multiply_add(grad, weights(tap), count_, row(dx, source));
-        if (dweight) k.multiply_add(grad, row(in_.x, source), count_, row(dweight, tap));
+        k.add_products(grad, weights(tap), count_, row(dx, source));
+        if (dweight) k.add_products(grad, row(in_.x, source), count_, row(dweight, tap));
       }
     }
   }
@@ -94,7 +94,7 @@ class ConvBlock {
   void convolve(const Batch::Sequence& sequence, int64_t offset, int64_t position, float* out) const {
     in_.bias ? std::copy_n(in_.bias.data() + first_, count_, out) : std::fill_n(out, count_, 0.0F);
     for (int64_t tap = first_tap(position); tap < taps_; ++tap)
-      kernels().multiply_add(input(sequence, offset, position - (taps_ - 1) + tap), weights(tap), count_,
+      kernels().add_products(input(sequence, offset, position - (taps_ - 1) + tap), weights(tap), count_,
                              out);
   }
 

@@ -1,14 +1,15 @@
 """From a model's name or folder to a model that is ready to run."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal, TypeVar, get_args
 
 from budwood._core import PackedWeight
 from budwood.checks import one_of
-from budwood.errors import BudwoodError, InvalidArgumentError, NotFoundError, UnsupportedError, explain_memory
+from budwood.errors import InvalidArgumentError, NotFoundError, UnsupportedError, explain_memory
 from budwood.io.checkpoint import Checkpoint, open_checkpoint
 from budwood.io.hub import find_adapter, find_model, find_model_and_adapter
 from budwood.io.paths import StrPath
@@ -52,10 +53,8 @@ def load_model_and_tokenizer(
     """`load_model` and `load_tokenizer`, from the same revision."""
     _check_options(weights, trainable, compute)
     folder = find_model(name_or_folder)
-    # Packing the weights needs no GIL, so the tokenizer is read meanwhile.
-    with ThreadPoolExecutor(1) as background:
-        tokenizer = background.submit(_ready_tokenizer, folder)
-        return _with_compute(_load(folder, weights, trainable), compute), tokenizer.result()
+    tokenizer = _read_meanwhile(folder)
+    return _with_compute(_load(folder, weights, trainable), compute), tokenizer()
 
 
 def load_body(
@@ -95,13 +94,28 @@ def outline_body(folder: Path) -> PreTrainedModel:
     return body
 
 
-def _ready_tokenizer(folder: Path) -> Tokenizer:
-    """With its chat template compiled. What is wrong with that is reported when it is first used."""
-    tokenizer = Tokenizer(folder)
-    if tokenizer.has_chat_template:
-        with suppress(BudwoodError):
-            tokenizer.render_chat([{"role": "user", "content": ""}])
-    return tokenizer
+def _read_meanwhile(folder: Path) -> Callable[[], Tokenizer]:
+    """Read a tokenizer and compile its template on another thread, since packing weights needs no GIL.
+
+    The result waits for that. What failed there is done again where it is needed, and raises there.
+    """
+    read: list[Tokenizer] = []
+
+    def prepare() -> None:
+        with suppress(Exception):
+            read.append(Tokenizer(folder))
+            if read[0].has_chat_template:
+                read[0].render_chat([{"role": "user", "content": ""}])
+
+    def result() -> Tokenizer:
+        if thread.is_alive():
+            thread.join()
+        return read[0] if read else Tokenizer(folder)
+
+    thread = threading.Thread(target=prepare)
+    with suppress(RuntimeError):  # no thread can be started
+        thread.start()
+    return result
 
 
 def _with_compute(model: M, compute: Compute) -> M:

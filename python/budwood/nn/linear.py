@@ -133,6 +133,8 @@ class Linear(MatrixLayer):
     def forward(self, input: Tensor) -> Tensor:
         """Map [..., in_features] to [..., out_features]."""
         try:
+            if self.lora is not None and (factors := self.lora.factors()):
+                return _core.project(input, [(self.weight, self.bias, self.site, factors)])[0]
             output = _core.linear(input, self.weight, self.bias)
         except TypeError:
             if isinstance(input, Tensor):

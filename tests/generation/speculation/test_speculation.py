@@ -237,8 +237,10 @@ def test_a_second_choice_is_verified_beside_the_first(tmp_path, monkeypatch, fam
     switches, record = [], Scheduler.record_acceptance
 
     def watch(scheduler, item):
-        switches.append(item.sample.context is not item.context)
+        before = item.sample.speculation.accepted
         record(scheduler, item)
+        assert item.sample.speculation.accepted - before == len(item.sample.tokens) - item.end - 1
+        switches.append(item.sample.context is not item.context)
 
     monkeypatch.setattr(Scheduler, "record_acceptance", watch)
     monkeypatch.setattr(PassCosts, "row", 0.001)

@@ -132,11 +132,16 @@ class Scheduler:
         """Count the draft tokens that were then sampled."""
         assert self._proposer
         sampled = item.sample.tokens[item.end :]
-        accepted = sum(token == drafted for token, drafted in zip(sampled, item.draft, strict=False))
+        branched = item.sample.context is not item.context
+        accepted = (
+            0
+            if branched
+            else sum(token == drafted for token, drafted in zip(sampled, item.draft, strict=False))
+        )
         self._proposer.record(item.sample, len(item.draft), accepted)
         for stats in (item.sample.speculation, self.stats.speculation):
             stats.proposed += len(item.draft) + (item.branch is not None)
-            stats.accepted += accepted + (item.sample.context is not item.context)
+            stats.accepted += accepted + branched
             stats.rounds += 1
 
     def next_waiting(self) -> Sample | None:
