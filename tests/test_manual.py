@@ -9,10 +9,10 @@ import sys
 from pathlib import Path
 
 import pytest
-import typer
 
 import budwood as bw
 from budwood.cli.app import app
+from release.surface import subcommands
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -22,10 +22,9 @@ def blocks(page, language):
     return re.findall(rf"^```(?:{language})\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-def commands(command=None, path=()):
-    command = command or typer.main.get_command(app)
+def commands(command=app, path=()):
     yield path, command
-    for name, child in getattr(command, "commands", {}).items():
+    for name, child in subcommands(command).items():
         yield from commands(child, (*path, name))
 
 
@@ -92,5 +91,8 @@ def test_the_stub_shows_every_top_level_name():
 
 
 def test_help_imports_nothing_heavy():
-    code = "import sys, budwood.cli; print(*{'numpy', 'rich', 'budwood._core'} & set(sys.modules))"
+    code = (
+        "import sys, click; from budwood.cli.app import app; app.get_help(click.Context(app))\n"
+        "print(*{'numpy', 'rich', 'pydantic', 'budwood._core'} & set(sys.modules))"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "\n"

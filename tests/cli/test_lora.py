@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from budwood.cli import lora as cli
 from support.adapters import Q, model_folder, normal, peft_folder

@@ -3,13 +3,13 @@
 import inspect
 
 import pytest
-import typer
 
 import budwood as bw
 from budwood.cli.app import app
 from budwood.encoding import embed_table
 from budwood.server import run_batch, serve
 from budwood.training import FinetuneConfig
+from release.surface import option_default, subcommands
 
 GENERATING = (bw.LLM, bw.GenerateConfig, bw.SchedulerLimits)
 PYTHON = {
@@ -39,7 +39,7 @@ OTHER_DEFAULTS = {
 
 @pytest.fixture(scope="module")
 def commands():
-    return typer.main.get_command(app).commands
+    return subcommands(app)
 
 
 @pytest.mark.parametrize("command", PYTHON)
@@ -52,7 +52,7 @@ def test_each_option_is_a_keyword_with_the_same_default(commands, command):
             continue
         default = keywords[option.name if option.name in keywords else RENAMED[option.name]]
         default = None if default in (inspect.Parameter.empty, ()) else default
-        assert option.default == OTHER_DEFAULTS.get((command, option.name), default), option.name
+        assert option_default(option) == OTHER_DEFAULTS.get((command, option.name), default), option.name
 
 
 def test_progress_is_a_flag_wherever_a_command_has_a_function():

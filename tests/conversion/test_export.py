@@ -6,8 +6,8 @@ import re
 import gguf
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from safetensors.numpy import load_file
-from typer.testing import CliRunner
 
 import budwood as bw
 from budwood.chat.prompt_format import PromptFormat

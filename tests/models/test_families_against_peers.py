@@ -5,8 +5,8 @@ import json
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from numpy.testing import assert_allclose
-from typer.testing import CliRunner
 
 import budwood as bw
 from budwood import nn

@@ -4,11 +4,10 @@ import dataclasses
 import importlib
 import inspect
 import json
-import re
 import urllib.request
 
-import typer
-from typer.testing import CliRunner
+import click
+from click.testing import CliRunner
 
 import budwood
 from budwood.cli.app import app
@@ -141,30 +140,34 @@ def keeps_default(old, new):
     return old in (REQUIRED, new) or new == "None"
 
 
-def choices(option, command):
-    """As `--help` lists them, which is the one place where every version of Typer has them."""
-    usage, _ = option.get_help_record(typer.Context(command)) or ("", "")
-    listed = re.search(r"[\w-]+(\|[\w-]+)+", usage)
-    return listed.group().split("|") if listed else []
+def subcommands(command):
+    """A group's commands by name, loaded; none for a plain command."""
+    context = click.Context(command)
+    names = command.list_commands(context) if isinstance(command, click.Group) else ()
+    return {name: command.get_command(context, name) for name in names}
 
 
-def describe_commands(command=None, path="budwood"):
+def option_default(parameter):
+    """None where there is none."""
+    return parameter.to_info_dict()["default"]
+
+
+def describe_commands(command=app, path="budwood"):
     """For each command, its arguments by position and its options by flag."""
-    command = command or typer.main.get_command(app)
     arguments = [p for p in command.params if p.param_type_name == "argument"]
     options = {
         flag: {
             "values": 0 if getattr(p, "is_flag", False) else p.nargs,
             "repeats": p.multiple,
             "spellings": p.opts,
-            "default": REQUIRED if p.required else repr(p.default),
-            "choices": choices(p, command),
+            "default": REQUIRED if p.required else repr(option_default(p)),
+            "choices": list(getattr(p.type, "choices", ())),
         }
         for p in command.params
         for flag in ([f"#{arguments.index(p)}"] if p in arguments else [*p.opts, *p.secondary_opts])
     }
     commands = {path: options}
-    for name, child in getattr(command, "commands", {}).items():
+    for name, child in subcommands(command).items():
         commands |= describe_commands(child, f"{path} {name}")
     return commands
 

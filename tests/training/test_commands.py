@@ -1,18 +1,17 @@
 """`budwood finetune` and `budwood eval`."""
 
 import dataclasses
-import inspect
 import json
 import os
 import pty
 
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from budwood.cli import finetune as finetune_command
 from budwood.cli.app import app
-from budwood.cli.groups import with_groups
 from budwood.training import FinetuneConfig, evaluate, finetune
 from budwood.training.config import RECIPES
+from release.surface import option_default
 from support.training_runs import QUIET, adapter_bytes, start
 
 
@@ -23,9 +22,9 @@ def invoke(*arguments):
 
 
 def test_every_setting_is_a_flag_with_the_same_default():
-    flags = inspect.signature(with_groups(finetune_command.command)).parameters
+    flags = {option.name: option_default(option) for option in finetune_command.command.params}
     defaults = {field.name: field.default for field in dataclasses.fields(FinetuneConfig)}
-    assert {name: flags[name].default for name in defaults} == defaults
+    assert {name: flags[name] for name in defaults} == defaults
 
 
 def test_defaults_follow_the_objective():

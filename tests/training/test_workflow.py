@@ -6,7 +6,7 @@ import shutil
 from datetime import date
 
 import pytest
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 import budwood as bw
 from budwood.cli.app import app

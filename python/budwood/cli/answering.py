@@ -4,9 +4,9 @@ import io
 import shutil
 import sys
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+from click import option
 
 from budwood.cli.options import Generation
 from budwood.terminal import WordWrapper, printable
@@ -15,7 +15,7 @@ from budwood.wording import counted
 if TYPE_CHECKING:
     from budwood.generation import LLM, Completion, Update
 
-Seed = Annotated[int | None, typer.Option(help="Fixes the sampled tokens.")]
+seed = option("--seed", type=int, help="Fixes the sampled tokens.")
 
 
 def load(model: str, adapter: str | None, generation: Generation) -> "LLM":

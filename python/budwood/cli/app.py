@@ -1,67 +1,70 @@
 """The command table, and the one place where errors become messages."""
 
 import gc
-import inspect
+import importlib
 import io
 import os
 import sys
 import warnings
-from typing import Annotated
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
-import typer
+import click
+from click.exceptions import Exit, NoArgsIsHelpError
 
 from budwood import __version__
-from budwood.cli import (
-    batch,
-    bench,
-    chat,
-    embed,
-    eval,
-    export,
-    finetune,
-    generate,
-    info,
-    lora,
-    quantize,
-    serve,
-)
-from budwood.cli.groups import GroupedCommand, with_groups
+from budwood.cli.declaring import Group
 from budwood.errors import BudwoodError
 from budwood.terminal import printable
 
-app = typer.Typer(
-    help="Fine-tune, inspect and serve small language models on an ordinary CPU.",
+_COMMANDS = ("generate", "chat", "embed", "finetune", "eval", "serve", "batch", "export", "quantize", "bench",
+             "info", "lora")  # fmt: skip
+
+
+@contextmanager
+def _endings() -> Iterator[None]:
+    """Ctrl-C ends in status 130, where Click's is 1, and the words in a usage error stay text."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise Exit(130) from None
+    except click.NoSuchCommand as error:  # Click suggests only among the commands that are loaded
+        if error.ctx and error.ctx.parent:
+            raise
+        raise click.NoSuchCommand(error.command_name, possibilities=_COMMANDS, ctx=error.ctx) from None
+    except click.UsageError as error:
+        vars(error)["message"] = printable(error.message, multiline=isinstance(error, NoArgsIsHelpError))
+        raise
+
+
+class _LazyGroup(Group):
+    """Imports a command, `command` in the module of its name, only when it is asked for."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return importlib.import_module(f"budwood.cli.{cmd_name}").command if cmd_name in _COMMANDS else None
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _endings():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with _endings():
+            return super().invoke(ctx)
+
+
+@click.group(
+    "budwood",
+    cls=_LazyGroup,
+    context_settings={"show_default": True},
     epilog='Example: budwood generate "What is grafting?" --model HuggingFaceTB/SmolLM2-135M-Instruct',
-    no_args_is_help=True,
-    add_completion=False,
-    rich_markup_mode=None,  # Rich's help would double the start-up time
-    pretty_exceptions_enable=False,
 )
-
-for module in (generate, chat, embed, finetune, eval, serve, batch, export, quantize, bench, info):
-    app.command(module.__name__.rpartition(".")[2], cls=GroupedCommand)(with_groups(module.command))
-app.add_typer(lora.command, name="lora")
-for command in (*app.registered_commands, *lora.command.registered_commands):
-    text = inspect.getdoc(command.callback) or ""
-    command.short_help = " ".join(text.partition("\n\n")[0].split())  # or it is cut at the terminal's width
-    command.help = text.replace("\nExample:", "\n\b\nExample:")  # kept on one line, to be copied
-app.registered_groups[0].short_help = lora.command.info.help
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(f"budwood {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit."),
-    ] = False,
-) -> None:
-    pass
+@click.version_option(__version__, message="budwood %(version)s")
+def app() -> None:
+    """Fine-tune, inspect and serve small language models on an ordinary CPU."""
 
 
 def _print_warning(message: Warning | str, *_: object, **__: object) -> None:
@@ -84,3 +87,7 @@ def main() -> None:
         sys.exit(f"error: {printable(str(error))}")
     except MemoryError as error:
         sys.exit(f"error: out of memory ({error or 'size unknown'}); free some, or use smaller inputs")
+    finally:
+        # The last collections are slow, but they close what a user's reward functions left open.
+        if "budwood.training" not in sys.modules:
+            gc.freeze()

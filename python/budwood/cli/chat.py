@@ -6,6 +6,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from budwood.cli import answering, options
+from budwood.cli.declaring import subcommand
 from budwood.errors import BudwoodError, UnsupportedError
 from budwood.terminal import printable
 
@@ -19,13 +20,12 @@ _HELP = (
 _ANSWER_ROOM = 256  # tokens that the history leaves free, unless --max-tokens says otherwise
 
 
-def command(
-    model: options.Model,
-    adapter: options.Adapter = None,
-    seed: answering.Seed = None,
-    *,
-    generation: options.Generation,
-) -> None:
+@subcommand("chat")
+@options.model
+@options.adapter
+@answering.seed
+@options.generation
+def command(model: str, adapter: str | None, seed: int | None, generation: options.Generation) -> None:
     """Talk with a model. Ctrl-C stops the current answer; Ctrl-D leaves.
 
     Example: budwood chat --model HuggingFaceTB/SmolLM2-135M-Instruct

@@ -1,35 +1,38 @@
 """`budwood embed`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Any
 
-from typer import Option
+from click import option
 
 from budwood.cli import options
+from budwood.cli.declaring import Values, count, flag, path_option, subcommand
 from budwood.terminal import printable
 
 
+@subcommand("embed")
+@options.model
+@path_option("--input", required=True, help="A table with a column of texts, or a text on each line.")
+@options.out("output", "The .npy file, which gets a vector for each row.")
+@option("--text-column", help="The column of texts.  [default: text]")
+@options.format
+@options.adapter
+@option("--prompt", help='Goes before each text, such as "passage: ".')
+@option("--prompt-name", help="One of the model's own prompts, such as query.")
+@count("--dimensions", help="Keep only so many values of each vector.")
+@flag("--normalize", help="Scale each vector to length 1, even if the model does not.")
+@option("--max-length", type=int, help="Most tokens of a text.  [default: the model's limit]")
+@flag("--overwrite", help="Replace the output, or start an unfinished one again.")
+@options.compute
 def command(
-    model: options.Model,
-    input: Annotated[Path, Option(help="A table with a column of texts, or a text on each line.")],
-    output: Annotated[Path, options.out("The .npy file, which gets a vector for each row.")],
-    text_column: Annotated[str | None, Option(help="The column of texts.  [default: text]")] = None,
-    format: options.Format = "auto",
-    adapter: options.Adapter = None,
-    prompt: Annotated[str | None, Option(help='Goes before each text, such as "passage: ".')] = None,
-    prompt_name: Annotated[str | None, Option(help="One of the model's own prompts, such as query.")] = None,
-    dimensions: Annotated[int | None, Option(min=1, help="Keep only so many values of each vector.")] = None,
-    normalize: Annotated[
-        bool, Option("--normalize", help="Scale each vector to length 1, even if the model does not.")
-    ] = False,
-    max_length: Annotated[
-        int | None, Option(help="Most tokens of a text.  [default: the model's limit]")
-    ] = None,
-    overwrite: Annotated[
-        bool, Option("--overwrite", help="Replace the output, or start an unfinished one again.")
-    ] = False,
-    *,
-    compute: options.Compute,
+    model: str,
+    input: Path,
+    output: Path,
+    adapter: str | None,
+    dimensions: int | None,
+    max_length: int | None,
+    compute: Values,
+    **settings: Any,
 ) -> None:
     """Write a vector for each row of a file. Run it again to go on after an interruption.
 
@@ -38,17 +41,6 @@ def command(
     from budwood.encoding import Encoder, embed_table
 
     adapters = {"adapter": adapter} if adapter else {}
-    encoder = Encoder(model, adapters=adapters, dimensions=dimensions, max_length=max_length, **vars(compute))
-    summary = embed_table(
-        encoder,
-        input,
-        output,
-        text_column=text_column,
-        format=format,
-        prompt=prompt,
-        prompt_name=prompt_name,
-        normalize=normalize,
-        adapter=next(iter(adapters), None),
-        overwrite=overwrite,
-    )
+    encoder = Encoder(model, adapters=adapters, dimensions=dimensions, max_length=max_length, **compute)
+    summary = embed_table(encoder, input, output, adapter=next(iter(adapters), None), **settings)
     print(printable(str(summary)))

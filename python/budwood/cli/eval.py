@@ -1,50 +1,44 @@
 """`budwood eval`."""
 
 import json
-from pathlib import Path
-from typing import Annotated, Literal
+from typing import Any
 
-import typer
-from typer import Option
+from click import option
 
-from budwood.cli import options
-from budwood.cli.data_options import Objective, Rows
+from budwood.cli import data_options, options
+from budwood.cli.declaring import Values, choice, count, flag, path_option, subcommand
 
 
+@subcommand("eval")
+@options.model
+@option(
+    "--data", required=True, help="A file of rows, or a folder or hub data set with a test or valid file."
+)
+@options.adapter
+@choice(
+    "--split",
+    ["train", "valid", "test"],
+    help="Which of a folder's files to use.  [default: test, or else valid]",
+)
+@flag("--exact-match", help="Also generate each last reply, and compare it with the row's.")
+@path_option("--predictions", help="Write each row with its answer to this CSV, TSV or JSON Lines file.")
+@flag("--compare-base", help="Also measure the model without its adapter.")
+@count("--max-rows", help="Use only so many rows, spread evenly over the data.")
+@count("--max-tokens", help="Most tokens of an answer.  [default: a few more than the rows' replies]")
+@data_options.rows
+@data_options.objective
+@options.prompting
+@options.form
+@options.compute
+@options.as_json
 def command(
-    context: typer.Context,
-    model: options.Model,
-    data: Annotated[
-        str, Option(help="A file of rows, or a folder or hub data set with a test or valid file.")
-    ],
-    adapter: options.Adapter = None,
-    split: Annotated[
-        Literal["train", "valid", "test"] | None,
-        Option(help="Which of a folder's files to use.  [default: test, or else valid]"),
-    ] = None,
-    exact_match: Annotated[
-        bool, Option("--exact-match", help="Also generate each last reply, and compare it with the row's.")
-    ] = False,
-    predictions: Annotated[
-        Path | None, Option(help="Write each row with its answer to this CSV, TSV or JSON Lines file.")
-    ] = None,
-    compare_base: Annotated[
-        bool, Option("--compare-base", help="Also measure the model without its adapter.")
-    ] = False,
-    max_rows: Annotated[
-        int | None, Option(min=1, help="Use only so many rows, spread evenly over the data.")
-    ] = None,
-    max_tokens: Annotated[
-        int | None,
-        Option(min=1, help="Most tokens of an answer.  [default: a few more than the rows' replies]"),
-    ] = None,
-    *,
-    rows: Rows,
-    goal: Objective,
-    prompting: options.Prompting,
-    output: options.Output,
-    compute: options.Compute,
-    as_json: options.Json = False,
+    rows: Values,
+    objective: Values,
+    prompting: Values,
+    form: Values,
+    compute: Values,
+    as_json: bool,
+    **settings: Any,
 ) -> None:
     """Measure a model's loss on rows, and if you ask, judge its answers.
 
@@ -52,9 +46,6 @@ def command(
     """
     from budwood import training
 
-    settings = {
-        name: value for name, value in context.params.items() if name not in ("as_json", "choices_file")
-    }
-    result = training.evaluate(**settings | prompting.settings() | goal.settings() | output.settings())
+    result = training.evaluate(**settings, **rows, **objective, **prompting, **form, **compute)
     if result.is_first_rank:
         print(json.dumps(result.to_dict(), allow_nan=False) if as_json else result)

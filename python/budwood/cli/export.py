@@ -1,21 +1,25 @@
 """`budwood export`."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Any
 
-from typer import Option
+from click import Choice, option
 
 from budwood.cli import options
+from budwood.cli.declaring import subcommand
 
 
-def command(
-    model: options.Model,
-    out: Annotated[Path, options.out("The GGUF file to write.")],
-    adapter: Annotated[str | None, Option(help="An adapter to bake in.")] = None,
-    type: Annotated[
-        Literal["f16", "bf16", "q8_0", "q4_0"], Option(case_sensitive=False, help="The matrices' type.")
-    ] = "q8_0",
-) -> None:
+@subcommand("export")
+@options.model
+@options.out("out", "The GGUF file to write.")
+@option("--adapter", help="An adapter to bake in.")
+@option(
+    "--type",
+    type=Choice(["f16", "bf16", "q8_0", "q4_0"], case_sensitive=False),
+    default="q8_0",
+    help="The matrices' type.",
+)
+def command(model: str, out: Path, **settings: Any) -> None:
     """Write a model as a GGUF file, for llama.cpp, Ollama and LM Studio.
 
     Example: budwood export --model my-adapter --out garden.gguf
@@ -26,6 +30,6 @@ def command(
     from budwood.terminal import printable
     from budwood.wording import file_size
 
-    result = export(model, out, adapter, type)
-    print(printable(f"wrote {result.path} ({type}, {file_size(result.size)})"))
+    result = export(model, out, **settings)
+    print(printable(f"wrote {result.path} ({settings['type']}, {file_size(result.size)})"))
     print(printable(f"for Ollama: ollama create NAME -f {shlex.quote(str(result.modelfile))}"))

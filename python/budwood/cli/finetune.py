@@ -1,41 +1,40 @@
 """`budwood finetune`."""
 
 from pathlib import Path
-from typing import Annotated, Any
 
-import typer
-from typer import Option
+from click import option
 
-from budwood.cli import options
-from budwood.cli.data_options import Objective, Rows
-from budwood.cli.training_options import Resources, Samples, Saving, Steps, Trained
+from budwood.cli import data_options, options, training_options
+from budwood.cli.declaring import Values, flag, subcommand
 from budwood.errors import InvalidArgumentError
 
 
+@subcommand("finetune")
+@options.model
+@option(
+    "--data", required=True, help="A file of rows, or a folder or hub data set with train and valid files."
+)
+@options.out("out", "The folder for the result, metrics and checkpoint.", required=False)
+@option("--valid", help="A file of validation rows.")
+@option("--valid-fraction", type=float, help="The share of the rows to hold out for validation.")
+@flag("--dry-run", help="Check the data, show a row and its loss tokens, and stop.")
+@training_options.length
+@training_options.trained
+@data_options.rows
+@options.prompting
+@data_options.objective
+@training_options.samples
+@training_options.saving
+@options.compute
+@training_options.resources
 def command(
-    context: typer.Context,
-    model: options.Model,
-    data: Annotated[
-        str, Option(help="A file of rows, or a folder or hub data set with train and valid files.")
-    ],
-    out: Annotated[Path | None, options.out("The folder for the result, metrics and checkpoint.")] = None,
-    valid: Annotated[str | None, Option(help="A file of validation rows.")] = None,
-    valid_fraction: Annotated[
-        float | None, Option(help="The share of the rows to hold out for validation.")
-    ] = None,
-    dry_run: Annotated[
-        bool, Option("--dry-run", help="Check the data, show a row and its loss tokens, and stop.")
-    ] = False,
-    *,
-    length: Steps,
-    trained: Trained,
-    rows: Rows,
-    prompting: options.Prompting,
-    goal: Objective,
-    samples: Samples,
-    saving: Saving,
-    compute: options.Compute,
-    resources: Resources,
+    model: str,
+    data: str,
+    out: Path | None,
+    valid: str | None,
+    valid_fraction: float | None,
+    dry_run: bool,
+    **groups: Values,
 ) -> None:
     """Train a LoRA adapter, or a whole model, on your own data.
 
@@ -48,10 +47,9 @@ def command(
     """
     from budwood import training
 
-    own = ("model", "data", "out", "valid", "dry_run")
-    settings: dict[str, Any] = {name: value for name, value in context.params.items() if name not in own}
-    settings["target_modules"] = ",".join(trained.target_modules or ()) or None
-    settings |= prompting.settings() | goal.settings()
+    settings = {name: value for group in groups.values() for name, value in group.items()}
+    settings["valid_fraction"] = valid_fraction
+    settings["target_modules"] = ",".join(settings["target_modules"] or ()) or None
     if dry_run:
         print(training.preview_data(model, data, valid=valid, **settings))
         return

@@ -1,22 +1,23 @@
 """`budwood generate`."""
 
 import sys
-from typing import Annotated
 
-import typer
+from click import argument
 
 from budwood.cli import answering, options
+from budwood.cli.declaring import flag, subcommand
 from budwood.errors import InvalidArgumentError
 
 
+@subcommand("generate")
+@argument("prompt", help="What to answer or continue; - reads standard input.")
+@options.model
+@options.adapter
+@flag("--raw", help="Continue the text, with no chat template.")
+@answering.seed
+@options.generation
 def command(
-    prompt: Annotated[str, typer.Argument(help="What to answer or continue; - reads standard input.")],
-    model: options.Model,
-    adapter: options.Adapter = None,
-    raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
-    seed: answering.Seed = None,
-    *,
-    generation: options.Generation,
+    prompt: str, model: str, adapter: str | None, raw: bool, seed: int | None, generation: options.Generation
 ) -> None:
     """Answer a prompt, through the model's chat template if it has one.
 
@@ -24,7 +25,7 @@ def command(
     """
     from budwood.io.text import read_text
 
-    given = [name for name, value in generation.prompting.settings().items() if value is not None]
+    given = [name for name, value in generation.prompting.items() if value is not None]
     if raw and given:
         flag = "--" + given[0].replace("_", "-")
         raise InvalidArgumentError(f"{flag} needs the chat template, which --raw turns off; drop one of them")

@@ -3,11 +3,14 @@
 import json
 
 from budwood.cli import options
+from budwood.cli.declaring import subcommand
 
 _EXTRAS = {"serve": "uvicorn", "plot": "matplotlib", "gguf": "gguf", "parquet": "pyarrow", "mpi": "mpi4py"}
 
 
-def command(as_json: options.Json = False) -> None:
+@subcommand("info")
+@options.as_json
+def command(as_json: bool) -> None:
     """Show the version, instruction set, threads and installed extras.
 
     Example: budwood info --json

@@ -1,59 +1,50 @@
 """`budwood lora`: the adapter toolkit. Each command is one function of `budwood.lora`."""
 
 import json
+import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
-import typer
+from click import argument, group, option
 
 from budwood import lora
-from budwood.cli.options import Json
+from budwood.cli import options
+from budwood.cli.declaring import Group, choice, flag, path_option, repeated
 from budwood.errors import InvalidArgumentError
 from budwood.progress import show_progress
-
-command = typer.Typer(
-    help="Inspect, check, compare, convert and edit adapters, for language and image models.",
-    epilog="Example: budwood lora inspect my-adapter.safetensors",
-    no_args_is_help=True,
-    rich_markup_mode=None,
-)
 
 _QUIET_SECONDS = 1.0
 _BASE = "The base model: a checkpoint file, a folder or a hub name."
 
-Source = Annotated[str, typer.Argument(metavar="ADAPTER", help="An adapter's file or folder.")]
-Out = Annotated[Path, typer.Option("--out", "--output", "-o", help="The file or folder to write.")]
-Base = Annotated[str | None, typer.Option(help=_BASE)]
-To = Annotated[
-    Literal["peft", "kohya", "diffusers", "gguf"] | None,
-    typer.Option(help="The convention to write.  [default: by the output's name and the input]"),
-]
-DType = Annotated[
-    Literal["f32", "f16", "bf16"] | None,
-    typer.Option(help="The type to store.  [default: no rounding added]"),
-]
-Rank = Annotated[int | None, typer.Option(help="The highest rank to keep.")]
-Energy = Annotated[
-    float | None, typer.Option(help="The share of each module's energy to keep, such as 0.99.")
-]
-Prefix = Annotated[
-    str | None, typer.Option(metavar="OLD=NEW", help="Change the start of the modules' names.")
-]
-Drop = Annotated[bool, typer.Option("--drop-unrecognised", help="Leave out keys that no module takes.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
+_adapter = argument("adapter", help="An adapter's file or folder.")
+_out = options.out("output", "The file or folder to write.")
+_base = option("--base", help=_BASE)
+_to = choice(
+    "--to",
+    ["peft", "kohya", "diffusers", "gguf"],
+    help="The convention to write.  [default: by the output's name and the input]",
+)
+_dtype = choice("--dtype", ["f32", "f16", "bf16"], help="The type to store.  [default: no rounding added]")
+_rank = option("--rank", type=int, help="The highest rank to keep.")
+_energy = option("--energy", type=float, help="The share of each module's energy to keep, such as 0.99.")
+_prefix = option("--prefix", metavar="OLD=NEW", help="Change the start of the modules' names.")
+_drop = flag("--drop-unrecognised", help="Leave out keys that no module takes.")
+_overwrite = flag("--overwrite", help="Replace the output if it exists.")
+
+
+@group("lora", cls=Group, epilog="Example: budwood lora inspect my-adapter.safetensors")
+def command() -> None:
+    """Inspect, check, compare, convert and edit adapters, for language and image models."""
 
 
 @command.command()
-def inspect(
-    path: Annotated[str, typer.Argument(help="An adapter's file or folder, or a folder of adapters.")],
-    base: Base = None,
-    full: Annotated[
-        bool, typer.Option("--full", help="List every module, tensor and metadata field.")
-    ] = False,
-    html: Annotated[Path | None, typer.Option(help="Also write a page with a heat map and spectra.")] = None,
-    as_json: Json = False,
-) -> None:
+@argument("path", help="An adapter's file or folder, or a folder of adapters.")
+@_base
+@flag("--full", help="List every module, tensor and metadata field.")
+@path_option("--html", help="Also write a page with a heat map and spectra.")
+@options.as_json
+def inspect(path: str, base: str | None, full: bool, html: Path | None, as_json: bool) -> None:
     """Report what an adapter is, how it was trained and what it changes; or list a folder of them.
 
     Example: budwood lora inspect style.safetensors --html style.html
@@ -86,12 +77,11 @@ def inspect(
 
 
 @command.command()
-def check(
-    paths: Annotated[list[str], typer.Argument(metavar="ADAPTER...", help="Adapters, or folders of them.")],
-    base: Base = None,
-    prefix: Prefix = None,
-    as_json: Json = False,
-) -> None:
+@argument("paths", nargs=-1, required=True, metavar="ADAPTER...", help="Adapters, or folders of them.")
+@_base
+@_prefix
+@options.as_json
+def check(paths: tuple[str, ...], base: str | None, prefix: str | None, as_json: bool) -> None:
     """Say why an adapter does not work, and exit with status 1 if it cannot.
 
     Example: budwood lora check my-adapter --base HuggingFaceTB/SmolLM2-135M-Instruct
@@ -117,152 +107,135 @@ def check(
     if as_json:
         problems = [{"path": r["path"], **problem} for r in results for problem in r["problems"]]
         several = {"ok": ok, "problems": problems, "adapters": results}
-        print(_json(results[0] if adapters == paths[:1] else several))
-    raise typer.Exit(0 if ok else 1)
+        print(_json(results[0] if adapters == [paths[0]] else several))
+    sys.exit(0 if ok else 1)
 
 
 @command.command()
-def diff(
-    a: Annotated[str, typer.Argument(help="An adapter.")],
-    b: Annotated[str, typer.Argument(help="Another, in any convention.")],
-    base: Base = None,
-    as_json: Json = False,
-) -> None:
+@argument("a", help="An adapter.")
+@argument("b", help="Another, in any convention.")
+@_base
+@options.as_json
+def diff(**arguments: Any) -> None:
     """Compare two adapters' weight changes, module by module.
 
     Example: budwood lora diff epoch-4.safetensors epoch-8.safetensors
     """
-    _run(lora.diff, **locals())
+    _run(lora.diff, **arguments)
 
 
 @command.command()
-def convert(
-    adapter: Source,
-    output: Out,
-    to: To = None,
-    base: Base = None,
-    expand: Annotated[
-        bool, typer.Option("--expand", help="Write LoHa, LoKr and full differences as exact plain factors.")
-    ] = False,
-    prefix: Prefix = None,
-    dtype: DType = None,
-    drop_unrecognised: Drop = False,
-    overwrite: Overwrite = False,
-    as_json: Json = False,
-) -> None:
+@_adapter
+@_out
+@_to
+@_base
+@flag("--expand", help="Write LoHa, LoKr and full differences as exact plain factors.")
+@_prefix
+@_dtype
+@_drop
+@_overwrite
+@options.as_json
+def convert(**arguments: Any) -> None:
     """Rewrite an adapter for PEFT, kohya, diffusers or llama.cpp, keeping its weight change.
 
     Example: budwood lora convert my-adapter --to gguf --out my-adapter.gguf
     """
-    _run(lora.convert, **locals())
+    _run(lora.convert, **arguments)
 
 
 @command.command()
-def resize(
-    adapter: Source,
-    output: Out,
-    rank: Rank = None,
-    energy: Energy = None,
-    to: To = None,
-    base: Base = None,
-    dtype: DType = None,
-    drop_unrecognised: Drop = False,
-    overwrite: Overwrite = False,
-    as_json: Json = False,
-) -> None:
+@_adapter
+@_out
+@_rank
+@_energy
+@_to
+@_base
+@_dtype
+@_drop
+@_overwrite
+@options.as_json
+def resize(**arguments: Any) -> None:
     """Cut an adapter to a rank, or to a share of its energy, and print the error.
 
     Example: budwood lora resize style.safetensors --energy 0.99 --out small.safetensors
     """
-    _run(lora.resize, **locals())
+    _run(lora.resize, **arguments)
 
 
 @command.command()
-def merge(
-    adapters: Annotated[list[str], typer.Argument(metavar="ADAPTER...", help="Adapters of any kinds.")],
-    output: Out,
-    weights: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--weights", "--weight", "-w", metavar="W,W...", help="One for each adapter.  [default: 1]"
-        ),
-    ] = None,
-    rank: Rank = None,
-    energy: Energy = None,
-    to: To = None,
-    base: Base = None,
-    dtype: DType = None,
-    drop_unrecognised: Drop = False,
-    overwrite: Overwrite = False,
-    as_json: Json = False,
-) -> None:
+@argument("adapters", nargs=-1, required=True, metavar="ADAPTER...", help="Adapters of any kinds.")
+@_out
+@repeated("--weights", "--weight", "-w", metavar="W,W...", help="One for each adapter.  [default: 1]")
+@_rank
+@_energy
+@_to
+@_base
+@_dtype
+@_drop
+@_overwrite
+@options.as_json
+def merge(adapters: tuple[str, ...], weights: tuple[str, ...], **arguments: Any) -> None:
     """Add up adapters' weight changes, exactly. DoRA needs --base.
 
     Example: budwood lora merge a.safetensors b.safetensors --weights 1,-0.5 --out sum.safetensors
     """
-    _run(lora.merge, **locals() | {"weights": _numbers(weights)})
+    _run(lora.merge, adapters=list(adapters), weights=_numbers(weights), **arguments)
 
 
 @command.command()
-def bake(
-    adapter: Source,
-    base: Annotated[str, typer.Option(help=_BASE)],
-    output: Out,
-    strength: Annotated[float, typer.Option(help="How much of the change to add.")] = 1.0,
-    prefix: Prefix = None,
-    dtype: Annotated[
-        Literal["f32", "f16", "bf16", "smallest"] | None,
-        typer.Option(
-            help="The type to store; smallest finds one that keeps the change.  [default: the base's]"
-        ),
-    ] = None,
-    overwrite: Overwrite = False,
-    as_json: Json = False,
-) -> None:
+@_adapter
+@option("--base", required=True, help=_BASE)
+@_out
+@option("--strength", default=1.0, help="How much of the change to add.")
+@_prefix
+@choice(
+    "--dtype",
+    ["f32", "f16", "bf16", "smallest"],
+    help="The type to store; smallest finds one that keeps the change.  [default: the base's]",
+)
+@_overwrite
+@options.as_json
+def bake(**arguments: Any) -> None:
     """Write a copy of the base model with the adapter added in, and say what rounding lost.
 
     Example: budwood lora bake my-adapter --base HuggingFaceTB/SmolLM2-135M-Instruct --out my-model
     """
-    _run(lora.bake, **locals())
+    _run(lora.bake, **arguments)
 
 
 @command.command()
-def extract(
-    original: Annotated[str, typer.Argument(help=_BASE)],
-    tuned: Annotated[str, typer.Argument(help="The same model after fine-tuning.")],
-    output: Out,
-    rank: Rank = None,
-    energy: Energy = None,
-    to: To = None,
-    dtype: DType = None,
-    overwrite: Overwrite = False,
-    as_json: Json = False,
-) -> None:
+@argument("original", help=_BASE)
+@argument("tuned", help="The same model after fine-tuning.")
+@_out
+@_rank
+@_energy
+@_to
+@_dtype
+@_overwrite
+@options.as_json
+def extract(**arguments: Any) -> None:
     """Make an adapter from the difference between two checkpoints, and print the error.
 
     Example: budwood lora extract base-model tuned-model --rank 16 --out my-adapter
     """
-    _run(lora.extract, **locals())
+    _run(lora.extract, **arguments)
 
 
 @command.command()
-def strip(
-    adapter: Source,
-    output: Out,
-    keep: Annotated[
-        list[str] | None, typer.Option(help="A field to keep, or a wildcard; may be repeated.")
-    ] = None,
-    overwrite: Overwrite = False,
-    as_json: Json = False,
-) -> None:
+@_adapter
+@_out
+@repeated("--keep", help="A field to keep, or a wildcard; may be repeated.")
+@_overwrite
+@options.as_json
+def strip(adapter: str, output: Path, keep: tuple[str, ...], overwrite: bool, as_json: bool) -> None:
     """Copy an adapter without its private metadata, leaving the tensors' bytes as they are.
 
     Example: budwood lora strip style.safetensors --keep modelspec.trigger_phrase --out public.safetensors
     """
-    _show(lora.strip(adapter, output, keep=keep or (), overwrite=overwrite), as_json)
+    _show(lora.strip(adapter, output, keep=keep, overwrite=overwrite), as_json)
 
 
-def _numbers(given: list[str] | None) -> list[float] | None:
+def _numbers(given: tuple[str, ...]) -> list[float] | None:
     try:
         return [float(weight) for weight in ",".join(given).split(",")] if given else None
     except ValueError:
@@ -271,9 +244,8 @@ def _numbers(given: list[str] | None) -> list[float] | None:
         ) from None
 
 
-def _run(tool: Callable[..., Any], **arguments: Any) -> None:
+def _run(tool: Callable[..., Any], as_json: bool, **arguments: Any) -> None:
     """Call a tool with its command's arguments, which have the same names."""
-    as_json = arguments.pop("as_json")
     with show_progress(delay=_QUIET_SECONDS) as progress:
         result = tool(**arguments, progress=progress)
     _show(result, as_json)

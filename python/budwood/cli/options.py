@@ -1,200 +1,203 @@
-"""Options that several commands share. A group's fields are named as the Python keywords that they set."""
+"""Options that several commands share. A group's values are named as the Python keywords that they set."""
 
 import json
+import math
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Any
 
-from typer import Option
+from click import Context, FloatRange, IntRange, Parameter, option
 
+from budwood.cli.declaring import (
+    Decorator,
+    OptionGroup,
+    Values,
+    choice,
+    count,
+    flag,
+    path_option,
+    repeated,
+    switch,
+)
 from budwood.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
     from budwood.generation import GenerateConfig
 
-Model = Annotated[
-    str,
-    Option("--model", "-m", help="A Hugging Face model's name, a model's folder, or an adapter's folder."),
-]
-Adapter = Annotated[str | None, Option(help="A PEFT adapter's folder, to apply to the model.")]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
-Kv = Annotated[Literal["f16", "f32", "int8"], Option(help="The KV cache's precision.")]
-Format = Annotated[
-    Literal["auto", "jsonl", "json", "csv", "tsv", "text"], Option(help="The data file's format.")
-]
+
+class _FloatRange(FloatRange):
+    """Click's own lets NaN through."""
+
+    def convert(self, value: Any, param: Parameter | None, ctx: Context | None) -> Any:
+        if math.isnan(number := super().convert(value, param, ctx)):
+            self.fail(f"{value!r} is not a number.", param, ctx)
+        return number
 
 
-def out(help: str) -> Any:
-    """The option that names what a command writes."""
-    return Option("--out", "--output", "-o", help=help)
+WEIGHTS = ["auto", "f32", "int8", "int4"]
+
+model = option(
+    "--model",
+    "-m",
+    required=True,
+    help="A Hugging Face model's name, a model's folder, or an adapter's folder.",
+)
+adapter = option("--adapter", help="A PEFT adapter's folder, to apply to the model.")
+as_json = flag("--json", "as_json", help="Print JSON.")
+kv = choice("--kv", ["f16", "f32", "int8"], default="f16", help="The KV cache's precision.")
+format = choice(
+    "--format",
+    ["auto", "jsonl", "json", "csv", "tsv", "text"],
+    default="auto",
+    help="The data file's format.",
+)
 
 
-@dataclass(frozen=True)
-class Compute:
-    """How the model runs."""
-
-    weights: Annotated[
-        Literal["auto", "f32", "int8", "int4"],
-        Option(help="How to hold the weights; auto keeps them as stored."),
-    ] = "auto"
-    compute: Annotated[
-        Literal["precise", "fast"],
-        Option(help="fast multiplies int8 and int4 weights by 8-bit activations, a little less exactly."),
-    ] = "precise"
-    threads: Annotated[
-        int | None, Option(min=1, help="Most threads to use.  [default: every usable CPU]")
-    ] = None
+def out(name: str, help: str, required: bool = True) -> Decorator:
+    """The option that names what a command writes, which its parameter `name` gets."""
+    return path_option("--out", "--output", "-o", name, required=required, help=help)
 
 
-@dataclass(frozen=True)
-class Engine(Compute):
-    """How the model runs. These are for the commands that generate."""
+compute = OptionGroup(
+    "compute",
+    "How the model runs",
+    choice("--weights", WEIGHTS, default="auto", help="How to hold the weights; auto keeps them as stored."),
+    choice(
+        "--compute",
+        ["precise", "fast"],
+        default="precise",
+        help="fast multiplies int8 and int4 weights by 8-bit activations, a little less exactly.",
+    ),
+    count("--threads", help="Most threads to use.  [default: every usable CPU]"),
+)
 
-    kv: Kv = "f16"
-    draft: Annotated[
-        str | None,
-        Option(help="Speculate with `lookup`, or with a smaller model. The answer stays the same."),
-    ] = None
-    prefix_cache: Annotated[bool, Option(help="Reuse the work on prompts that begin alike.")] = True
+_engine = OptionGroup(
+    "engine",
+    "How the model runs",
+    kv,
+    option("--draft", help="Speculate with `lookup`, or with a smaller model. The answer stays the same."),
+    switch("--prefix-cache", help="Reuse the work on prompts that begin alike."),
+)
 
+_limits = OptionGroup(
+    "limits",
+    "Limits",
+    option(
+        "--max-length",
+        type=IntRange(min=2),
+        help="Most tokens of a prompt and its answer.  [default: the model's context]",
+    ),
+    count("--max-step-tokens", default=512, help="Most tokens in one step. A long prompt takes fewer."),
+    count(
+        "--kv-memory",
+        metavar="MIB",
+        help="Memory for the KV cache, taken as it is used.  [default: 1024, or one context if more]",
+    ),
+)
 
-@dataclass(frozen=True)
-class Limits:
-    """Limits."""
-
-    max_length: Annotated[
-        int | None,
-        Option(min=2, help="Most tokens of a prompt and its answer.  [default: the model's context]"),
-    ] = None
-    max_step_tokens: Annotated[
-        int, Option(min=1, help="Most tokens in one step. A long prompt takes fewer.")
-    ] = 512
-    kv_memory: Annotated[
-        int | None,
-        Option(
-            min=1,
-            metavar="MIB",
-            help="Memory for the KV cache, taken as it is used.  [default: 1024, or one context if more]",
-        ),
-    ] = None
-
-
-@dataclass(frozen=True)
-class Prompting:
-    """What is added to each conversation. An adapter remembers what it was tuned with."""
-
-    system: Annotated[str | None, Option(help="The system prompt, where a conversation has none.")] = None
-    prompt_template: Annotated[
-        str | None, Option(help='The user\'s message, with columns in braces, such as "Route this: {text}".')
-    ] = None
-    chat_template_kwargs: Annotated[
-        list[str] | None,
-        Option(
-            "--chat-template-kwargs",
-            "--template-var",
-            metavar="NAME=VALUE",
-            help="A variable of the chat template, such as enable_thinking=false, or a JSON object of them.",
-        ),
-    ] = None
-
-    def settings(self) -> dict[str, Any]:
-        """The keywords of `LLM`, `run_batch` and `DataConfig`."""
-        from budwood.io.text import parse_json
-
-        variables: dict[str, Any] = {}
-        for text in self.chat_template_kwargs or ():
-            name, equals, value = text.partition("=")
-            if text.lstrip().startswith("{"):
-                variables |= parse_json(text, "--chat-template-kwargs")
-            elif not equals:
-                raise InvalidArgumentError(f"--chat-template-kwargs takes NAME=VALUE, not {text!r}")
-            else:
-                variables[name] = value
-                with suppress(ValueError):
-                    variables[name] = json.loads(value.lower() if value in ("True", "False") else value)
-        return vars(self) | {"chat_template_kwargs": variables or None}
+_sampling = OptionGroup(
+    "sampling",
+    "How tokens are chosen",
+    count("--max-tokens", help="Most new tokens.  [default: the remaining context]"),
+    option("--temperature", type=_FloatRange(min=0), help="0 is greedy.  [default: the model's]"),
+    option("--top-k", type=IntRange(min=0), help="Sample among so many of the likeliest tokens."),
+    option("--top-p", type=_FloatRange(0, 1), help="Sample within this much probability."),
+    option("--min-p", type=_FloatRange(0, 1), help="Drop tokens below this share of the likeliest."),
+    option("--repetition-penalty", type=float, help="Above 1, discourages tokens already seen."),
+)
 
 
-@dataclass(frozen=True)
-class Sampling:
-    """How tokens are chosen."""
+def _prompt_settings(chat_template_kwargs: list[str] | None, **others: str | None) -> Values:
+    """The keywords of `LLM`, `run_batch` and `DataConfig`."""
+    from budwood.io.text import parse_json
 
-    max_tokens: Annotated[
-        int | None, Option(min=1, help="Most new tokens.  [default: the remaining context]")
-    ] = None
-    temperature: Annotated[float | None, Option(min=0, help="0 is greedy.  [default: the model's]")] = None
-    top_k: Annotated[int | None, Option(min=0, help="Sample among so many of the likeliest tokens.")] = None
-    top_p: Annotated[float | None, Option(min=0, max=1, help="Sample within this much probability.")] = None
-    min_p: Annotated[
-        float | None, Option(min=0, max=1, help="Drop tokens below this share of the likeliest.")
-    ] = None
-    repetition_penalty: Annotated[float | None, Option(help="Above 1, discourages tokens already seen.")] = (
-        None
-    )
+    variables: Values = {}
+    for text in chat_template_kwargs or ():
+        name, equals, value = text.partition("=")
+        if text.lstrip().startswith("{"):
+            variables |= parse_json(text, "--chat-template-kwargs")
+        elif not equals:
+            raise InvalidArgumentError(f"--chat-template-kwargs takes NAME=VALUE, not {text!r}")
+        else:
+            variables[name] = value
+            with suppress(ValueError):
+                variables[name] = json.loads(value.lower() if value in ("True", "False") else value)
+    return others | {"chat_template_kwargs": variables or None}
 
 
-@dataclass(frozen=True)
-class Output:
-    """What form an answer takes, and where it ends."""
+prompting = OptionGroup(
+    "prompting",
+    "What is added to each conversation",
+    option("--system", help="The system prompt, where a conversation has none."),
+    option(
+        "--prompt-template", help='The user\'s message, with columns in braces, such as "Route this: {text}".'
+    ),
+    repeated(
+        "--chat-template-kwargs",
+        "--template-var",
+        metavar="NAME=VALUE",
+        help="A variable of the chat template, such as enable_thinking=false, or a JSON object of them.",
+    ),
+    make=_prompt_settings,
+)
 
-    stop: Annotated[list[str] | None, Option(help="End before this string; may be repeated.")] = None
-    json_schema: Annotated[Path | None, Option(help="Answer in JSON that fits this schema file.")] = None
-    choices: Annotated[
-        list[str] | None, Option("--choice", "--choices", help="An answer that is allowed; may be repeated.")
-    ] = None
-    choices_file: Annotated[Path | None, Option(help="A file with an allowed answer on each line.")] = None
-    regex: Annotated[str | None, Option(help="Answer with a text that this regular expression matches.")] = (
-        None
-    )
-    grammar: Annotated[Path | None, Option(help="Answer by the Lark or GBNF grammar in this file.")] = None
 
-    @property
-    def files(self) -> list[Path]:
-        """Those that the options name."""
-        return [path for path in (self.json_schema, self.choices_file, self.grammar) if path]
+def _form_settings(choices: list[str] | None, choices_file: Path | None, **values: Any) -> Values:
+    """The keywords of `GenerateConfig`, with the files read."""
+    from budwood.io.text import read_json_object, read_text
 
-    def settings(self) -> dict[str, Any]:
-        """The keywords of `GenerateConfig`, with the files read."""
-        from budwood.io.text import read_json_object, read_text
+    if choices_file:
+        lines = map(str.strip, read_text(choices_file).splitlines())
+        choices = [*(choices or ()), *filter(None, lines)]
+    for name, read in (("json_schema", read_json_object), ("grammar", read_text)):
+        values[name] = values[name] and read(values[name])
+    return values | {"choices": choices}
 
-        choices = self.choices or None
-        if self.choices_file:
-            lines = map(str.strip, read_text(self.choices_file).splitlines())
-            choices = [*(choices or ()), *filter(None, lines)]
-        return {
-            "stop": self.stop or None,
-            "json_schema": self.json_schema and read_json_object(self.json_schema),
-            "choices": choices,
-            "regex": self.regex,
-            "grammar": self.grammar and read_text(self.grammar),
-        }
+
+form = OptionGroup(
+    "form",
+    "What form an answer takes, and where it ends",
+    repeated("--stop", help="End before this string; may be repeated."),
+    path_option("--json-schema", help="Answer in JSON that fits this schema file."),
+    repeated("--choice", "--choices", "choices", help="An answer that is allowed; may be repeated."),
+    path_option("--choices-file", help="A file with an allowed answer on each line."),
+    option("--regex", help="Answer with a text that this regular expression matches."),
+    path_option("--grammar", help="Answer by the Lark or GBNF grammar in this file."),
+    make=_form_settings,
+)
 
 
 @dataclass(frozen=True)
 class Generation:
     """The groups that every command which generates takes."""
 
-    sampling: Sampling
-    output: Output
-    prompting: Prompting
-    engine: Engine
-    limits: Limits
+    sampling: Values
+    form: Values
+    prompting: Values
+    compute: Values
+    engine: Values
+    limits: Values
 
     def config(self, seed: int | None = None) -> "GenerateConfig":
         """The settings of each request."""
         from budwood.generation import GenerateConfig
 
-        return GenerateConfig(**vars(self.sampling), **self.output.settings(), seed=seed)
+        return GenerateConfig(**self.sampling, **self.form, seed=seed)
 
-    def settings(self, **further_limits: int) -> dict[str, Any]:
+    def settings(self, **further_limits: int) -> Values:
         """The keywords of `LLM` and `run_batch`."""
         from budwood.generation import SchedulerLimits
 
         limits = SchedulerLimits(
-            max_sequence_length=self.limits.max_length,
-            max_step_tokens=self.limits.max_step_tokens,
-            kv_bytes=self.limits.kv_memory and self.limits.kv_memory << 20,
+            max_sequence_length=self.limits["max_length"],
+            max_step_tokens=self.limits["max_step_tokens"],
+            kv_bytes=self.limits["kv_memory"] and self.limits["kv_memory"] << 20,
             **further_limits,
         )
-        return vars(self.engine) | self.prompting.settings() | {"limits": limits}
+        return self.compute | self.engine | self.prompting | {"limits": limits}
+
+
+generation = OptionGroup(
+    "generation", "", _sampling, form, prompting, compute, _engine, _limits, make=Generation
+)

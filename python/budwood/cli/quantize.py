@@ -1,25 +1,24 @@
 """`budwood quantize`."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Any
 
-from typer import Option
+from click import option
 
 from budwood.cli import options
+from budwood.cli.declaring import choice, subcommand
 
 
-def command(
-    model: options.Model,
-    out: Annotated[Path, options.out("The folder to write.")],
-    weights: Annotated[Literal["int4", "int8"], Option(help="The matrices' format.")] = "int4",
-    calibration: Annotated[
-        str | None, Option(help="Text or training rows to calibrate on.  [default: the model's own samples]")
-    ] = None,
-    adapter: Annotated[str | None, Option(help="An adapter to bake in.")] = None,
-    tokens: Annotated[int, Option(help="How many tokens to calibrate on.")] = 16_384,
-    seed: Annotated[int, Option(help="Chooses the rows and the samples.")] = 0,
-    as_json: options.Json = False,
-) -> None:
+@subcommand("quantize")
+@options.model
+@options.out("out", "The folder to write.")
+@choice("--weights", ["int4", "int8"], default="int4", help="The matrices' format.")
+@option("--calibration", help="Text or training rows to calibrate on.  [default: the model's own samples]")
+@option("--adapter", help="An adapter to bake in.")
+@option("--tokens", default=16_384, help="How many tokens to calibrate on.")
+@option("--seed", default=0, help="Chooses the rows and the samples.")
+@options.as_json
+def command(model: str, out: Path, as_json: bool, **settings: Any) -> None:
     """Quantise a model once, with calibration, and save it to open at once.
 
     Example: budwood quantize --model HuggingFaceTB/SmolLM2-135M-Instruct --out smol-int4
@@ -30,7 +29,7 @@ def command(
     from budwood.terminal import printable
     from budwood.wording import file_size
 
-    result = quantize(model, out, weights, calibration, adapter, tokens=tokens, seed=seed)
+    result = quantize(model, out, **settings)
     if as_json:
         print(json.dumps(vars(result), default=str))
         return
