@@ -114,9 +114,9 @@ class Bench:
             outcome.exact_match = json.loads(output)["exact_match"]
         return outcome
 
-    def peer(self, steps: int, layout: str, score: bool = False) -> Outcome:
+    def peer(self, steps: int, layout: str, score: bool = False, dtype: str = "float32") -> Outcome:
         job = {"model": SMALL, "data": str(self.data), "initial_adapter": str(self.initial), "score": score}
-        job |= {"steps": steps, "layout": layout, "threads": self.threads}
+        job |= {"steps": steps, "layout": layout, "dtype": dtype, "threads": self.threads}
         output, _, seconds = run(sys.executable, HERE / "finetune_peer.py", json.dumps(job))
         result = json.loads(output.splitlines()[-1])
         peak = result["peak"] * GB_PER_RSS_UNIT
@@ -149,8 +149,26 @@ class Bench:
         show("int8: speed over that as stored", f"{int8.speed / ours.speed:.2f}x", "1x or more")
         show("int8: memory over that as stored", f"{int8.peak_gb / ours.peak_gb:.2f}x", "below 1x")
         show("int8: change in validation loss", f"{int8.valid_loss - ours.valid_loss:+.4f}", "within 0.02")
-        show("fast: speed over PEFT's, packed", f"{fast.speed / packed.speed:.2f}x", "4x or more")
         show("fast: change in validation loss", f"{fast.valid_loss - ours.valid_loss:+.4f}", "within 0.005")
+
+    def fast(self) -> None:
+        """The first steps of the recipe on an int8 base with fast products, beside tuned PEFT."""
+        steps = 2 if self.quick else 12
+        flags = ("--adapter", self.initial, "--weights", "int8", "--compute", "fast")
+        sides: dict[str, Callable[[], Outcome]] = {
+            "PEFT in f32": lambda: self.peer(steps, "packed"),
+            "Budwood": lambda: self.budwood(self.train, steps, *flags),
+            "PEFT in bf16": lambda: self.peer(steps, "packed", dtype="bfloat16"),
+        }
+        rounds = [[side() for side in sides.values()] for _ in range(self.repeats)]
+        f32, ours, bf16 = (median_run(runs) for runs in zip(*rounds, strict=True))
+        show(
+            "tokens/s: Budwood, PEFT in f32 and in bf16",
+            f"{ours.speed:.0f}, {f32.speed:.0f}, {bf16.speed:.0f}",
+        )
+        show("peak GB, likewise", f"{ours.peak_gb:.2f}, {f32.peak_gb:.2f}, {bf16.peak_gb:.2f}")
+        for name, peer, target in (("f32", f32, "4x or more"), ("bf16", bf16, "2.4x or more")):
+            show(f"speed over PEFT's in {name}", f"{ours.speed / peer.speed:.2f}x", target)
 
     def agreement(self) -> None:
         """Twenty steps from one initial adapter. The recipe shows this too; this part is the short way."""
@@ -213,7 +231,7 @@ def mpiexec() -> str:
 
 
 def main() -> None:
-    parts = ("recipe", "agreement", "long", "ranks", "large")
+    parts = ("recipe", "fast", "agreement", "long", "ranks", "large")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--data",
@@ -221,7 +239,9 @@ def main() -> None:
         default=HERE.parent / "examples" / "garden",
         help="a folder with train, valid and test.jsonl of prompts and completions (default: the demo's)",
     )
-    parser.add_argument("--parts", nargs="+", choices=parts, default=["recipe", "long", "ranks", "large"])
+    parser.add_argument(
+        "--parts", nargs="+", choices=parts, default=["recipe", "fast", "long", "ranks", "large"]
+    )
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument(
         "--repeats", type=int, default=1, help="alternate the sides so often, and take medians"

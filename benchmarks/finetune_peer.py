@@ -60,7 +60,7 @@ def packed_loss(model: Any, rows: list[Row]) -> Any:
         use_cache=False,
     ).logits[0]
     return torch.nn.functional.cross_entropy(
-        logits, torch.tensor([token for row in rows for token in row[1]])
+        logits.float(), torch.tensor([token for row in rows for token in row[1]])
     )
 
 
@@ -110,7 +110,7 @@ def main() -> None:
     torch.set_num_threads(job["threads"])
     torch.manual_seed(0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(job["model"])
-    base = transformers.AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32)
+    base = transformers.AutoModelForCausalLM.from_pretrained(job["model"], dtype=getattr(torch, job["dtype"]))
     settings = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
     model: Any = peft.get_peft_model(base, settings)
     model.save_pretrained(job["initial_adapter"], save_embedding_layers=False)

@@ -77,7 +77,7 @@ def write_surface(folder):
 
 if __name__ == "__main__":
     folder = Path(__file__).resolve().parent / bw.__version__
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)  # the tests of single formats write theirs here too
     with contextlib.chdir(folder):
         write_files()
     write_surface(folder)

@@ -77,8 +77,9 @@ def test_a_batch_job_resumes_from_its_output():
     assert_holds(read_rows("half_answers.jsonl"), read_rows("answers.jsonl"))
 
 
-def test_a_run_resumes_with_a_warning_if_its_rows_now_read_differently():
-    """The release joined text parts otherwise, ignored `train`, and left JSON in texts and arguments."""
+@pytest.mark.parametrize("release", [Path(__file__).with_name("0.1.0")], indirect=True, ids=["0.1.0"])
+def test_a_run_resumes_with_a_warning_if_its_rows_now_read_differently(release):
+    """That release joined text parts otherwise, ignored `train`, and left JSON in texts and arguments."""
     settings = {"steps": 2, "rank": 1, "resume": True, **QUIET}
     with pytest.raises(bw.errors.StateError, match="other training data"):
         bw.finetune("model", "valid.jsonl", "reread_run", **settings)
