@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -32,6 +33,7 @@ _MARK = "\ue000"  # no vocabulary merges it with a neighbour
 _CONTEXT_CHARACTERS = 256  # of a text, that can decide how the next is split
 _UNSETTLED_TOKENS = 32  # at the end of a text's prefix, which may differ from the whole text's
 _MAX_TOKEN_CHARACTERS = 256  # on average; what lies beyond that is not looked at
+_BATCH_CHARACTERS = 1 << 19  # an encoding takes hundreds of bytes for each
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -157,9 +159,12 @@ class Tokenizer:
             else tuple(self._enough_of(each, limit, keep_end) for each in text)
             for text in texts
         ]
+        longest = max((len(text if isinstance(text, str) else "".join(text)) for text in inputs), default=0)
+        step = 1 + _BATCH_CHARACTERS // (1 + longest)
+        batches = (self._backend.encode_batch_fast(inputs[i : i + step]) for i in range(0, len(inputs), step))
         results = []
         with library_errors(_CANNOT_ENCODE):
-            for text, encoding in zip(inputs, self._backend.encode_batch_fast(inputs), strict=True):
+            for text, encoding in zip(inputs, chain.from_iterable(batches), strict=True):
                 if cut := len(encoding) > limit:
                     encoding = self._truncated([text] if isinstance(text, str) else text, limit, keep_end)
                 results.append((encoding.ids, None if isinstance(text, str) else encoding.type_ids, cut))

@@ -1,10 +1,8 @@
 """The served model, and the one kind of request that every dialect's bodies become."""
 
-import threading
 import time
 from collections.abc import Mapping
-from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from budwood.chat.replies.plan import ReplyPlan
@@ -17,10 +15,9 @@ from budwood.models import Tokenizer
 from budwood.server import limits
 from budwood.server.errors import ApiError, invalid, shown
 from budwood.server.store import ResponseStore
+from budwood.server.texts import checked_size, in_turn, utf8_size
 
 _API_DEFAULTS = GenerateConfig(temperature=1.0)  # where OpenAI's differ from `GenerateConfig`'s
-_LONG_TEXT_CHARACTERS = 1 << 17
-_long_text_lock = threading.Lock()
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,14 +38,23 @@ class GenerationRequest:
     config: GenerateConfig
     stream: bool = False
     echo: bool = False
+    default_max_tokens: int | None = None  # the API's
+    _configs: list[GenerateConfig] = field(init=False)  # each prompt's
 
     def __post_init__(self) -> None:
-        """Keep the response within its limit. An unset `max_tokens` becomes what fits."""
+        """Bound the response. An unset `max_tokens` is the model's, the API's or what fits."""
         config, lengths = self.config, [len(prompt.tokens) for prompt in self.prompts]
         copies, echoed = self.n * (1 + (config.logprobs or 0)), sum(lengths) if self.echo else 0
-        if config.max_tokens is None:
-            config.max_tokens = max(1, (limits.MAX_RESPONSE_TOKENS // copies - echoed) // len(lengths))
-        new = sum(min(config.max_tokens, self.target.model.max_length - length) for length in lengths)
+        fits = max(1, (limits.MAX_RESPONSE_TOKENS // copies - echoed) // len(lengths))
+        model, new = self.target.model, 0
+        self._configs = [replace(config) for _ in lengths]
+        for own, length in zip(self._configs, lengths, strict=True):
+            model.loop.scheduler.inputs.defaults.complete(own, length)
+            most = config.max_tokens
+            if most is None:
+                most = min(own.max_tokens, fits) if own.max_tokens else self.default_max_tokens or fits
+            own.max_tokens = most
+            new += min(most, model.max_length - length)
         if (size := copies * (echoed + new)) > limits.MAX_RESPONSE_TOKENS:
             message = (
                 f"the response could hold {size:,} tokens, counting the likeliest ones of logprobs, and the "
@@ -73,9 +79,13 @@ class GenerationRequest:
 
     def submit(self) -> RequestHandle:
         """Queue every prompt, or none."""
+        loop, stream = self.target.model.loop, self.stream
         given = (ChatPrompt(each.tokens, each.plan) if each.plan else each.tokens for each in self.prompts)
-        prompts = [(prompt, self.target.weights) for prompt in given]
-        return self.target.model.loop.submit(prompts, self.config, stream=self.stream)
+        requests = [
+            loop.scheduler.inputs.make_request(prompt, config, self.target.weights, stream)
+            for prompt, config in zip(given, self._configs, strict=True)
+        ]
+        return loop.add(requests, stream=stream)
 
     def usage(self, completions: Mapping[int, Completion]) -> dict[str, int]:
         """The tokens read and written. A prompt counts once, however many samples it has."""
@@ -144,10 +154,9 @@ class Target:
         """What responses call it."""
         return self.adapter or self.model.name
 
-    def tokenize(self, text: str, special: bool) -> list[int]:
-        """All of a text's ids. Long texts take turns, as a tokenizer needs hundreds of times their size."""
-        with _long_text_lock if len(text) > _LONG_TEXT_CHARACTERS else nullcontext():
-            return self.tokenizer.encode(text, special)
+    def tokenize(self, param: str, text: str, special: bool) -> list[int]:
+        """All of a text's ids."""
+        return in_turn(checked_size(param, [text]), lambda: self.tokenizer.encode(text, special))
 
     def token_ids(self, param: str, ids: list[Any]) -> list[int]:
         """`ids`, which must all be in the vocabulary."""
@@ -161,7 +170,12 @@ class Target:
         most, param = self.model.max_length, "messages" if plan else "prompt"
         if isinstance(given, str):
             encode = self.tokenizer.encode_prompt if plan else self.tokenizer.encode
-            prompt = Prompt(encode(given, limit=most), given, plan)
+            # Of a text that is over the limit, a start tells whether it is over the context too.
+            text = given if utf8_size(given) <= limits.MAX_TEXT_BYTES else given[: limits.MAX_TEXT_BYTES // 4]
+            tokens = in_turn(utf8_size(text), lambda: encode(text, limit=most))
+            if len(tokens) <= most:
+                checked_size(param, [given])
+            prompt = Prompt(tokens if text is given else tokens[: most + 1], given, plan)
         elif isinstance(given, list):
             prompt = Prompt(given if len(given) > most else self.token_ids(param, given))
         else:

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from budwood.generation import LLM, GenerateConfig
+from budwood.generation import LLM
+from budwood.generation.defaults import ModelDefaults
 from budwood.io.companions import PROMPT_FILE
 from budwood.io.hub import find_adapter
 from budwood.io.paths import StrPath
@@ -53,15 +54,16 @@ def model_files(llm: LLM, adapters: Mapping[str, StrPath]) -> dict[str, Path]:
     return files
 
 
-def changes_since_first_release(llm: LLM, model_defaults: GenerateConfig, defaults: RowDefaults) -> list[str]:
+def changes_since_first_release(llm: LLM, model_defaults: ModelDefaults, defaults: RowDefaults) -> list[str]:
     """Why version 0.1.0 would have answered the same job otherwise."""
     base, tokenizers = llm.tokenizer, list(map(llm.tokenizer_for, llm.adapters))
+    least, most = model_defaults.lengths
+    bounds_length = least or (most and most < llm.model.context_length)
     reasons = {
         "a kept field is now used too": any(name in FIELDS for name in defaults.keep),
         "an answer now stops at the end of a turn": base.stop_token_ids != base.end_token_ids,
-        "more of the generation config is honoured": any(
-            getattr(model_defaults, name) for name in _NEWLY_READ
-        ),
+        "more of the generation config is honoured": bounds_length
+        or any(getattr(model_defaults.config, name) for name in _NEWLY_READ),
         "an adapter's own tokenizer or prompts are used": any(
             (own.templates, own.stop_token_ids, own.vocab_size)
             != (base.templates, base.stop_token_ids, base.vocab_size)

@@ -99,7 +99,7 @@ def run_batch(
             protect_inputs(target, files.values())
             chosen = options | {"prompt_column": prompt_column, "header": table.header}
             first_digest = job_digest(files, chosen, served.max_length, defaults)
-            changes = changes_since_first_release(llm, scheduler.inputs.defaults.config, defaults)
+            changes = changes_since_first_release(llm, scheduler.inputs.defaults, defaults)
             digest = renewed(first_digest) if changes else first_digest
             written = stack.enter_context(open_output(target, overwrite))
             if written.resume({digest, first_digest}, rows) - {digest} and written.rows < len(table):

@@ -25,8 +25,7 @@ class CompletionRequest(ChoicesRequest, PromptFields):
         target = model.target(self.model)
         echoed = self.logprobs if self.echo else None
         config = self.to_config(target, model.defaults, logprobs=self.logprobs, prompt_logprobs=echoed)
-        if config.max_tokens is None and -1 not in (self.max_tokens, self.max_completion_tokens):
-            config.max_tokens = _DEFAULT_MAX_TOKENS
+        default = None if -1 in (self.max_tokens, self.max_completion_tokens) else _DEFAULT_MAX_TOKENS
         many = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
         given = self.prompt if many else [self.prompt]
         if len(given) > (most := min(model.loop.scheduler.limits.max_queued, limits.MAX_CHOICES)):
@@ -34,7 +33,7 @@ class CompletionRequest(ChoicesRequest, PromptFields):
         if (choices := len(given) * (config.n or 1)) > limits.MAX_CHOICES:
             raise too_many("prompt", choices, "choices (prompts times n)", limits.MAX_CHOICES)
         prompts = [target.prompt(each, config) for each in given]
-        request = GenerationRequest(target, prompts, config, self.stream, self.echo)
+        request = GenerationRequest(target, prompts, config, self.stream, self.echo, default)
         return CompletionWriter(request, self.stream_options)
 
 

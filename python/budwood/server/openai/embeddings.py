@@ -13,6 +13,7 @@ from budwood.server import limits
 from budwood.server.encoders import EncodingRequest, ServedEncoders
 from budwood.server.errors import ApiError, invalid, too_many
 from budwood.server.schema import Array, Range, Schema
+from budwood.server.texts import checked_size, in_turn
 from budwood.server.writer import Json
 from budwood.wording import counted
 
@@ -82,7 +83,8 @@ class EmbeddingsRequest(EncoderRequest):
         if len(inputs) > limits.MAX_INPUTS:
             raise too_many("input", len(inputs), "items", limits.MAX_INPUTS)
         if isinstance(inputs[0], str):
-            return pipeline.tokenize(inputs, pipeline.tokenizer.prompt(name=self.prompt_name))
+            prompt = pipeline.tokenizer.prompt(name=self.prompt_name)
+            return in_turn(checked_size("input", inputs), lambda: pipeline.tokenize(inputs, prompt))
         if self.prompt_name is not None:
             raise ApiError(
                 "token ids are read as they are; leave out prompt_name", "prompt_name", "invalid_value"
@@ -108,14 +110,15 @@ class RerankRequest(EncoderRequest):
         pipeline = target.pipeline
         if len(self.documents) > limits.MAX_INPUTS:
             raise too_many("documents", len(self.documents), "items", limits.MAX_INPUTS)
-        if (size := len(self.query) * len(self.documents)) > limits.MAX_BODY_BYTES:
-            raise too_many("query", size, "characters, counted for each document", limits.MAX_BODY_BYTES)
+        if (size := checked_size("query", [self.query]) * len(self.documents)) > limits.MAX_BODY_BYTES:
+            raise too_many("query", size, "bytes, counted for each document", limits.MAX_BODY_BYTES)
         documents: list[Any] = [
             each.get("text") if isinstance(each, dict) else each for each in self.documents
         ]
         if not documents or not all(isinstance(each, str) for each in documents):
             raise invalid("documents", "one or more strings, or objects with a text", self.documents)
-        texts = pipeline.search_texts(self.query, documents)
+        size += checked_size("documents", documents)
+        texts = in_turn(size, lambda: pipeline.search_texts(self.query, documents))
         usage = self.usage("documents", texts, pipeline)
 
         def respond(rows: Rows) -> Json:
