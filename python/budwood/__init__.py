@@ -9,7 +9,7 @@ from typing import Any
 
 from budwood import exports
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _SUBPACKAGES = (
     "autograd",

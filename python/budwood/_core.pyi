@@ -321,7 +321,7 @@ class PackedWeight:
     def panel_width(self) -> int: ...
     @staticmethod
     def fill(pieces: Sequence[tuple[PackedWeight, int, TensorBase]]) -> None:
-        """Pack each weight's rows, from a first row. They start at a multiple of 32, and end at one or last."""
+        """Pack each (weight, first row, rows). They start and end at multiples of 32, or at the last row."""
 
     @property
     def shape(self) -> tuple[int, int]: ...

@@ -37,14 +37,14 @@ def table(tmp_path):
 def unfinished(folder, table, tmp_path, monkeypatch):
     """An output that was left off after two chunks, with half a row after them."""
     encoder, output = bw.Encoder(folder), tmp_path / "out.npy"
-    run = encoder.run
+    run = encoder._run
 
     def run_twice(*arguments):
         if encoder.stats().texts == 512:
             raise KeyboardInterrupt
         return run(*arguments)
 
-    monkeypatch.setattr(encoder, "run", run_twice)
+    monkeypatch.setattr(encoder, "_run", run_twice)
     monkeypatch.setattr(bw.encoding.table, "_SYNC_SECONDS", -1)
     with pytest.raises(KeyboardInterrupt):
         embed_table(encoder, table, output)

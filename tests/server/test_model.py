@@ -52,29 +52,18 @@ def test_the_models_max_length_ends_a_jobs_rows(short_model, tmp_path):
 @pytest.mark.parametrize(
     ("path", "body", "param"),
     [
-        ("/tokenize", lambda text: {"prompt": text}, "prompt"),
-        ("/tokenize", lambda text: {"messages": [{"role": "user", "content": text}]}, "messages"),
-        ("/v1/messages/count_tokens", lambda text: {"messages": [{"role": "user", "content": text}]}, None),
         ("/v1/embeddings", lambda text: {"model": "e", "input": ["a", text]}, "input"),
         ("/v1/rerank", lambda text: {"model": "r", "query": "a", "documents": [text]}, "documents"),
         ("/v1/rerank", lambda text: {"model": "r", "query": text, "documents": ["a"]}, "query"),
     ],
 )
-def test_a_text_is_limited_by_its_bytes(server, path, body, param):
+def test_an_encoders_text_is_limited_by_its_bytes(server, path, body, param):
     response = server.request(path, body("é" * (limits.MAX_TEXT_BYTES // 2 + 1)))
     assert (response.status, response.json["error"].get("param")) == (400, param)
     assert f"{limits.MAX_TEXT_BYTES:,}" in response.json["error"]["message"]
 
 
-def test_a_prompt_over_the_limit_is_never_cut_to_fit(server, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_TEXT_BYTES", 400)
-    assert server.request("/v1/completions", {"prompt": "a" * 400}).status == 200
-    assert server.request("/v1/completions", {"prompt": "a" * 401}).json["error"]["code"] == "limit_exceeded"
-
-
-def test_a_text_at_the_limit_is_tokenized_whole(server, short_model, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_TEXT_BYTES", 1 << 18)
-    text = "é" * (1 << 17)
-    assert server.request("/tokenize", {"prompt": text}).json["tokens"] == bw.LLM(
-        short_model
-    ).tokenizer.encode(text)
+def test_a_long_text_is_tokenized_whole(server, short_model):
+    text = "é" * (limits.MAX_TEXT_BYTES // 2 + 1)
+    expected = bw.models.load_tokenizer(short_model).encode(text)
+    assert server.request("/tokenize", {"prompt": text}).json["tokens"] == expected

@@ -87,7 +87,3 @@ def main() -> None:
         sys.exit(f"error: {printable(str(error))}")
     except MemoryError as error:
         sys.exit(f"error: out of memory ({error or 'size unknown'}); free some, or use smaller inputs")
-    finally:
-        # The last collections are slow, but they close what a user's reward functions left open.
-        if "budwood.training" not in sys.modules:
-            gc.freeze()

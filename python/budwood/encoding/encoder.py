@@ -92,29 +92,29 @@ class Encoder:
         self._tokenizer = Tokenizer(folder)
         self._pipelines: dict[str | None, Pipeline] = {None: self._bind(self.default_adapter)}
         if dimensions is not None:
-            self.embedder().dimensions(dimensions)
+            self._embedder().dimensions(dimensions)
         for name, path in (adapters or {}).items():
             self.load_adapter(name, path)
 
     @property
     def dimensions(self) -> int:
         """The length of a vector."""
-        return self.pipeline().dimensions(self._dimensions)
+        return self._pipeline().dimensions(self._dimensions)
 
     @property
     def labels(self) -> tuple[str, ...]:
         """A classifier's labels, in the order of its logits. An embedding model has none."""
-        return self.pipeline().head.labels
+        return self._pipeline().head.labels
 
     @property
     def max_length(self) -> int:
         """The most tokens of a text or a pair. Longer ones are cut, and counted in `stats`."""
-        return self.pipeline().tokenizer.max_length
+        return self._pipeline().tokenizer.max_length
 
     @property
     def prompts(self) -> dict[str, str]:
         """The model's prompts, by name."""
-        return dict(self.pipeline().tokenizer.settings.prompts)
+        return dict(self._pipeline().tokenizer.settings.prompts)
 
     @property
     def adapters(self) -> tuple[str, ...]:
@@ -133,7 +133,7 @@ class Encoder:
 
     def unload_adapter(self, name: str) -> None:
         """Forget an adapter."""
-        self.pipeline(name or "")
+        self._pipeline(name or "")
         self._pipelines.pop(name, None)
 
     def embed(
@@ -154,8 +154,8 @@ class Encoder:
             dimensions: Keep only so many values. Vectors of length 1 are scaled to that length again.
             normalize: Scale to length 1, even if the model does not.
         """
-        pipeline = self.embedder(adapter)
-        kept, normalize = self.kept_dimensions(pipeline, dimensions), flag("normalize", normalize)
+        pipeline = self._embedder(adapter)
+        kept, normalize = self._kept_dimensions(pipeline, dimensions), flag("normalize", normalize)
         listed = _listed("texts", [texts] if isinstance(texts, str) else texts, pairs=False)
         rows = self._rows(pipeline, listed, pipeline.tokenizer.prompt(prompt, prompt_name))
         vectors = pipeline.shortened(rows, kept, normalize)
@@ -170,7 +170,7 @@ class Encoder:
 
     def logits(self, texts: str | Iterable[str | Sequence[str]], *, adapter: str | None = None) -> Rows:
         """A classifier's raw logits for texts or pairs: f32 [texts, labels]."""
-        pipeline = self.pipeline(adapter)
+        pipeline = self._pipeline(adapter)
         if not pipeline.head.labels:
             raise InvalidArgumentError(
                 "this is an embedding model, with no labels to score; use embed or rerank, or train a "
@@ -183,7 +183,7 @@ class Encoder:
         self, texts: str | Iterable[str | Sequence[str]], *, adapter: str | None = None
     ) -> list[Classification]:
         """The label of each text or pair."""
-        pipeline = self.pipeline(adapter)
+        pipeline = self._pipeline(adapter)
         labels, logits = pipeline.head.labels, self.logits(texts, adapter=adapter)
         return [
             Classification(labels[best], scores[best], dict(zip(labels, scores, strict=True)))
@@ -197,32 +197,32 @@ class Encoder:
         if not isinstance(query, str):
             raise DTypeError(f"the query must be a string, not {type(query).__name__}")
         top_k = None if top_k is None else whole_number("top_k", top_k, least=1)
-        pipeline = self.pipeline(adapter)
+        pipeline = self._pipeline(adapter)
         texts = pipeline.search_texts(query, _listed("documents", documents, pairs=False))
-        scores = pipeline.search_scores(self.run(pipeline, texts))
+        scores = pipeline.search_scores(self._run(pipeline, texts))
         best_first = np.argsort(-scores, kind="stable")[:top_k].tolist()
         return [RankedDocument(index, float(scores[index])) for index in best_first]
 
-    def pipeline(self, adapter: str | None = None) -> Pipeline:
+    def _pipeline(self, adapter: str | None = None) -> Pipeline:
         """The model under an adapter, with its head and tokenizer."""
         if not isinstance(adapter, str | None) or adapter not in self._pipelines:
             known = ", ".join(self.adapters) or "none"
             raise InvalidArgumentError(f"there is no adapter {reprlib.repr(adapter)}; loaded: {known}")
         return self._pipelines[adapter]
 
-    def embedder(self, adapter: str | None = None) -> Pipeline:
-        """`pipeline`, which must give vectors."""
-        if (pipeline := self.pipeline(adapter)).head.labels:
+    def _embedder(self, adapter: str | None = None) -> Pipeline:
+        """`_pipeline`, which must give vectors."""
+        if (pipeline := self._pipeline(adapter)).head.labels:
             raise InvalidArgumentError(
                 "this is a classifier or a cross-encoder, which gives no vectors; use an embedding model"
             )
         return pipeline
 
-    def kept_dimensions(self, pipeline: Pipeline, dimensions: int | None) -> int:
+    def _kept_dimensions(self, pipeline: Pipeline, dimensions: int | None) -> int:
         """The length of a call's vectors: what it asks for, or else this encoder's."""
         return pipeline.dimensions(self._dimensions if dimensions is None else dimensions)
 
-    def run(self, pipeline: Pipeline, texts: Sequence[TextTokens]) -> Rows:
+    def _run(self, pipeline: Pipeline, texts: Sequence[TextTokens]) -> Rows:
         """A pipeline's rows for texts that it has tokenised, on this encoder's threads and in its counts."""
         with thread_limit(self.threads):
             rows = pipeline.run(texts)
@@ -238,7 +238,7 @@ class Encoder:
         rows = np.empty((len(texts), pipeline.width), np.float32)
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
             part = slice(start, start + _TEXTS_AT_ONCE)
-            rows[part] = self.run(pipeline, pipeline.tokenize(texts[part], prompt, start))
+            rows[part] = self._run(pipeline, pipeline.tokenize(texts[part], prompt, start))
         return rows
 
     def _bind(self, path: StrPath | None) -> Pipeline:

@@ -87,8 +87,8 @@ def embed_table(
         raise OverwriteError(f"{path} is a folder or a device; name a .npy file")
     if path.exists() and not overwrite and not partial.exists():
         raise OverwriteError(f"{path} exists already; name another --output, or replace it with --overwrite")
-    pipeline = encoder.embedder(adapter)
-    prompt, width = pipeline.tokenizer.prompt(prompt, prompt_name), encoder.kept_dimensions(pipeline, None)
+    pipeline = encoder._embedder(adapter)
+    prompt, width = pipeline.tokenizer.prompt(prompt, prompt_name), encoder._kept_dimensions(pipeline, None)
     texts = _Texts(source, format, text_column)
     identity = {
         "input": texts.fingerprint(pipeline, prompt),
@@ -119,7 +119,7 @@ def embed_table(
         report("row", resumed, len(texts.table))
         for chunk in texts.chunks(resumed):
             tokenized = pipeline.tokenize(chunk, prompt, counts["rows"])
-            vectors = pipeline.shortened(encoder.run(pipeline, tokenized), width, normalize)
+            vectors = pipeline.shortened(encoder._run(pipeline, tokenized), width, normalize)
             tokens = sum(len(text.ids) for text in tokenized)
             with reporting_writes(path):
                 file.write(vectors.astype("<f4", copy=False).tobytes())

@@ -41,7 +41,7 @@ class ServedEncoders:
             for adapter in (None, *encoder.adapters):
                 if (own := adapter or name) in self.targets or own in taken:
                     raise InvalidArgumentError(f"two models or adapters are called {own!r}; rename one")
-                self.targets[own] = EncoderTarget(own, encoder, encoder.pipeline(adapter), adapter and name)
+                self.targets[own] = EncoderTarget(own, encoder, encoder._pipeline(adapter), adapter and name)
 
     def target(self, name: str | None, *, embeds: bool) -> EncoderTarget:
         """What a name stands for. None is the first embedding model, or for reranking a cross-encoder."""

@@ -2,7 +2,7 @@
 
 MAX_BODY_BYTES = 8 << 20  # ten times a 128k-token prompt, as text or as ids
 MAX_BODY_SECONDS = 60
-MAX_TEXT_BYTES = 1 << 20  # of one text to tokenize, in UTF-8: about twice a 128k-token prompt
+MAX_TEXT_BYTES = 1 << 20  # of one text for an encoder, in UTF-8
 MAX_SAMPLES = 128  # `n`
 MAX_CHOICES = 1024  # prompts times `n`
 MAX_RESPONSE_TOKENS = 1 << 20  # in all choices, with echoed ones and the likeliest ones of `logprobs`

@@ -15,7 +15,7 @@ from budwood.models import Tokenizer
 from budwood.server import limits
 from budwood.server.errors import ApiError, invalid, shown
 from budwood.server.store import ResponseStore
-from budwood.server.texts import checked_size, in_turn, utf8_size
+from budwood.server.texts import in_turn, utf8_size
 
 _API_DEFAULTS = GenerateConfig(temperature=1.0)  # where OpenAI's differ from `GenerateConfig`'s
 
@@ -154,9 +154,9 @@ class Target:
         """What responses call it."""
         return self.adapter or self.model.name
 
-    def tokenize(self, param: str, text: str, special: bool) -> list[int]:
+    def tokenize(self, text: str, special: bool) -> list[int]:
         """All of a text's ids."""
-        return in_turn(checked_size(param, [text]), lambda: self.tokenizer.encode(text, special))
+        return in_turn(utf8_size(text), lambda: self.tokenizer.encode(text, special))
 
     def token_ids(self, param: str, ids: list[Any]) -> list[int]:
         """`ids`, which must all be in the vocabulary."""
@@ -170,12 +170,7 @@ class Target:
         most, param = self.model.max_length, "messages" if plan else "prompt"
         if isinstance(given, str):
             encode = self.tokenizer.encode_prompt if plan else self.tokenizer.encode
-            # Of a text that is over the limit, a start tells whether it is over the context too.
-            text = given if utf8_size(given) <= limits.MAX_TEXT_BYTES else given[: limits.MAX_TEXT_BYTES // 4]
-            tokens = in_turn(utf8_size(text), lambda: encode(text, limit=most))
-            if len(tokens) <= most:
-                checked_size(param, [given])
-            prompt = Prompt(tokens if text is given else tokens[: most + 1], given, plan)
+            prompt = Prompt(in_turn(utf8_size(given), lambda: encode(given, limit=most)), given, plan)
         elif isinstance(given, list):
             prompt = Prompt(given if len(given) > most else self.token_ids(param, given))
         else:

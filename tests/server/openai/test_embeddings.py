@@ -93,11 +93,11 @@ def test_refusals(server, path, body, status, message):
 
 def test_clients_share_passes_and_take_turns(server, encoders, monkeypatch):
     encoder, gate, passes, prepared = encoders["embedder"], threading.Semaphore(0), [], []
-    run, tokenize = encoder.run, type(encoder.pipeline()).tokenize
+    run, tokenize = encoder._run, type(encoder._pipeline()).tokenize
     expected = encoder.embed(TEXTS)
-    monkeypatch.setattr(encoder, "run", lambda *a: (passes.append(len(a[1])), gate.acquire(), run(*a))[2])
+    monkeypatch.setattr(encoder, "_run", lambda *a: (passes.append(len(a[1])), gate.acquire(), run(*a))[2])
     monkeypatch.setattr(
-        type(encoder.pipeline()), "tokenize", lambda *a: (tokenize(*a), prepared.append(1))[0]
+        type(encoder._pipeline()), "tokenize", lambda *a: (tokenize(*a), prepared.append(1))[0]
     )
     long = server.begin("/v1/embeddings", {"input": ["bark " * 9] * 500})
     wait_until(lambda: passes)

@@ -93,7 +93,7 @@ def count_tokens(model: ServedModel, body: Any) -> Json:
         is_plain = (
             not target.tokenizer.templates.format.chat_template
         )  # or the template places special tokens
-        return {"input_tokens": len(target.tokenize("messages", request.render(target)[0], special=is_plain))}
+        return {"input_tokens": len(target.tokenize(request.render(target)[0], special=is_plain))}
 
 
 def _tool(tool: Json) -> Json:

@@ -82,7 +82,7 @@ class EncoderQueue:
         while places := self._next_pass():
             target, texts = places[0][0].request.target, [job.request.texts[index] for job, index in places]
             try:
-                rows = await asyncio.to_thread(target.encoder.run, target.pipeline, texts)
+                rows = await asyncio.to_thread(target.encoder._run, target.pipeline, texts)
             except Exception as error:
                 for job, _ in places:
                     if not job.done.done():

@@ -55,7 +55,7 @@ class EmbeddingsRequest(EncoderRequest):
         pipeline = target.pipeline
         if (self.dimensions or 0) > pipeline.width:
             raise invalid("dimensions", f"at most {pipeline.width} for this model", self.dimensions)
-        dimensions = target.encoder.kept_dimensions(pipeline, self.dimensions)
+        dimensions = target.encoder._kept_dimensions(pipeline, self.dimensions)
         texts = self._texts(pipeline)
         usage = self.usage("input", texts, pipeline)
 

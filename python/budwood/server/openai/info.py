@@ -31,11 +31,11 @@ def tokenize(model: ServedModel, body: Any) -> Json:
     request: _TokenizeChatRequest | _TokenizePromptRequest
     if isinstance(body, dict) and body.get("messages") is not None:
         request = _TokenizeChatRequest.parse(body)
-        param, text = "messages", request.render(model.target(request.model))[0]
+        text, _ = request.render(model.target(request.model))
     else:
         request = _TokenizePromptRequest.parse(body)
-        param, text = "prompt", request.prompt
-    tokens = model.target(request.model).tokenize(param, text, special=request.add_special_tokens)
+        text = request.prompt
+    tokens = model.target(request.model).tokenize(text, special=request.add_special_tokens)
     return {"count": len(tokens), "max_model_len": model.max_length, "tokens": tokens}
 
 
