@@ -84,7 +84,9 @@ class LLM:
         base, self.default_adapter = find_model_and_adapter(model)
         self._adapters: dict[str | None, BoundAdapter] = {}
         with thread_limit(self._threads):
-            self.model, self._base_tokenizer = load_model_and_tokenizer(base, weights, compute=compute)
+            self.model, self._base_tokenizer = load_model_and_tokenizer(
+                base, weights, compute=compute, for_chat=True
+            )
             draft_model = _load_draft(draft, weights, compute, self._base_tokenizer)
         if self.default_adapter:
             self._adapters[None] = self._bind(self.default_adapter)

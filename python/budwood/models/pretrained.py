@@ -49,11 +49,12 @@ def load_model_and_tokenizer(
     trainable: bool = False,
     *,
     compute: Compute = "precise",
+    for_chat: bool = False,
 ) -> tuple[CausalLM, Tokenizer]:
-    """`load_model` and `load_tokenizer`, from the same revision."""
+    """`load_model` and `load_tokenizer`, from the same revision. `for_chat` also compiles the template."""
     _check_options(weights, trainable, compute)
     folder = find_model(name_or_folder)
-    tokenizer = _read_meanwhile(folder)
+    tokenizer = _read_meanwhile(folder, for_chat)
     return _with_compute(_load(folder, weights, trainable), compute), tokenizer()
 
 
@@ -94,8 +95,8 @@ def outline_body(folder: Path) -> PreTrainedModel:
     return body
 
 
-def _read_meanwhile(folder: Path) -> Callable[[], Tokenizer]:
-    """Read a tokenizer and compile its template on another thread, since packing weights needs no GIL.
+def _read_meanwhile(folder: Path, for_chat: bool) -> Callable[[], Tokenizer]:
+    """Read a tokenizer on another thread, since packing weights needs no GIL.
 
     The result waits for that. What failed there is done again where it is needed, and raises there.
     """
@@ -104,7 +105,7 @@ def _read_meanwhile(folder: Path) -> Callable[[], Tokenizer]:
     def prepare() -> None:
         with suppress(Exception):
             read.append(Tokenizer(folder))
-            if read[0].has_chat_template:
+            if for_chat and read[0].has_chat_template:
                 read[0].render_chat([{"role": "user", "content": ""}])
 
     def result() -> Tokenizer:
