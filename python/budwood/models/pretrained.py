@@ -54,8 +54,8 @@ def load_model_and_tokenizer(
     """`load_model` and `load_tokenizer`, from the same revision. `for_chat` also compiles the template."""
     _check_options(weights, trainable, compute)
     folder = find_model(name_or_folder)
-    tokenizer = _read_meanwhile(folder, for_chat)
-    return _with_compute(_load(folder, weights, trainable), compute), tokenizer()
+    reader = _TokenizerReader(folder, for_chat)
+    return _with_compute(_load(folder, weights, trainable, reader.start), compute), reader.result()
 
 
 def load_body(
@@ -95,28 +95,28 @@ def outline_body(folder: Path) -> PreTrainedModel:
     return body
 
 
-def _read_meanwhile(folder: Path, for_chat: bool) -> Callable[[], Tokenizer]:
-    """Read a tokenizer on another thread, since packing weights needs no GIL.
+class _TokenizerReader:
+    """Reads a tokenizer on another thread. What fails there is done again where it is needed, and raises."""
 
-    The result waits for that. What failed there is done again where it is needed, and raises there.
-    """
-    read: list[Tokenizer] = []
+    def __init__(self, folder: Path, for_chat: bool) -> None:
+        self._folder, self._for_chat = folder, for_chat
+        self._tokenizer: Tokenizer | None = None
+        self._thread = threading.Thread(target=self._read)
 
-    def prepare() -> None:
+    def start(self) -> None:
+        with suppress(RuntimeError):  # no thread can be started
+            self._thread.start()
+
+    def result(self) -> Tokenizer:
+        if self._thread.is_alive():
+            self._thread.join()
+        return self._tokenizer or Tokenizer(self._folder)
+
+    def _read(self) -> None:
         with suppress(Exception):
-            read.append(Tokenizer(folder))
-            if for_chat and read[0].has_chat_template:
-                read[0].render_chat([{"role": "user", "content": ""}])
-
-    def result() -> Tokenizer:
-        if thread.is_alive():
-            thread.join()
-        return read[0] if read else Tokenizer(folder)
-
-    thread = threading.Thread(target=prepare)
-    with suppress(RuntimeError):  # no thread can be started
-        thread.start()
-    return result
+            self._tokenizer = Tokenizer(self._folder)
+            if self._for_chat and self._tokenizer.has_chat_template:
+                self._tokenizer.render_chat([{"role": "user", "content": ""}])
 
 
 def _with_compute(model: M, compute: Compute) -> M:
@@ -144,9 +144,11 @@ def _check_options(weights: str, trainable: bool, compute: str) -> None:
         )
 
 
-def _load(folder: Path, weights: WeightFormat, trainable: bool) -> CausalLM:
+def _load(
+    folder: Path, weights: WeightFormat, trainable: bool, on_packing: Callable[[], None] | None = None
+) -> CausalLM:
     model = build(_read_model_config(folder), folder)
-    return _filled(model, open_checkpoint(folder), weights, trainable)
+    return _filled(model, open_checkpoint(folder), weights, trainable, on_packing)
 
 
 def _read_model_config(folder: Path) -> Config:
@@ -165,8 +167,14 @@ def _read_model_config(folder: Path) -> Config:
     return config
 
 
-def _filled(model: M, checkpoint: Checkpoint, weights: WeightFormat, trainable: bool) -> M:
+def _filled(
+    model: M,
+    checkpoint: Checkpoint,
+    weights: WeightFormat,
+    trainable: bool,
+    on_packing: Callable[[], None] | None = None,
+) -> M:
     size = sum(entry.nbytes for entry in checkpoint.entries.values()) >> 20
     with explain_memory(f"loading {size:,} MiB of weights", "--weights int8 or int4 takes less"):
-        load_weights(model, checkpoint, weights, trainable)
+        load_weights(model, checkpoint, weights, trainable, on_packing)
     return model.eval()

@@ -1,7 +1,7 @@
 """Filling a model with a checkpoint's tensors, with one resident copy of each."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -22,8 +22,7 @@ WeightFormat = Literal["auto", "f32", "int8", "int4"]
 _Pieces = Iterator[tuple[int, Tensor]]
 
 HEAD = "lm_head.weight"
-_PIECE_BYTES = 4 << 20
-_RESIDENT_BYTES = 16 << 20  # of a file, before its pages are released
+_PIECE_BYTES = 8 << 20
 _ROW_MULTIPLE = 32  # where `PackedWeight.fill` may start
 _AS_STORED: dict[str, PackedFormat] = {"F64": "f32", "F32": "f32", "BF16": "bf16", "F16": "f16"}
 # Causal masks and RoPE frequencies, which older versions of transformers saved beside the weights.
@@ -79,13 +78,20 @@ def listing(names: Sequence[str]) -> str:
 
 
 def load_weights(
-    model: PreTrainedModel, checkpoint: Checkpoint, weights: WeightFormat, trainable: bool
+    model: PreTrainedModel,
+    checkpoint: Checkpoint,
+    weights: WeightFormat,
+    trainable: bool,
+    on_packing: Callable[[], None] | None = None,
 ) -> None:
-    """Replace each of the model's placeholders, after checking the whole checkpoint against them."""
+    """Replace each of the model's placeholders, after checking the whole checkpoint against them.
+
+    `on_packing` is called just before the long stretch that needs no GIL.
+    """
     slots, checkpoint = find_slots(model), in_model_layout(model, checkpoint)
     sources = _match(model, slots, checkpoint)
     loaded: dict[str, Weight] = {}
-    packer = _Packer(checkpoint)
+    unfilled: list[tuple[_core.PackedWeight, _Pieces]] = []
     # What reading a tensor costs in memory is best paid early, when little else is resident.
     for name in sorted(slots, key=lambda name: -checkpoint.entries[sources[name]].nbytes):
         slot, source = slots[name], sources[name]
@@ -98,34 +104,34 @@ def load_weights(
                 )
             else:
                 format = _format(weights, checkpoint.entries[source].dtype, name, slot)
-                arrived = checkpoint.packed(source, None if weights == "auto" else format)
-                loaded[source] = arrived or packer.add(pieces, slot.value.shape, format)
+                if not (packed := checkpoint.packed(source, None if weights == "auto" else format)):
+                    packed = _core.PackedWeight.empty((slot.value.shape[0], slot.value.shape[1]), format)
+                    unfilled.append((packed, pieces))
+                loaded[source] = packed
         setattr(slot.module, slot.attribute, loaded[source])
-    packer.flush()
+    for place, batch in enumerate(_batches(unfilled)):
+        if on_packing and not place:
+            on_packing()
+        _core.PackedWeight.fill(batch)
+        checkpoint.release()
+        batch.clear()
 
 
-class _Packer:
-    """Packs small matrices several at a time, so that all cores have work and the GIL is seldom needed."""
-
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
-        self._waiting: list[tuple[_core.PackedWeight, int, Tensor]] = []
-        self._bytes = 0
-
-    def add(self, pieces: _Pieces, shape: tuple[int, ...], format: PackedFormat) -> _core.PackedWeight:
-        """A weight that is whole after the next `flush`."""
-        packed = _core.PackedWeight.empty((shape[0], shape[1]), format)
+def _batches(
+    unfilled: list[tuple[_core.PackedWeight, _Pieces]],
+) -> Iterator[list[tuple[_core.PackedWeight, int, Tensor]]]:
+    """Pieces to pack in one launch. Their sources take no more memory than the weights still to come will."""
+    to_come: float = sum(packed.nbytes for packed, _ in unfilled)
+    batch, size = [], 0
+    for packed, pieces in unfilled:
         for start, piece in pieces:
-            self._waiting.append((packed, start, piece))
-            self._bytes += piece.numel() * piece.element_size()
-            if self._bytes >= _RESIDENT_BYTES:
-                self.flush()
-        return packed
-
-    def flush(self) -> None:
-        _core.PackedWeight.fill(self._waiting)
-        self._checkpoint.release()
-        self._waiting, self._bytes = [], 0
+            batch.append((packed, start, piece))
+            size += piece.numel() * piece.element_size()
+            to_come -= packed.nbytes * len(piece) / packed.shape[0]
+            if size >= max(to_come, _PIECE_BYTES):
+                yield batch
+                batch, size = [], 0
+    yield batch
 
 
 def _pieces(checkpoint: Checkpoint, name: str, transposed: bool) -> _Pieces:
