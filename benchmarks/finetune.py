@@ -152,13 +152,13 @@ class Bench:
         show("fast: change in validation loss", f"{fast.valid_loss - ours.valid_loss:+.4f}", "within 0.005")
 
     def fast(self) -> None:
-        """The first steps of the recipe on an int8 base with fast products, beside tuned PEFT."""
-        steps = 2 if self.quick else 12
+        """The recipe on an int8 base with fast products, beside tuned PEFT. That in bf16 may be very slow."""
+        steps = 2 if self.quick else 100
         flags = ("--adapter", self.initial, "--weights", "int8", "--compute", "fast")
         sides: dict[str, Callable[[], Outcome]] = {
             "PEFT in f32": lambda: self.peer(steps, "packed"),
-            "Budwood": lambda: self.budwood(self.train, steps, *flags),
-            "PEFT in bf16": lambda: self.peer(steps, "packed", dtype="bfloat16"),
+            "Budwood": lambda: self.budwood(self.data, steps, *flags),
+            "PEFT in bf16": lambda: self.peer(min(steps, 12), "packed", dtype="bfloat16"),
         }
         rounds = [[side() for side in sides.values()] for _ in range(self.repeats)]
         f32, ours, bf16 = (median_run(runs) for runs in zip(*rounds, strict=True))
@@ -167,6 +167,7 @@ class Bench:
             f"{ours.speed:.0f}, {f32.speed:.0f}, {bf16.speed:.0f}",
         )
         show("peak GB, likewise", f"{ours.peak_gb:.2f}, {f32.peak_gb:.2f}, {bf16.peak_gb:.2f}")
+        show("validation loss", f"{ours.valid_loss:.4f}", "within 0.005 of the recipe's")
         for name, peer, target in (("f32", f32, "4x or more"), ("bf16", bf16, "2.4x or more")):
             show(f"speed over PEFT's in {name}", f"{ours.speed / peer.speed:.2f}x", target)
 
