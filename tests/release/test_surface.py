@@ -73,3 +73,13 @@ def test_routes_keep_their_fields(release):
 def test_additions_are_told_from_breaks(new, faults):
     old = surface.parameters(lambda a, b=1, *, c=2: 0)
     assert list(surface.breaks(old, surface.parameters(new))) == faults
+
+
+def test_odd_arguments_that_the_first_release_took_still_work():
+    layer, x = bw.nn.Linear(2, 2), bw.tensor([1.0, 2.0])
+    schedule = bw.optim.lr_scheduler.StepLR(bw.optim.SGD(layer.parameters(), lr=1), float("inf"))
+    schedule.step()
+    assert schedule.get_last_lr() == [1]
+    assert len(list(bw.data.DataLoader(x, num_workers=False))) == 2
+    assert layer.add_lora(2, bw.tensor(4.0)).scale == 2
+    assert bw.einsum("i,i", [x], [x]).item() == 5

@@ -37,9 +37,10 @@ def test_the_models_max_length_ends_an_answer_as_in_python(server, short_model):
     assert len(result.prompt_token_ids) + len(result.token_ids) == LENGTH
     assert usage("/v1/chat/completions", messages=HELLO)["total_tokens"] == LENGTH
     assert usage("/v1/chat/completions", messages=HELLO, max_tokens=LENGTH)["completion_tokens"] == LENGTH
-    assert usage("/v1/completions", prompt=[[5], [5] * 9])["total_tokens"] == 2 * LENGTH
-    # It says nothing about a prompt that is as long already, which gets the API's default.
-    assert usage("/v1/completions", prompt=[[5], [5] * LENGTH])["completion_tokens"] == LENGTH - 1 + 16
+    assert usage("/v1/completions", prompt=[[5], [5] * 9], max_tokens=-1)["total_tokens"] == 2 * LENGTH
+    # It can lower the API's default of 16, but not for a prompt that is as long already.
+    prompts = [[5], [5] * (LENGTH - 3), [5] * LENGTH]
+    assert usage("/v1/completions", prompt=prompts)["completion_tokens"] == 16 + 3 + 16
 
 
 def test_the_models_max_length_ends_a_jobs_rows(short_model, tmp_path):

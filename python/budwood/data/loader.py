@@ -85,7 +85,8 @@ class DataLoader:
         self.batch_sampler = batch_sampler
         self.collate_fn = collate_fn
         self.drop_last = drop_last
-        self.num_workers = whole_number("num_workers", num_workers, 0)
+        workers = int(num_workers) if isinstance(num_workers, bool) else num_workers
+        self.num_workers = whole_number("num_workers", workers, 0)
         each = 2 if prefetch_factor is None else whole_number("prefetch_factor", prefetch_factor, 1)
         depth = each * num_workers if prefetch_depth is None else prefetch_depth
         self.prefetch_depth = whole_number("prefetch_depth", depth, 1 if num_workers else 0)

@@ -38,7 +38,9 @@ class LoRA(Module):
         self.rank = whole_number("a LoRA's rank", rank, least=1)
         self.alpha = alpha
         self.use_rslora = use_rslora
-        self.scale = real_number("a LoRA's alpha", alpha) / (math.sqrt(rank) if use_rslora else rank)
+        self.scale = real_number("a LoRA's alpha", alpha.item() if isinstance(alpha, Tensor) else alpha) / (
+            math.sqrt(rank) if use_rslora else rank
+        )
         self.dropout = check_probability(dropout)
         self.embedding = embedding
         outputs, inputs = weight.shape[::-1] if embedding else weight.shape

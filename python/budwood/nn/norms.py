@@ -140,17 +140,20 @@ class _BatchNorm(_Norm):
         self.track_running_stats = track_running_stats
         self.affine = affine
         self._add_affine(num_features, affine, True, device, dtype)
-        self.reset_running_stats()
-
-    def reset_running_stats(self) -> None:
-        """Forget the batches seen so far."""
         start = {
-            "running_mean": zeros(self.num_features),
-            "running_var": ones(self.num_features),
+            "running_mean": zeros(num_features, dtype=dtype),
+            "running_var": ones(num_features, dtype=dtype),
             "num_batches_tracked": tensor(0),
         }
         for name, value in start.items():
-            self.register_buffer(name, value if self.track_running_stats else None)
+            self.register_buffer(name, value if track_running_stats else None)
+
+    def reset_running_stats(self) -> None:
+        """Forget the batches seen so far."""
+        if self.running_mean is not None:
+            self.running_mean.zero_()
+            self.running_var.fill_(1)
+            self.num_batches_tracked.zero_()
 
     def reset_parameters(self) -> None:
         """Also reset the running statistics."""

@@ -1,5 +1,6 @@
 """The served model, and the one kind of request that every dialect's bodies become."""
 
+import sys
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -42,7 +43,7 @@ class GenerationRequest:
     _configs: list[GenerateConfig] = field(init=False)  # each prompt's
 
     def __post_init__(self) -> None:
-        """Bound the response. An unset `max_tokens` is the model's, the API's or what fits."""
+        """Bound the response. An unset `max_tokens` is the least of the model's, the API's and what fits."""
         config, lengths = self.config, [len(prompt.tokens) for prompt in self.prompts]
         copies, echoed = self.n * (1 + (config.logprobs or 0)), sum(lengths) if self.echo else 0
         fits = max(1, (limits.MAX_RESPONSE_TOKENS // copies - echoed) // len(lengths))
@@ -52,7 +53,7 @@ class GenerationRequest:
             model.loop.scheduler.inputs.defaults.complete(own, length)
             most = config.max_tokens
             if most is None:
-                most = min(own.max_tokens, fits) if own.max_tokens else self.default_max_tokens or fits
+                most = min(own.max_tokens or sys.maxsize, self.default_max_tokens or fits)
             own.max_tokens = most
             new += min(most, model.max_length - length)
         if (size := copies * (echoed + new)) > limits.MAX_RESPONSE_TOKENS:

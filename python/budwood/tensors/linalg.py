@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from budwood import _core
 from budwood.errors import InvalidArgumentError, ShapeError
-from budwood.tensors.arguments import broadcast_shape, unpacked
+from budwood.tensors.arguments import broadcast_shape
 from budwood.tensors.creation import arange, eye
 from budwood.tensors.pointwise import masked_fill, operand, where
 
@@ -103,7 +103,7 @@ def trace(input: Tensor) -> Tensor:
 
 def einsum(equation: str, *operands: Tensor | Sequence[Tensor]) -> Tensor:
     """A sum of products in Einstein's notation, contracted from left to right with `matmul`."""
-    tensors = list(unpacked(operands))
+    tensors = [x for each in operands for x in (each if isinstance(each, Sequence) else (each,))]
     terms, output = _parse(equation, tensors)
     result, labels = _distinct(tensors[0], terms[0])
     for position in range(1, len(tensors)):

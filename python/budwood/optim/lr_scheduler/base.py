@@ -4,14 +4,15 @@ import bisect
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from budwood.checks import real_number
+from budwood.checks import refusal
 from budwood.errors import InvalidArgumentError
 from budwood.optim.optimizer import Optimizer
 
 
 def step_count(name: str, steps: int) -> int:
     """A length of at least one step. As in PyTorch, it need not be whole."""
-    real_number(name, steps, least=1)
+    if steps < 1:
+        raise refusal(name, "at least 1", steps)
     return steps
 
 
