@@ -8,6 +8,17 @@
 
 namespace budwood::BUDWOOD_ISA {
 
+// A lane's sum of products, times its block's multiplier.
+BUDWOOD_INLINE Floats times_multiplier(Words sum, Words multiplier) {
+  if constexpr (kByteCodeBits == 8) {
+    // The sum started from kRoundingBias's bits and so is a float too: one FMA converts it and multiplies.
+    const Floats factor = to_floats(as<Ints>(multiplier));
+    return fma(as<Floats>(sum), factor, factor * -kRoundingBias);
+  } else {
+    return to_floats(as<Ints>(add_pair_products(Words{}, as<Pairs>(sum), doubled(multiplier))));
+  }
+}
+
 // kVectors of a block's two vectors, from `first`, ready to be multiplied.
 template <Format kFormat, int kVectors>
 class ByteBlock {
@@ -21,14 +32,12 @@ class ByteBlock {
         codes_[v][i] = byte_codes(reader, i / 2, i % 2, first + v);
         if constexpr (kFormat == Format::kInt8) codes_[v][i] ^= kInt8CodeOffset * 0x01010101U;
       }
-      multipliers_[v] = to_floats(as<Ints>(reader.multipliers[first + v]));
-      biases_[v] = multipliers_[v] * -kRoundingBias;
+      multipliers_[v] = reader.multipliers[first + v];
       if constexpr (kFormat == Format::kInt4) offsets_[v] = -to_floats(as<Ints>(reader.offsets[first + v]));
     }
   }
 
-  // Adds to kRows rows of `totals`. An integer sum starts from kRoundingBias's bits and so is a float too:
-  // one FMA converts it and applies the multiplier.
+  // Adds to kRows rows of `totals`.
   template <int kRows>
   BUDWOOD_INLINE void multiply(const ByteGroup* groups, float* totals) const {
     Words sums[kRows][kVectors];
@@ -50,11 +59,8 @@ class ByteBlock {
       const ByteGroup group = groups[row];
 #pragma GCC unroll 2
       for (int v = 0; v < kVectors; ++v) {
-        Words sum = sums[row][v];
-        if constexpr (kByteCodeBits < 8)
-          sum = add_pair_products(Words{} + group.start, as<Pairs>(sum), Pairs{} + 1);
         float* at = totals + row * kWidth + v * kLanes;
-        Floats total = fma(fma(as<Floats>(sum), multipliers_[v], biases_[v]), splat(group.scale), load(at));
+        Floats total = fma(times_multiplier(sums[row][v], multipliers_[v]), splat(group.scale), load(at));
         if constexpr (kFormat == Format::kInt4) total = fma(offsets_[v], splat(group.sum), total);
         store(at, total);
       }
@@ -63,8 +69,7 @@ class ByteBlock {
 
  private:
   Words codes_[kVectors][8];
-  Floats multipliers_[kVectors];
-  Floats biases_[kVectors];
+  Words multipliers_[kVectors];
   Floats offsets_[kVectors];
 };
 
@@ -82,6 +87,12 @@ class ByteTileReader {
     block_ = block;
     first_ = last_;
     while (last_->place / kMaxByteTileRows == block) ++last_;
+  }
+
+  // The block's group, if it has only one. Its codes are then used as they are decoded, and need no
+  // registers.
+  BUDWOOD_INLINE const ByteGroup* lone_group() const {
+    return rows_ == 1 && first_ == last_ ? groups_ + block_ : nullptr;
   }
 
   // Adds the block's products with one panel to totals [rows][kWidth].

@@ -11,51 +11,73 @@ namespace budwood::BUDWOOD_ISA {
 // Two blocks of 16-bit weights. Further ahead, these prefetches get in the way of the CPU's own.
 inline constexpr int64_t kGemvPrefetchDistance = kWidth * 64;
 
+// One block of the row, which meets the same block of each stream.
 template <Format kFormat>
-BUDWOOD_INLINE void add_block(const std::byte* block, const float* words, Sum<kFormat> (&sums)[2]) {
-  constexpr int64_t kParts = block_steps(kFormat) / 4;
-  const BlockReader<kFormat> reader{block};
+struct RowBlock {
+  const float* words;
+
+  BUDWOOD_INLINE void add_to(Sum<kFormat> (&sums)[2], const std::byte* block) const {
+    constexpr int64_t kParts = block_steps(kFormat) / 4;
+    const BlockReader<kFormat> reader{block};
 #pragma GCC unroll 16
-  for (int64_t step = 0; step < 4 * kParts; ++step) {
+    for (int64_t step = 0; step < 4 * kParts; ++step) {
 #pragma GCC unroll 2
-    for (int64_t vector = 0; vector < 2; ++vector) {
-      sums[vector] = add_step(sums[vector], reader.read(step / kParts, step % kParts, vector), words + step);
+      for (int64_t v = 0; v < 2; ++v)
+        sums[v] = add_step(sums[v], reader.read(step / kParts, step % kParts, v), words + step);
     }
   }
-}
+};
 
-BUDWOOD_INLINE uint32_t sum_of_activations(const float* words) {
-  Words sums{};
-  for (int64_t i = 0; i < kBlockSteps; i += kLanes) {
-    sums = add_pair_products(sums, Pairs{} + 1, load<Pairs>(words + i));
-  }
-  return fold_lanes(sums, [](Words a, Words b) { return a + b; });
-}
-
-// Decoding int4 costs twice what one row's multiplication does. So the codes are multiplied as they are, half
-// of them 16 times too large, and the block's multiplier and offset are applied to their sum.
+// Decoding an integer weight costs more than one row's multiplication does. So the codes are multiplied as
+// they are, and the block's multiplier is applied to their sum.
 template <>
-BUDWOOD_INLINE void add_block<Format::kInt4>(const std::byte* block, const float* words, Words (&sums)[2]) {
-  const BlockReader<Format::kInt4> reader{block};
-  Words ones[2] = {};
-  Words sixteens[2] = {};
+struct RowBlock<Format::kInt8> {
+  const float* words;
+
+  BUDWOOD_INLINE void add_to(Words (&sums)[2], const std::byte* block) const {
+    const BlockReader<Format::kInt8> reader{block};
+    Words codes[2] = {};
+    RowBlock<Format::kBytes>{words}.add_to(codes, reader.codes);
+#pragma GCC unroll 2
+    for (int64_t v = 0; v < 2; ++v) sums[v] += codes[v] * reader.multipliers[v];
+  }
+};
+
+// Likewise, and the offset to the sum of the activations. Three nibbles of each four are masked where they
+// lie, and their sums shifted instead.
+template <>
+struct RowBlock<Format::kInt4> {
+  const float* words;
+  Words activations{};
+
+  BUDWOOD_INLINE explicit RowBlock(const float* words) : words(words) {
+    for (int64_t i = 0; i < kBlockSteps; i += kLanes)
+      activations = add_pair_products(activations, Pairs{} + 1, load<Pairs>(words + i));
+    activations = Words{} + fold_lanes(activations, [](Words a, Words b) { return a + b; });
+  }
+
+  BUDWOOD_INLINE void add_to(Words (&sums)[2], const std::byte* block) const {
+    const BlockReader<Format::kInt4> reader{block};
+    Words by_place[3][2] = {};  // 1, 16 and 256 times too large
 #pragma GCC unroll 4
-  for (int64_t quad = 0; quad < 4; ++quad) {
-    const float* x = words + 4 * quad;
+    for (int64_t quad = 0; quad < 4; ++quad) {
+      const float* x = words + 4 * quad;
+#pragma GCC unroll 2
+      for (int64_t v = 0; v < 2; ++v) {
+        const Pairs nibbles = reader.nibbles(quad, v);
+        by_place[0][v] = add_step(add_step(by_place[0][v], nibbles & 0xf, x), nibbles >> 12, x + 3);
+        by_place[1][v] = add_step(by_place[1][v], nibbles & 0xf0, x + 1);
+        by_place[2][v] = add_step(by_place[2][v], nibbles & 0xf00, x + 2);
+      }
+    }
 #pragma GCC unroll 2
     for (int64_t v = 0; v < 2; ++v) {
-      const Pairs nibbles = reader.nibbles(quad, v);
-      ones[v] = add_step(add_step(ones[v], nibbles & 0x0f, x), nibbles >> 12, x + 3);
-      sixteens[v] = add_step(add_step(sixteens[v], nibbles & 0xf0, x + 1), nibbles >> 4 & 0xf0, x + 2);
+      const Words codes =
+          by_place[0][v] + as<Words>((as<Ints>(by_place[1][v]) >> 4) + (as<Ints>(by_place[2][v]) >> 8));
+      sums[v] += codes * reader.multipliers[v] - activations * reader.offsets[v];
     }
   }
-  const uint32_t activations = sum_of_activations(words);
-#pragma GCC unroll 2
-  for (int64_t v = 0; v < 2; ++v) {
-    const Words codes = ones[v] + as<Words>(as<Ints>(sixteens[v]) >> 4);
-    sums[v] += codes * reader.multipliers[v] - activations * reader.offsets[v];
-  }
-}
+};
 
 template <Format kFormat>
 BUDWOOD_INLINE const std::byte* stream_block(const Panel& panel, int64_t index) {
@@ -68,19 +90,22 @@ BUDWOOD_INLINE const std::byte* stream_block(const Panel& panel, int64_t index) 
   return block;
 }
 
+// The sums lie in `out`. Were they local, GCC would hoist the row's words into scalar registers, from which
+// they cost twice as much to broadcast.
 template <Format kFormat>
 void gemv_as(const float* words, const Panel* panels, int64_t count, float* out) {
-  Sum<kFormat> sums[kMaxStreams][2];
-  for (int64_t i = 0; i < count; ++i) sums[i][0] = sums[i][1] = Sum<kFormat>{};
+  for (int64_t i = 0; i < count * kWidth; i += kLanes) store(out + i, Sum<kFormat>{});
   for (int64_t index = 0; index < panels[0].blocks; ++index, words += block_steps(kFormat)) {
+    const RowBlock<kFormat> row{words};
     for (int64_t i = 0; i < count; ++i) {
-      Sum<kFormat> held[2] = {sums[i][0], sums[i][1]};
-      add_block<kFormat>(stream_block<kFormat>(panels[i], index), words, held);
-      sums[i][0] = held[0];
-      sums[i][1] = held[1];
+      float* own = out + i * kWidth;
+      Sum<kFormat> sums[2] = {load<Sum<kFormat>>(own), load<Sum<kFormat>>(own + kLanes)};
+      row.add_to(sums, stream_block<kFormat>(panels[i], index));
+      store(own, sums[0]);
+      store(own + kLanes, sums[1]);
     }
   }
-  for (int64_t i = 0; i < 2 * count; ++i) store(out + i * kLanes, value_of(sums[i / 2][i % 2]));
+  for (int64_t i = 0; i < count * kWidth; i += kLanes) store(out + i, value_of(load<Sum<kFormat>>(out + i)));
 }
 
 template <Format kFormat>
@@ -89,6 +114,12 @@ void byte_gemv_as(const Tiles& tile, const Panel* panels, int64_t count, float* 
   ByteTileReader reader(tile.words, tile.rows, panels[0].blocks);
   for (int64_t index = 0; index < panels[0].blocks; ++index) {
     reader.seek(index);
+    if (const ByteGroup* group = reader.lone_group()) {
+      for (int64_t i = 0; i < count; ++i)
+        ByteBlock<kFormat, 2>(stream_block<kFormat>(panels[i], index), 0)
+            .template multiply<1>(group, out + i * kWidth);
+      continue;
+    }
     for (int64_t i = 0; i < count; ++i)
       reader.multiply<kFormat>(stream_block<kFormat>(panels[i], index), out + i * tile.rows * kWidth);
   }

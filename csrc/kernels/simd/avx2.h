@@ -41,15 +41,22 @@ BUDWOOD_INLINE Words add_quad_products(Words sums, Words codes, Words x) {
   return sums;
 }
 #else
+// A sum that is known to start here needs no addition.
+BUDWOOD_INLINE bool is_known_zero(Words sums) { return __builtin_constant_p(sums[0]) && sums[0] == 0; }
+
 BUDWOOD_INLINE Words add_pair_products(Words sums, Pairs a, Pairs b) {
-  asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16(as<__m256i>(a), as<__m256i>(b))));
+  const auto products = as<Words>(_mm256_madd_epi16(as<__m256i>(a), as<__m256i>(b)));
+  if (is_known_zero(sums)) return products;
+  asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(products));
   return sums;
 }
 
 // vpmaddubsw saturates on wider codes, and avoiding that takes as many instructions as int16 does.
 inline constexpr int kByteCodeBits = 4;
 BUDWOOD_INLINE Words add_quad_products(Words sums, Words codes, Words x) {
-  asm("vpaddw %1, %0, %0" : "+x"(sums) : "x"(_mm256_maddubs_epi16(as<__m256i>(codes), as<__m256i>(x))));
+  const auto products = as<Words>(_mm256_maddubs_epi16(as<__m256i>(codes), as<__m256i>(x)));
+  if (is_known_zero(sums)) return products;
+  asm("vpaddw %1, %0, %0" : "+x"(sums) : "x"(products));
   return sums;
 }
 #endif
