@@ -23,6 +23,7 @@
 #include "tensor/calibrated.h"
 #include "tensor/ggml.h"
 #include "tensor/prequantized.h"
+#include "tensor/screen.h"
 
 namespace budwood::bindings {
 namespace {
@@ -107,6 +108,17 @@ void bind_layers(py::module_& m) {
             return w.with_compute(parse_compute(compute));
           },
           "compute"_a)
+      .def_property_readonly("large_inputs",
+                             [](const PackedWeight& w) {
+                               return w.screen() != nullptr ? w.screen()->large_inputs()
+                                                            : std::vector<int64_t>();
+                             })
+      .def(
+          "with_screen",
+          [](const PackedWeight& w, const std::vector<int64_t>& large_inputs) {
+            return w.with_screen(large_inputs.empty() ? nullptr : std::make_shared<Screen>(w, large_inputs));
+          },
+          "large_inputs"_a)
       .def_property_readonly("nbytes", &PackedWeight::bytes)
       .def("unpack", &PackedWeight::unpack);
 

@@ -146,6 +146,14 @@ bool cpu_has_neon_dot() {
 #endif
 }
 
+// Eight read a fifth faster than one on an Ice Lake, but a quarter slower than three on a Zen 3.
+int read_streams() {
+#if defined(__x86_64__)
+  if (__builtin_cpu_is("intel")) return 8;
+#endif
+  return 3;
+}
+
 int usable_cpus(const std::string& root) {
   return static_cast<int>(
       std::max<int64_t>(1, std::min<int64_t>(cores_by_affinity(root), cpus_by_cgroups(root))));

@@ -13,6 +13,9 @@ bool cpu_has_avx512_vnni();
 bool cpu_has_avx512_bf16();
 bool cpu_has_neon_dot();
 
+// The number of sequential streams at which one core reads memory fastest.
+int read_streams();
+
 // The cores allowed by affinity and by cgroup quotas (v1 or v2), whose files are read under `root`.
 int usable_cpus(const std::string& root = "/");
 

@@ -167,6 +167,12 @@ PackedWeight PackedWeight::with_compute(Compute compute) const {
   return copy;
 }
 
+PackedWeight PackedWeight::with_screen(std::shared_ptr<const Screen> screen) const {
+  PackedWeight copy = *this;
+  copy.screen_ = std::move(screen);
+  return copy;
+}
+
 Tensor PackedWeight::gather(std::span<const int64_t> rows) const {
   const int64_t width = kernels().panel_width;
   const int64_t depth = blocks_ * block_depth(format_);

@@ -19,6 +19,8 @@ const char* format_name(Format format);
 Compute parse_compute(std::string_view name);
 const char* compute_name(Compute compute);
 
+class Screen;
+
 class PackedWeight {
  public:
   PackedWeight(const Tensor& weight, Format format);
@@ -51,6 +53,10 @@ class PackedWeight {
   // The same memory, for products of another precision.
   PackedWeight with_compute(Compute compute) const;
 
+  // The same memory, for products that go through this screen of it, or through none.
+  PackedWeight with_screen(std::shared_ptr<const Screen> screen) const;
+  const Screen* screen() const { return screen_.get(); }
+
   // The chosen rows as f32 [rows, inputs]. The indices must be in range.
   Tensor gather(std::span<const int64_t> rows) const;
   Tensor unpack() const;
@@ -70,6 +76,7 @@ class PackedWeight {
   int64_t blocks_;
   int64_t panel_bytes_;  // its blocks, then an integer format's scales, which stream in with them
   std::shared_ptr<std::byte> memory_;
+  std::shared_ptr<const Screen> screen_;
 };
 
 }  // namespace budwood

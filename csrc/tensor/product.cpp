@@ -5,7 +5,10 @@
 #include <vector>
 
 #include "runtime/arithmetic.h"
+#include "runtime/cpu.h"
 #include "runtime/thread_pool.h"
+#include "tensor/screen.h"
+#include "tensor/top_k.h"
 
 namespace budwood {
 namespace {
@@ -25,6 +28,9 @@ constexpr int64_t kExpandFromTiles = 3;
 constexpr int64_t kTasksPerThread = 8;
 
 constexpr int64_t kByteTileRows = kMaxByteTileRows / 12 * 12;
+
+// How many of a row's outputs a screened product computes again, each with the rest of its panel.
+constexpr int64_t kRescoredOutputs = 64;
 
 // A few rows cost what streaming the weights does; many cost their arithmetic.
 double product_nanoseconds(int64_t rows, int64_t depth, int64_t outputs) {
@@ -110,17 +116,25 @@ class TiledRows {
   Buffer memory_;
 };
 
-Epilogue epilogue_for(const Destination& to, int64_t row, int64_t panel, int64_t outputs) {
+Destination from_row(Destination to, int64_t row) {
+  to.out += row * to.stride;
+  if (to.residual != nullptr) to.residual += row * to.stride;
+  if (to.adapters != nullptr) to.adapters += row;
+  if (to.loras != nullptr) to.loras += row;
+  return to;
+}
+
+Epilogue epilogue_for(const Destination& to, int64_t panel, int64_t outputs) {
   const int64_t column = panel * kernels().panel_width;
-  return {.out = to.out + row * to.stride,
+  return {.out = to.out,
           .stride = to.stride,
           .first_column = column,
           .columns = std::min(kernels().panel_width, outputs - column),
           .alpha = to.alpha,
           .bias = to.bias,
-          .residual = to.residual != nullptr ? to.residual + row * to.stride : nullptr,
-          .adapters = to.adapters != nullptr ? to.adapters + row : nullptr,
-          .loras = to.loras != nullptr ? to.loras + row : nullptr};
+          .residual = to.residual,
+          .adapters = to.adapters,
+          .loras = to.loras};
 }
 
 void gemm(const Tiles& tiles, Panel panel, const Panel& next, const Epilogue& epilogue) {
@@ -171,7 +185,7 @@ void multiply_packing(const MatrixView& a, int64_t outputs, int64_t slice, Panel
         panel = {rounded.bytes(), format, blocks, is_quantized(format) ? scales.data() : nullptr};
       }
       gemm(rows.row_block(row_block), panel, panel,
-           epilogue_for(to, rows.first_row(row_block), task % panels, outputs));
+           epilogue_for(from_row(to, rows.first_row(row_block)), task % panels, outputs));
     });
     to.bias = nullptr;
     to.loras = nullptr;
@@ -195,7 +209,8 @@ const PackedWeight* frozen_weight(const WeightProduct& product) {
 
 bool is_like(const WeightProduct& product, const PackedWeight& other) {
   const PackedWeight* weight = frozen_weight(product);
-  return weight != nullptr && weight->format() == other.format() && weight->compute() == other.compute();
+  return weight != nullptr && weight->screen() == nullptr && weight->format() == other.format() &&
+         weight->compute() == other.compute();
 }
 
 // The panels of those frozen weights that take the same tiles as `first`, numbered right through.
@@ -218,7 +233,7 @@ class FrozenPanels {
 
   Epilogue epilogue(int64_t row, int64_t index) const {
     const Part& part = part_of(index);
-    return epilogue_for(*part.destination, row, index - part.first_panel, part.weight->outputs());
+    return epilogue_for(from_row(*part.destination, row), index - part.first_panel, part.weight->outputs());
   }
 
  private:
@@ -237,11 +252,36 @@ class FrozenPanels {
   int64_t count_ = 0;
 };
 
+// The panels that hold the greatest outputs of one row, which has been computed into `destination`.
+class LeadingPanels {
+ public:
+  LeadingPanels(const PackedWeight& weight, const Destination& destination)
+      : weight_(weight),
+        destination_(destination),
+        indices_(top_k({destination.out, static_cast<size_t>(weight.outputs())}, kRescoredOutputs)) {
+    for (int64_t& index : indices_) index /= kernels().panel_width;
+    std::ranges::sort(indices_);
+    indices_.erase(std::ranges::unique(indices_).begin(), indices_.end());
+  }
+
+  int64_t count() const { return std::ssize(indices_); }
+  Panel operator[](int64_t i) const { return weight_.panel(indices_[i]); }
+  Epilogue epilogue(int64_t /*row*/, int64_t i) const {
+    return epilogue_for(destination_, indices_[i], weight_.outputs());
+  }
+
+ private:
+  const PackedWeight& weight_;
+  Destination destination_;
+  std::vector<int64_t> indices_;
+};
+
 // The panels are cut into equal shares, one for each thread, and each share into streams. A task takes the
 // next panel of each of a share's streams.
-void gemv(const Tiles& row, const FrozenPanels& panels, double nanoseconds) {
+template <class Panels>
+void gemv(const Tiles& row, const Panels& panels, double nanoseconds) {
   const int64_t shares = std::min<int64_t>(launch_width(), panels.count());
-  const int64_t streams_each = row.rows == 1 ? kMaxStreams : kMaxStreams / 2;
+  const int64_t streams_each = std::min(read_streams(), row.rows == 1 ? kMaxStreams : kMaxStreams / 2);
   const int64_t tasks_each = ceil_div(ceil_div(panels.count(), shares), streams_each);
   parallel_for(shares * tasks_each, nanoseconds, [&](int64_t task) {
     const auto start = [&](int64_t share) { return ceil_div(panels.count() * share, shares); };
@@ -257,7 +297,8 @@ void gemv(const Tiles& row, const FrozenPanels& panels, double nanoseconds) {
   });
 }
 
-void multiply_frozen(const MatrixView& x, const FrozenPanels& panels, Compute compute) {
+template <class Panels>
+void multiply_frozen(const MatrixView& x, const Panels& panels, Compute compute) {
   const Kernels& k = kernels();
   const TiledRows rows(x, panels[0].format, compute, kFrozenRowBlockBytes, panels.count());
   const double nanoseconds = product_nanoseconds(x.rows, x.columns, panels.count() * k.panel_width);
@@ -272,6 +313,17 @@ void multiply_frozen(const MatrixView& x, const FrozenPanels& panels, Compute co
   });
 }
 
+// Estimates every output from the screen, and computes each row's greatest again from the weight itself.
+void multiply_screened(const MatrixView& x, const PackedWeight& weight, const Destination& destination) {
+  const Screen& screen = *weight.screen();
+  multiply_by_weights(rows_of(screen.extend(x)), std::array{WeightProduct{&screen.weight(), destination}});
+  const double each = product_nanoseconds(1, x.columns, kRescoredOutputs * kernels().panel_width);
+  parallel_for(x.rows, each * static_cast<double>(x.rows), [&](int64_t row) {
+    const LeadingPanels panels(weight, from_row(destination, row));
+    if (panels.count() > 0) multiply_frozen(row_range(x, row, 1), panels, weight.compute());
+  });
+}
+
 }  // namespace
 
 void multiply_by_weights(const MatrixView& x, std::span<const WeightProduct> products) {
@@ -279,9 +331,12 @@ void multiply_by_weights(const MatrixView& x, std::span<const WeightProduct> pro
   for (size_t i = 0; i < products.size(); ++i) {
     const PackedWeight* weight = frozen_weight(products[i]);
     if (weight == nullptr) continue;
-    const bool done =
-        std::ranges::any_of(products.first(i), [&](const auto& each) { return is_like(each, *weight); });
-    if (!done) multiply_frozen(x, FrozenPanels(products, *weight), weight->compute());
+    const auto took_it = [&](const WeightProduct& earlier) { return is_like(earlier, *weight); };
+    if (weight->screen() != nullptr) {
+      multiply_screened(x, *weight, products[i].destination);
+    } else if (std::ranges::none_of(products.first(i), took_it)) {
+      multiply_frozen(x, FrozenPanels(products, *weight), weight->compute());
+    }
   }
   for (const WeightProduct& product : products) {
     if (const auto* plain = std::get_if<MatrixView>(&product.weight)) {

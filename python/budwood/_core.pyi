@@ -333,6 +333,14 @@ class PackedWeight:
         """The same memory, for products of another precision."""
 
     @property
+    def large_inputs(self) -> list[int]: ...
+    def with_screen(self, large_inputs: Sequence[int]) -> PackedWeight:
+        """The same int8 weight, whose products estimate all but a row's greatest outputs from an int4 copy.
+
+        That copy has all eight bits for up to 32 `large_inputs`. With none, there is no screen.
+        """
+
+    @property
     def nbytes(self) -> int: ...
     def unpack(self) -> Tensor: ...  # f32
 

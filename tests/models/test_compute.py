@@ -62,6 +62,63 @@ def test_tied_weights_stay_tied_and_copies_stay_fast(folder):
     assert {layer.weight.compute for layer in copy.deepcopy(model).adaptable().values()} == {"fast"}
 
 
+@pytest.fixture(scope="module")
+def wordy(tmp_path_factory):
+    """Its vocabulary is far larger than the part that a screened head computes again."""
+    return make_model(tmp_path_factory.mktemp("wordy"), tie_word_embeddings=True, vocab_size=9001, **WIDE)
+
+
+def test_a_screened_head_gives_the_likeliest_tokens_their_int8_logits(wordy):
+    model = bw.models.load_model(wordy, "int4", compute="fast")
+    head = model.lm_head.weight
+    assert head is model.model.embed_tokens.weight
+    hidden = bw.tensor(np.random.default_rng(0).standard_normal((40, 192), np.float32))
+    screened, whole = (bw.nn.functional.linear(hidden, w).numpy() for w in (head, head.with_screen([])))
+    likeliest = np.argsort(whole)[:, -8:]
+    assert np.array_equal(*(np.take_along_axis(each, likeliest, 1) for each in (screened, whole)))
+    assert 0 < relative_error(screened, hidden.numpy() @ head.unpack().numpy().T) < 0.1
+
+
+def test_a_screened_head_survives_copies(wordy):
+    model = bw.models.load_model(wordy, "int4", compute="fast")
+    hidden = bw.tensor(np.random.default_rng(0).standard_normal((3, 192), np.float32))
+    assert np.array_equal(copy.deepcopy(model).lm_head(hidden).numpy(), model.lm_head(hidden).numpy())
+    large_inputs = model.lm_head.weight.large_inputs
+    model.load_state_dict(model.state_dict())
+    assert model.lm_head.weight.large_inputs == large_inputs
+
+
+def test_a_screen_keeps_all_eight_bits_for_the_channels_that_are_large(wordy, tmp_path):
+    model = bw.models.load_model(wordy, trainable=True)
+    with bw.no_grad():
+        model.model.norm.weight[5::40] *= 100
+    model.save_pretrained(tmp_path / "spiked")
+    model = bw.models.load_model(tmp_path / "spiked", "int4", compute="fast")
+    assert set(model.lm_head.weight.large_inputs[:5]) == {5, 45, 85, 125, 165}
+    hidden = model.hidden(bw.nn.Batch([random_tokens(30)])).detach()
+    wanted = hidden.numpy() @ model.lm_head.weight.unpack().numpy().T
+    assert relative_error(model.lm_head(hidden).numpy(), wanted) < 0.015  # four bits would miss by 0.08
+
+
+@pytest.mark.parametrize(
+    ("format", "inputs"),
+    [("f32", [0]), ("int8", [1, 1]), ("int8", [-1]), ("int8", [40]), ("int8", range(33))],
+)
+def test_a_screen_that_cannot_be_made_is_refused(format, inputs):
+    with pytest.raises(bw.errors.InvalidArgumentError, match="screen"):
+        _core.PackedWeight(bw.ones(3, 40), format).with_screen(list(inputs))
+
+
+def test_a_screened_head_gives_a_request_the_same_bits_in_any_batch(wordy):
+    llm = bw.LLM(wordy, weights="int4", compute="fast", prefix_cache=False)
+    prompts = [random_tokens(length) for length in range(3, 23)]
+    options = {"max_tokens": 6, "temperature": 1, "seed": 5, "logprobs": 0, "ignore_eos": True}
+    together = llm.generate(prompts, **options)
+    for prompt, batched in zip(prompts[::7], together[::7], strict=True):
+        alone = llm.generate([prompt], **options)[0]
+        assert (alone.token_ids, alone.logprobs) == (batched.token_ids, batched.logprobs)
+
+
 @needs_bytes
 def test_training_and_evaluation_take_it(folder, tmp_path):
     losses = {}

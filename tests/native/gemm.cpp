@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <array>
 #include <vector>
 
@@ -5,6 +6,7 @@
 #include "ops/layers/linear.h"
 #include "ops/tensor/views.h"
 #include "tensor/product.h"
+#include "tensor/screen.h"
 #include "tensor/strided.h"
 
 namespace budwood::testing {
@@ -42,6 +44,10 @@ double rms_error(const Tensor& w, Format format) {
 
 PackedWeight fast(const Tensor& w, Format format) {
   return PackedWeight(w, format).with_compute(Compute::kFast);
+}
+
+PackedWeight with_screen(const PackedWeight& weight, std::vector<int64_t> large_inputs) {
+  return weight.with_screen(std::make_shared<Screen>(weight, std::move(large_inputs)));
 }
 
 Tensor with_outliers(const Tensor& x) {
@@ -140,6 +146,55 @@ TEST(a_row_has_the_same_bits_in_any_fast_batch) {
   }
 }
 
+// A group spans 16 steps, so a weight may be off by a sixteenth of the greatest, and a little more where the
+// multiplier was rounded up. The last block leaves a sixteenth of that.
+TEST(a_screen_is_the_weight_on_a_coarser_grid) {
+  const PackedWeight weight(normal({70, 200}, 23), Format::kInt8);
+  const Screen screen(weight, {199, 0, 33, 64, 7, 100, 101, 150, 12, 90});
+  const Tensor fine = weight.unpack();
+  const Tensor coarse = screen.weight().unpack();
+  double bias = 0;
+  for (int64_t row = 0; row < 70; ++row) {
+    const auto peak =
+        std::ranges::max(std::span(fine.data() + row * 200, 200), {}, [](float w) { return w * w; });
+    for (int64_t k = 0; k < 200; ++k) {
+      EXPECT_NEAR(at(coarse, row, k), at(fine, row, k), std::abs(peak) / 14);
+      bias += (at(coarse, row, k) - at(fine, row, k)) / static_cast<double>(fine.numel());
+    }
+    for (int64_t i = 0; i < 10; ++i) {
+      const int64_t k = screen.large_inputs()[i];
+      EXPECT_NEAR(at(coarse, row, k) + at(coarse, row, 224 + i) / 16, at(fine, row, k), std::abs(peak) / 120);
+    }
+  }
+  EXPECT_NEAR(bias, 0, 0.02);
+}
+
+TEST(screening_leaves_the_greatest_outputs_as_they_were_in_any_batch) {
+  constexpr int64_t kOutputs = 9001;
+  const Tensor x = with_outliers(normal({30, 70}, 24));
+  const Tensor bias = normal({kOutputs}, 25);
+  const PackedWeight whole = fast(normal({kOutputs, 70}, 26), Format::kInt8);
+  const PackedWeight screened = with_screen(whole, {0, 69});
+  const Tensor wanted = linear(x, whole, bias);
+  const Tensor estimated = linear(screened.screen()->extend(rows_of(x)), screened.screen()->weight(), bias);
+  const Tensor all = linear(x, screened, bias);
+  for (int64_t row = 0; row < 30; ++row) {
+    std::vector<float> sorted(wanted.data() + row * kOutputs, wanted.data() + (row + 1) * kOutputs);
+    std::ranges::sort(sorted, std::greater());
+    int64_t estimates = 0;
+    for (int64_t i = 0; i < kOutputs; ++i) {
+      if (at(all, row, i) == at(wanted, row, i)) continue;
+      EXPECT(at(all, row, i) == at(estimated, row, i) && at(wanted, row, i) < sorted[8], row, " ", i);
+      ++estimates;
+    }
+    EXPECT(estimates > kOutputs / 2);
+  }
+  for (const int64_t rows : {1, 2, 17}) {
+    EXPECT(same_bits(linear(slice(x, 0, 5, 5 + rows, 1), screened, bias), slice(all, 0, 5, 5 + rows, 1)),
+           rows);
+  }
+}
+
 TEST(plain_products_take_any_strides) {
   const Tensor a = normal({1100, 20}, 5);
   const Tensor b = slice(normal({1100, 50}, 6), 1, 0, 50, 2);
@@ -207,6 +262,14 @@ TEST(a_nan_is_not_rounded_away) {
              format_name(format));
     }
   }
+}
+
+TEST(a_screen_keeps_a_nan) {
+  const Tensor x = normal({2, 40}, 10);
+  const Tensor w = normal({2, 40}, 11);
+  x.data()[3] = w.data()[5] = NAN;
+  const Tensor y = linear(x, with_screen(fast(w, Format::kInt8), {1}), {});
+  EXPECT(std::isnan(at(y, 0, 1)) && std::isnan(at(y, 1, 0)) && std::isfinite(at(y, 1, 1)));
 }
 
 TEST(vector_and_scalar_f16_agree_on_every_code) {

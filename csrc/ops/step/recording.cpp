@@ -2,6 +2,7 @@
 
 #include "runtime/host_lock.h"
 #include "runtime/thread_pool.h"
+#include "tensor/screen.h"
 
 namespace budwood {
 namespace {
@@ -99,7 +100,8 @@ void Recording::expect_constant(const std::vector<Projection>& projections) {
     expect_constant(weight);
     expect_constant(bias.value_or(Tensor()));
     if (const auto* frozen = std::get_if<PackedWeight>(&weight))
-      calls_.back().weights.push_back(frozen->memory());
+      calls_.back().weights.push_back(
+          (frozen->screen() != nullptr ? frozen->screen()->weight() : *frozen).memory());
   }
 }
 

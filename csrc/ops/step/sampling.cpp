@@ -9,6 +9,7 @@
 #include "ops/tensor/softmax.h"
 #include "runtime/arithmetic.h"
 #include "runtime/thread_pool.h"
+#include "tensor/top_k.h"
 
 namespace budwood {
 namespace {
@@ -141,27 +142,7 @@ std::vector<double> log_normalizers(const Tensor& logits, const std::vector<int6
 }
 
 std::vector<int64_t> top_tokens(const Tensor& logits, int64_t row, int64_t count) {
-  const Logits input(logits);
-  const std::span<const float> values = input.row(row);
-  const int64_t size = std::ssize(values);
-  // A heap with the least likely of the best so far on top; a vector pass skips whatever cannot displace it.
-  const auto likelier = [&](int64_t a, int64_t b) {
-    return values[a] > values[b] || (values[a] == values[b] && a < b);
-  };
-  std::vector<int64_t> best;
-  float threshold = -INFINITY;
-  for (int64_t i = 0; count > 0 && (i += kernels().find_first(values.data() + i, size - i, threshold)) < size;
-       ++i) {
-    best.push_back(i);
-    std::ranges::push_heap(best, likelier);
-    if (std::ssize(best) > count) {
-      std::ranges::pop_heap(best, likelier);
-      best.pop_back();
-      threshold = std::nextafter(values[best.front()], INFINITY);
-    }
-  }
-  std::ranges::sort_heap(best, likelier);
-  return best;
+  return top_k(Logits(logits).row(row), count);
 }
 
 }  // namespace budwood

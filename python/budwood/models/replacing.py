@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from budwood import _core, nn
 from budwood.errors import InvalidArgumentError, ShapeError
@@ -14,7 +14,7 @@ from budwood.lora.targets.vocabulary import Vocabulary, resized
 from budwood.models.base import PreTrainedModel
 from budwood.models.layers.placeholders import frozen
 from budwood.models.loading.weights import HEAD, Slot, find_slots
-from budwood.nn.parameter import Weight, dense
+from budwood.nn.parameter import Weight, dense, pack_like
 
 M = TypeVar("M", bound=PreTrainedModel)
 
@@ -99,6 +99,5 @@ def _like(values: Array, old: Weight, name: str, slot: Slot) -> Weight:
             f"the adapter's {name} is {list(values.shape)}, not {list(slot.value.shape)}; {OTHER_BASE}"
         )
     if isinstance(old, _core.PackedWeight):
-        format: Any = old.format if old.format in ("int8", "int4") else "f32"
-        return _core.PackedWeight(frozen(values), format).with_compute(old.compute)
+        return pack_like(frozen(values), old.format if old.format in ("int8", "int4") else "f32", old)
     return frozen(values)

@@ -10,7 +10,7 @@ from budwood.nn import init
 from budwood.nn.functional.layers import freeze_padding
 from budwood.nn.lora import LoRA
 from budwood.nn.module import Module
-from budwood.nn.parameter import PackedFormat, Parameter, Weight, dense, pack, writable_format
+from budwood.nn.parameter import PackedFormat, Parameter, Weight, dense, pack, pack_like, writable_format
 from budwood.tensors import Tensor, empty
 
 _sites = itertools.count()
@@ -67,7 +67,7 @@ class MatrixLayer(Module):
             raise StateError("this layer has no LoRA to merge")
         merged = self.lora.merged(self.weight)
         if isinstance(self.weight, PackedWeight):
-            self.weight = pack(merged, writable_format(self.weight), self.weight.compute)
+            self.weight = pack_like(merged, writable_format(self.weight), self.weight)
         else:
             self.weight = Parameter(merged.to(self.weight.dtype), requires_grad=False)
         self.lora = None

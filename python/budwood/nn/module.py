@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 from budwood import _core, inference
 from budwood._core import DType, PackedWeight
 from budwood.errors import DTypeError, InvalidArgumentError, ShapeError, StateError, UnsupportedError
-from budwood.nn.parameter import Parameter, dense, pack
+from budwood.nn.parameter import Parameter, dense, pack_like
 from budwood.optim.gradients import clear_gradients
 from budwood.tensors import Tensor, as_tensor, empty
 from budwood.wording import some
@@ -242,7 +242,7 @@ class Module:
             if not isinstance(own[name], PackedWeight):
                 _core.assign(own[name].detach(), value)
             elif id(own[name]) not in repacked:
-                repacked[id(own[name])] = pack(value, own[name].format, own[name].compute)
+                repacked[id(own[name])] = pack_like(value, own[name].format, own[name])
         for name, old in own.items():
             if id(old) in repacked:  # under every name, so that tied weights stay tied
                 path, _, attribute = name.rpartition(".")

@@ -1,6 +1,7 @@
 """The two kinds of weight: trainable parameters, and frozen matrices packed for the kernels."""
 
 import copyreg
+from collections.abc import Sequence
 from typing import Any, Literal, Self, TypeAlias, get_args
 
 from budwood import _core
@@ -34,10 +35,17 @@ def dense(weight: Tensor | PackedWeight) -> Tensor:
     return weight.unpack() if isinstance(weight, PackedWeight) else weight.detach()
 
 
-def pack(values: Tensor, format: Any, compute: Compute = "precise") -> PackedWeight:
+def pack(
+    values: Tensor, format: Any, compute: Compute = "precise", large_inputs: Sequence[int] = ()
+) -> PackedWeight:
     """A frozen copy of a matrix in the kernels' layout."""
     packed = PackedWeight(values, one_of("the format", format, get_args(PackedFormat)))
-    return packed if compute == "precise" else packed.with_compute(compute)
+    return packed.with_compute(compute).with_screen(large_inputs)
+
+
+def pack_like(values: Tensor, format: Any, old: PackedWeight) -> PackedWeight:
+    """New values for a frozen weight, which are multiplied as the old ones were."""
+    return pack(values, format, old.compute, old.large_inputs)
 
 
 def writable_format(weight: PackedWeight) -> str:
@@ -45,16 +53,18 @@ def writable_format(weight: PackedWeight) -> str:
     return weight.format if weight.format in get_args(PackedFormat) else "f32"
 
 
-def _from_panels(panels: Tensor, shape: Any, format: Any, width: int, compute: Compute) -> PackedWeight:
+def _from_panels(
+    panels: Tensor, shape: Any, format: Any, width: int, compute: Compute, large_inputs: Sequence[int] = ()
+) -> PackedWeight:
     packed = PackedWeight.from_panels(panels, shape, format, width)
-    return packed if compute == "precise" else packed.with_compute(compute)
+    return packed.with_compute(compute).with_screen(large_inputs)
 
 
 def _reduce(weight: PackedWeight) -> tuple[Any, ...]:
     """The layout belongs to one instruction set. Integers keep their codes, which may be calibrated."""
     if weight.format in ("int8", "int4"):
-        panels = weight.panels().clone()
-        return _from_panels, (panels, tuple(weight.shape), weight.format, weight.panel_width, weight.compute)
+        layout = (tuple(weight.shape), weight.format, weight.panel_width)
+        return _from_panels, (weight.panels().clone(), *layout, weight.compute, weight.large_inputs)
     return pack, (weight.unpack(), writable_format(weight), weight.compute)
 
 
