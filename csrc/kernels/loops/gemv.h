@@ -8,8 +8,8 @@
 
 namespace budwood::BUDWOOD_ISA {
 
-// Two blocks of 16-bit weights. Further ahead, these prefetches get in the way of the CPU's own.
-inline constexpr int64_t kGemvPrefetchDistance = kWidth * 64;
+// Further ahead, these prefetches get in the way of the CPU's own. Tuned on an Ice Lake and on a Zen 3.
+inline constexpr int64_t kGemvPrefetchDistance = kLanes == 16 ? 2048 : 512;
 
 // One block of the row, which meets the same block of each stream.
 template <Format kFormat>
@@ -131,7 +131,12 @@ inline void gemv(const Tiles& tile, const Panel* panels, const Epilogue* epilogu
     return;
   }
   alignas(kCacheLine) float sums[kMaxStreams * kMaxStreamedRows * kWidth];
-  for (int64_t i = 0; i < count; ++i) prefetch_adapters(epilogues[i], 0, tile.rows);
+  for (int64_t i = 0; i < count; ++i) {
+    // A thread's first panels follow none that would have fetched their start.
+    for (int64_t line = 0; line < kGemvPrefetchDistance; line += kCacheLine)
+      prefetch(reinterpret_cast<uintptr_t>(panels[i].data) + line);
+    prefetch_adapters(epilogues[i], 0, tile.rows);
+  }
   if (tile.format == TileFormat::kInt8) {
     visit_byte_format(panels[0].format,
                       [&](auto tag) { byte_gemv_as<tag.kFormat>(tile, panels, count, sums); });
