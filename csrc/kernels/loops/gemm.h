@@ -215,6 +215,7 @@ BUDWOOD_INLINE void multiply_tile(const Tiles& tiles, int64_t first_row, int64_t
   if (panel.format == Format::kInt8) return sdot_microkernel<Format::kInt8>(tile, rows, panel, sums);
   if (panel.format == Format::kInt4) return sdot_microkernel<Format::kInt4>(tile, rows, panel, sums);
 #endif
+  for (int64_t row = 0; row < rows; ++row) prefetch_output(epilogue, first_row + row);
   const Segment segment = {panel.data, panel.blocks, ahead};
   const Format format = tiles.format == TileFormat::kBF16 ? Format::kBF16Pairs : panel.format;
   tile_kernel(format, rows, epilogue.columns)({tile, &segment, 1, prefetch_stride, sums, kWidth});
