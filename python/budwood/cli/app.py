@@ -74,6 +74,8 @@ def _print_warning(message: Warning | str, *_: object, **__: object) -> None:
 def main() -> None:
     """Run the command line. A user's mistake ends in a message and status 1, not a traceback."""
     gc.set_threshold(50_000)  # at the default of 700, the imports alone set off hundreds of collections
+    # NumPy's idle threads would spin for 2^28 cycles after its import, while the weights are being packed.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
     warnings.showwarning = _print_warning
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
