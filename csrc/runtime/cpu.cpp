@@ -146,7 +146,8 @@ bool cpu_has_neon_dot() {
 #endif
 }
 
-// Eight read a fifth faster than one on an Ice Lake, but a quarter slower than three on a Zen 3.
+// Eight read a fifth faster than one on an Ice Lake, but a quarter slower than three on a Zen 3. CPUs that
+// were never timed get the safer number.
 int read_streams() {
 #if defined(__x86_64__)
   if (__builtin_cpu_is("intel")) return 8;

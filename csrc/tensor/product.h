@@ -10,7 +10,8 @@
 
 namespace budwood {
 
-// out = product * alpha + bias + residual. A residual has out's stride, and may be out itself.
+// out = product * alpha + bias + residual. A residual has out's stride. It may be out itself, unless the
+// weight has a screen.
 struct Destination {
   float* out = nullptr;
   int64_t stride = 0;

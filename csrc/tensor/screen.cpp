@@ -39,12 +39,13 @@ void take_low_nibbles(const uint8_t* panel, int64_t width, std::span<const int64
     for (size_t i = 0; i < inputs.size(); ++i) {
       const uint8_t* block = panel + inputs[i] / kBlockInputs * block_bytes(Format::kInt8) * width;
       const uint8_t code = block[width + (inputs[i] % kBlockInputs / 2 * width + output) * 2 + inputs[i] % 2];
-      missed[i] = ((code & 15) - 8) * block[output];
+      // An odd multiplier's offset was rounded down, by half of the screen's unit.
+      missed[i] = ((code & 15) - 8) * block[output] - block[output] % 2 * 8;
       multiplier = std::max<int>(multiplier, block[output]);
     }
     out[output] = multiplier | 128 << 8;
     for (int i = 0; i < kBlockInputs; ++i) {
-      const int code = (2 * missed[i] + 17 * multiplier) / (2 * multiplier);  // the nearest, plus 8
+      const int code = std::max(0, (2 * missed[i] + 17 * multiplier) / (2 * multiplier));  // nearest, plus 8
       out[width + (i / 8 * width + output) * 2 + i % 2] |= code << i % 8 / 2 * 4;
     }
   }

@@ -337,7 +337,7 @@ class PackedWeight:
     def with_screen(self, large_inputs: Sequence[int]) -> PackedWeight:
         """The same int8 weight, whose products estimate all but a row's greatest outputs from an int4 copy.
 
-        That copy has all eight bits for up to 32 `large_inputs`. With none, there is no screen.
+        That copy also holds the low four bits of up to 32 `large_inputs`. With none, there is no screen.
         """
 
     @property

@@ -69,7 +69,7 @@ def wordy(tmp_path_factory):
 
 
 def test_a_screened_head_gives_the_likeliest_tokens_their_int8_logits(wordy):
-    model = bw.models.load_model(wordy, "int4", compute="fast")
+    model = bw.LLM(wordy, weights="int4", compute="fast").model
     head = model.lm_head.weight
     assert head is model.model.embed_tokens.weight
     hidden = bw.tensor(np.random.default_rng(0).standard_normal((40, 192), np.float32))
@@ -79,8 +79,25 @@ def test_a_screened_head_gives_the_likeliest_tokens_their_int8_logits(wordy):
     assert 0 < relative_error(screened, hidden.numpy() @ head.unpack().numpy().T) < 0.1
 
 
+def test_only_generation_in_fast_int4_is_screened(wordy):
+    for model in (
+        bw.models.load_model(wordy, "int4", compute="fast"),
+        bw.LLM(wordy, weights="int8", compute="fast").model,
+        bw.LLM(wordy, weights="int4").model,
+    ):
+        assert not model.lm_head.weight.large_inputs
+
+
+def test_a_decoder_without_its_head_embeds_in_fast_int4(folder):
+    precise, fast = (
+        bw.Encoder(folder, weights="int4", compute=compute).embed(["say one", "it is two"])
+        for compute in ("precise", "fast")
+    )
+    assert relative_error(fast, precise) < 0.05
+
+
 def test_a_screened_head_survives_copies(wordy):
-    model = bw.models.load_model(wordy, "int4", compute="fast")
+    model = bw.LLM(wordy, weights="int4", compute="fast").model
     hidden = bw.tensor(np.random.default_rng(0).standard_normal((3, 192), np.float32))
     assert np.array_equal(copy.deepcopy(model).lm_head(hidden).numpy(), model.lm_head(hidden).numpy())
     large_inputs = model.lm_head.weight.large_inputs
@@ -93,7 +110,7 @@ def test_a_screen_keeps_all_eight_bits_for_the_channels_that_are_large(wordy, tm
     with bw.no_grad():
         model.model.norm.weight[5::40] *= 100
     model.save_pretrained(tmp_path / "spiked")
-    model = bw.models.load_model(tmp_path / "spiked", "int4", compute="fast")
+    model = bw.LLM(tmp_path / "spiked", weights="int4", compute="fast").model
     assert set(model.lm_head.weight.large_inputs[:5]) == {5, 45, 85, 125, 165}
     hidden = model.hidden(bw.nn.Batch([random_tokens(30)])).detach()
     wanted = hidden.numpy() @ model.lm_head.weight.unpack().numpy().T

@@ -121,6 +121,13 @@ def test_quantised_weights_compute_what_they_hold(folder, weights):
     assert np.median(errors) < 0.02  # the median, as rounding may send one token to another expert
 
 
+def test_a_screen_leaves_the_greatest_logit_as_it_was(folder):
+    screened, tokens = bw.LLM(folder, weights="int4", compute="fast").model, random_tokens(40)
+    assert screened.lm_head.weight.large_inputs
+    whole = load_model(folder, "int4", compute="fast")
+    assert_array_equal(cached_logits(screened, tokens).max(1), cached_logits(whole, tokens).max(1))
+
+
 def test_checkpointing_changes_no_gradient(folder):
     gradients = []
     for checkpointing in (False, True):

@@ -41,7 +41,7 @@ BUDWOOD_INLINE Words add_quad_products(Words sums, Words codes, Words x) {
   return sums;
 }
 #else
-// A sum that is known to start here needs no addition.
+// A sum that is known to start here needs no addition. The only constants among sums have equal lanes.
 BUDWOOD_INLINE bool is_known_zero(Words sums) { return __builtin_constant_p(sums[0]) && sums[0] == 0; }
 
 BUDWOOD_INLINE Words add_pair_products(Words sums, Pairs a, Pairs b) {

@@ -26,6 +26,7 @@ from budwood.io.hub import find_model_and_adapter
 from budwood.io.paths import StrPath
 from budwood.models import CausalLM, load_model_and_tokenizer, load_tokenizer
 from budwood.models.loading.weights import WeightFormat
+from budwood.models.screening import screen_head
 from budwood.models.tokenizer import Messages, Tokenizer
 from budwood.nn.parameter import Compute
 from budwood.tensors.threads import thread_limit
@@ -87,6 +88,7 @@ class LLM:
             self.model, self._base_tokenizer = load_model_and_tokenizer(
                 base, weights, compute=compute, for_chat=True
             )
+            screen_head(self.model)
             draft_model = _load_draft(draft, weights, compute, self._base_tokenizer)
         if self.default_adapter:
             self._adapters[None] = self._bind(self.default_adapter)
@@ -323,6 +325,7 @@ def _load_draft(
             model, theirs = load_model_and_tokenizer(draft, weights, compute=compute)
         except (DownloadError, NotFoundError) as error:
             raise type(error)(f'the draft is neither "lookup" nor a model that loads: {error}') from error
+        screen_head(model)
     else:
         return draft
     if theirs.fingerprint != tokenizer.fingerprint:

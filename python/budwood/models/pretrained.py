@@ -1,6 +1,5 @@
 """From a model's name or folder to a model that is ready to run."""
 
-import heapq
 import os
 import threading
 from collections.abc import Callable
@@ -20,9 +19,7 @@ from budwood.models.causal_lm import CausalLM
 from budwood.models.config import Config, read_config
 from budwood.models.loading.weights import WeightFormat, load_weights
 from budwood.models.tokenizer import Tokenizer
-from budwood.nn import Batch
 from budwood.nn.parameter import Compute
-from budwood.tensors import no_grad
 
 M = TypeVar("M", bound=PreTrainedModel)
 
@@ -133,23 +130,9 @@ def _with_compute(model: M, compute: Compute) -> M:
         if isinstance(value, PackedWeight)
     ]
     changed = {id(weight): weight.with_compute(compute) for _, _, weight in places}
-    # Beside int4 layers, an int8 head would be up to half of all that a token reads.
-    if isinstance(model, CausalLM) and any(weight.format == "int4" for weight in changed.values()):
-        head = changed.get(id(model.lm_head.weight))
-        if head is not None and head.format == "int8":
-            changed[id(model.lm_head.weight)] = head.with_screen(_large_channels(model))
     for module, name, weight in places:
         setattr(module, name, changed[id(weight)])
     return model
-
-
-def _large_channels(model: CausalLM) -> list[int]:
-    """The 32 largest channels of the body's output. They are much the same for any tokens."""
-    tokens = [model.vocab_size * i // 9 for i in range(1, 9)][: model.context_length]
-    with no_grad():
-        hidden = model.hidden(Batch([tokens]))
-    energy = (hidden * hidden).sum(0).tolist()
-    return heapq.nlargest(32, range(len(energy)), key=energy.__getitem__)
 
 
 def _check_options(weights: str, trainable: bool, compute: str) -> None:

@@ -10,7 +10,7 @@ from budwood.models.layers import SparseMLP
 
 # What one more row adds, up to eight. A pass of one mostly waits for the weights, so the faster the
 # arithmetic, the cheaper a row.
-_ROW_COSTS = {"avx512_vnni": 0.06, "avx2": 0.17, "portable": 0.5}
+_ROW_COSTS = {"avx512_vnni": 0.06, "avx512_bf16": 0.06, "avx2": 0.17, "portable": 0.5}
 _OTHER_ROW_COST = 0.15
 _INT4_ROW_FACTOR = 2  # half the wait, and the same arithmetic
 _UNKNOWN_DRAFT_COST = 0.1
