@@ -40,7 +40,8 @@ class LLM:
     Args:
         model: A Hugging Face model's name, or its folder. An adapter's runs on the base that it names.
         weights: How to hold the weights; "auto" keeps them as stored.
-        compute: "fast" lets quantised weights meet 8-bit activations, which costs a little accuracy.
+        compute: "fast" lets quantised weights meet 8-bit activations, which costs a little accuracy. Under
+            int4 it also only estimates the logits of unlikely tokens.
         adapters: PEFT folders to load, by the names that requests will use.
         draft: To speculate with: "lookup", or a smaller model with the same tokenizer (a name, a folder, an
             `LLM` or an `AutoregressiveModel`).
