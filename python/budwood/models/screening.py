@@ -1,12 +1,10 @@
 """Beside int4 layers, an int8 head is up to half of all that a token reads. A screen reads less of it."""
 
-import heapq
-
 from budwood._core import PackedWeight
 from budwood.errors import explain_memory
 from budwood.models.causal_lm import CausalLM
 from budwood.nn import Batch
-from budwood.tensors import no_grad
+from budwood.tensors import no_grad, topk
 
 _LARGE_CHANNELS = 32  # as many as a screen takes
 _PROBE_TOKENS = 8
@@ -33,5 +31,6 @@ def _large_channels(model: CausalLM) -> list[int]:
     tokens = [step * (place + 1) for place in range(min(_PROBE_TOKENS, model.context_length))]
     with no_grad():
         hidden = model.hidden(Batch([tokens]))
-    energy = (hidden * hidden).sum(0).tolist()
-    return heapq.nlargest(_LARGE_CHANNELS, range(len(energy)), key=energy.__getitem__)
+    energy = (hidden * hidden).sum(0)
+    channels: list[int] = topk(energy, min(_LARGE_CHANNELS, len(energy))).indices.tolist()
+    return channels
